@@ -1,0 +1,1 @@
+"""Emmy: a Python language and compiler for GPU tile kernels."""

@@ -1,0 +1,1 @@
+"""One SSA structure for three levels: tiles, scheduled tiles, and threads."""

@@ -1,0 +1,71 @@
+"""Appends operations to regions."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from emmy.errors import Location
+from emmy.ir.core import Op, Region, Value
+from emmy.ir.scalar import COMPARISONS, round_to
+from emmy.ir.types import DType, TileType, Type, bool_
+
+
+def constant_value(number: Any, dtype: DType) -> Any:
+    """The Python number that `dtype` holds in place of `number`."""
+    if dtype.is_integer:
+        low, high = dtype.limits
+        return (int(number) - low) % (high - low + 1) + low
+    return bool(number) if dtype is bool_ else round_to(dtype, float(number)).item()
+
+
+class Builder:
+    def __init__(self, region: Region | None = None, location: Location | None = None) -> None:
+        self.region = region if region is not None else Region()
+        self.location = location
+
+    def op(
+        self,
+        kind: str,
+        operands: Iterable[Value] = (),
+        types: Iterable[Type] = (),
+        regions: Sequence[Region] = (),
+        /,
+        **attrs: Any,
+    ) -> Op:
+        op = Op(kind, operands, attrs, types, regions, self.location)
+        self.region.ops.append(op)
+        return op
+
+    def value(self, kind: str, operands: Iterable[Value], type: Type, /, **attrs: Any) -> Value:
+        return self.op(kind, operands, [type], **attrs).result
+
+    def const(self, number: Any, dtype: DType) -> Value:
+        return self.value("const", (), TileType(dtype), value=constant_value(number, dtype))
+
+    def apply(self, kind: str, *operands: Value | int | float, dtype: DType | None = None) -> Value:
+        """An element-wise operation. Python numbers take the other operands' type; `dtype` is for casts."""
+        typed = [operand for operand in operands[kind == "select" :] if isinstance(operand, Value)]
+        common = typed[0].dtype if typed else dtype
+        assert common is not None
+        values = [operand if isinstance(operand, Value) else self.const(operand, common) for operand in operands]
+        result = bool_ if kind in COMPARISONS else dtype or common
+        return self.elementwise(kind, values, result)
+
+    def elementwise(self, kind: str, operands: list[Value], dtype: DType) -> Value:
+        shape = max((operand.shape for operand in operands), key=len)
+        return self.value(kind, operands, TileType(dtype, shape))
+
+    def cast(self, value: Value, dtype: DType) -> Value:
+        return value if value.dtype is dtype else self.apply("cast", value, dtype=dtype)
+
+    def splat(self, number: Any, dtype: DType, shape: tuple[int, ...]) -> Value:
+        scalar = self.const(number, dtype)
+        return self.value("broadcast", [scalar], TileType(dtype, shape)) if shape else scalar
+
+    @contextmanager
+    def inside(self, region: Region) -> Iterator[Region]:
+        outer, self.region = self.region, region
+        try:
+            yield region
+        finally:
+            self.region = outer

@@ -1,0 +1,76 @@
+"""What the host must know to launch a lowered program. An `argument` indexes the traced program's parameters."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from emmy.ir.formula import Formula, evaluate_formula
+
+MAX_BLOCKS_X = 1 << 30
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A tiled tensor map with element strides of 1, no interleave and zero fill. Lists run innermost first.
+
+    Its length along `axes[i]` is max(1, extents[i]): a span's end is folded into the map, and where an extent is not
+    positive the kernel only asks for boxes outside it. An empty array's address, or the stride of an axis of length 1,
+    is therefore never used, and the host puts anything legal in its place.
+    """
+
+    axes: list[int]
+    extents: list[Formula]
+    box: list[int]
+    swizzle: int  # 0, 32, 64 or 128 bytes
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One parameter of the PTX entry.
+
+    "pointer": the address of the array's first element, i64. "length", "stride": along `axis`, in elements, i32 or
+    i64; the stride of an axis of length 0 or 1 is passed as 0. "scalar": its bits in `dtype`, a bool as one byte.
+    "tensor_map": 128 bytes by value; the thread program sees an i64, their address.
+    """
+
+    kind: str
+    argument: int
+    dtype: str
+    axis: int | None = None
+    tensor_map: TensorMap | None = None
+
+
+@dataclass(frozen=True)
+class Launch:
+    entry: str  # the PTX entry's name
+    parameters: list[Parameter]
+    threads: int
+    shared_bytes: int  # dynamic, aligned to 1024
+    extents: list[Formula]  # of the grid
+    steps: list[int]  # how much of each extent one cluster covers
+    cluster: int = 1  # blocks in a cluster, along x; the PTX declares it
+    persistent: bool = False  # blocks loop over the tiles, so any number of whole clusters will do
+    dependent: bool = False  # launch with programmatic stream serialization
+    registers: int | None = None  # for each thread at entry, where the program uses setmaxnreg
+
+    def blocks(self, arguments: Sequence[Any], resident_blocks: int) -> tuple[int, int]:
+        """The hardware grid (x, y). With x = 0 there is nothing to launch."""
+        extents = [max(0, evaluate_formula(extent, arguments)) for extent in self.extents]
+        clusters = math.prod(-(-extent // step) for extent, step in zip(extents, self.steps, strict=True))
+        if self.persistent:
+            return min(clusters, max(1, resident_blocks // self.cluster)) * self.cluster, 1
+        return min(clusters, MAX_BLOCKS_X), max(1, -(-clusters // MAX_BLOCKS_X))
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Launch:
+        parameters = [
+            Parameter(**{**entry, "tensor_map": entry["tensor_map"] and TensorMap(**entry["tensor_map"])})
+            for entry in data["parameters"]
+        ]
+        return cls(**{**data, "parameters": parameters})

@@ -1,0 +1,143 @@
+"""The types of values."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from emmy.ir.layout import Layout
+
+
+@dataclass(frozen=True, eq=False)
+class DType:
+    """An element type. There is one object for each, so compare with `is`."""
+
+    name: str
+    bytes: int
+    kind: str  # "float", "int", "uint" or "bool"
+    carrier: np.dtype  # holds this type's values on the host; NumPy has no bf16, so f32 carries it
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> str:
+        return "bool_" if self.kind == "bool" else self.name
+
+    @property
+    def bits(self) -> int:
+        return 8 * self.bytes
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind == "float"
+
+    @property
+    def is_integer(self) -> bool:
+        return self.kind in ("int", "uint")
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        """The lowest and highest value of an integer or bool type."""
+        if self.kind == "int":
+            return -(1 << self.bits - 1), (1 << self.bits - 1) - 1
+        return 0, 1 if self.kind == "bool" else (1 << self.bits) - 1
+
+
+f16 = DType("f16", 2, "float", np.dtype(np.float16))
+bf16 = DType("bf16", 2, "float", np.dtype(np.float32))
+f32 = DType("f32", 4, "float", np.dtype(np.float32))
+i8 = DType("i8", 1, "int", np.dtype(np.int8))
+u8 = DType("u8", 1, "uint", np.dtype(np.uint8))
+i32 = DType("i32", 4, "int", np.dtype(np.int32))
+u32 = DType("u32", 4, "uint", np.dtype(np.uint32))
+i64 = DType("i64", 8, "int", np.dtype(np.int64))
+bool_ = DType("bool", 1, "bool", np.dtype(np.bool_))
+DTYPES = {dtype.name: dtype for dtype in (f16, bf16, f32, i8, u8, i32, u32, i64, bool_)}
+
+SHORT_AXIS = 1 << 29  # a few such lengths can be added in 32 bits
+
+
+@dataclass(frozen=True)
+class TileType:
+    """A tile, or a scalar where the shape is (). A scalar is the same in every thread above thread level."""
+
+    dtype: DType
+    shape: tuple[int, ...] = ()
+    layout: Layout | None = None  # set at the scheduled level
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __str__(self) -> str:
+        shape = f"[{', '.join(map(str, self.shape))}]" if self.shape else ""
+        return f"{self.dtype}{shape}"
+
+
+@dataclass(frozen=True)
+class ArrayType:
+    """What the signature says of an array argument. The stride of an axis of length 0 or 1 counts for nothing."""
+
+    dtype: DType
+    shape: tuple[int | None, ...]  # None where the length is known only at launch
+    contiguous_axis: int | None  # the axis whose stride is one element
+    alignment: int  # the largest power of two up to 16 that divides the address and every other stride, in bytes
+    alias_group: int  # arguments whose memory may overlap have the same number
+    forward_strides: bool = True  # every stride is positive, and below 2**40 bytes
+    wide_offsets: bool = False  # some element lies 2**31 elements or more from the first
+    long_axes: bool = False  # some length exceeds SHORT_AXIS
+
+    def __str__(self) -> str:
+        axes = [
+            f"{'?' if length is None else length}{'*' * (axis == self.contiguous_axis)}"
+            for axis, length in enumerate(self.shape)
+        ]
+        flags = "".join(f", {flag}" for flag in ("wide_offsets", "long_axes") if getattr(self, flag))
+        flags += "" if self.forward_strides else ", any strides"
+        return f"array<{self.dtype}[{', '.join(axes)}], align {self.alignment}, group {self.alias_group}{flags}>"
+
+
+@dataclass(frozen=True)
+class SharedType:
+    """A 2-D tile in shared memory.
+
+    It is cut along `inner_axis` into panels `width` bytes wide, stored one after the other, each row by row.
+    A width of 32, 64 or 128 has the hardware's swizzle of that size; 16 has none.
+    """
+
+    dtype: DType
+    shape: tuple[int, ...]
+    inner_axis: int
+    width: int
+
+    @property
+    def rows(self) -> int:
+        """Rows in a panel. The swizzle repeats every eight."""
+        return -(-self.shape[1 - self.inner_axis] // 8) * 8
+
+    @property
+    def panel_columns(self) -> int:
+        return self.width // self.dtype.bytes
+
+    @property
+    def panels(self) -> int:
+        return -(-self.shape[self.inner_axis] // self.panel_columns)
+
+    @property
+    def panel_bytes(self) -> int:
+        return self.rows * self.width
+
+    @property
+    def bytes(self) -> int:
+        return self.panels * self.panel_bytes
+
+    def __str__(self) -> str:
+        axes = [f"{length}{'*' * (axis == self.inner_axis)}" for axis, length in enumerate(self.shape)]
+        return f"shared<{self.dtype}[{', '.join(axes)}], swizzle {self.width}>"
+
+
+Type = TileType | ArrayType | SharedType

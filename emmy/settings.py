@@ -1,0 +1,16 @@
+"""The options that change generated code, resolved: no "ask the card" is left in them."""
+
+from dataclasses import dataclass
+
+from emmy.targets import Target
+
+
+@dataclass(frozen=True)
+class Settings:
+    target: Target
+    accumulate: str = "fp32"  # or "hybrid", "fp16"
+    promote_every: int = 64
+    transport: str = "auto"  # or "tma", "cp_async"
+    warps: int | None = None  # those that compute; a producer warp comes on top
+    stages: int | None = None
+    cluster: int | tuple[int, ...] | None = None  # blocks in all, or blocks along each of the grid's last axes
