@@ -1,0 +1,151 @@
+"""The interpreter's loads, stores and atomics.
+
+An access of spans and scalars is a box, and becomes a NumPy slice. Any other lists the positions that take part.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from emmy.ir.access import Access
+from emmy.ir.core import Op, Value
+from emmy.ir.scalar import from_bits, round_to, to_bits
+from emmy.ir.types import DType, bf16
+
+Values = dict[Value, Any]
+
+
+def prepare(op: Op) -> Callable[[Values], None]:
+    access = Access.of(op)
+    if op.kind == "store":
+        return partial(_store_box if _is_box(access) else _scatter, access)
+    read = _atomic_add if op.kind == "atomic_add" else _load_box if _is_box(access) else _gather
+    result = op.result
+
+    def step(values: Values) -> None:
+        values[result] = read(access, values)
+
+    return step
+
+
+def _from_memory(dtype: DType, stored: np.ndarray) -> np.ndarray:
+    return from_bits(dtype, stored) if dtype is bf16 else stored
+
+
+def _to_memory(dtype: DType, tile: np.ndarray) -> np.ndarray:
+    return to_bits(dtype, tile) if dtype is bf16 else tile
+
+
+def _is_box(access: Access) -> bool:
+    tile_axes = [index.tile_axis for index in access.indices if index.tile_axis is not None]
+    return tile_axes == list(range(len(access.shape))) and not any(index.is_gather for index in access.indices)
+
+
+def _clip_box(access: Access, values: Values) -> tuple[np.ndarray, tuple[slice, ...]] | None:
+    """The part of the array that the box covers, and where that lies in the tile. None if there is none."""
+    array = values[access.array]
+    in_array: list[int | slice] = []
+    in_tile: list[slice] = []
+    for index, length in zip(access.indices, array.shape, strict=True):
+        start = int(values[index.start])  # Python's integers cannot wrap
+        if index.limit is None:
+            if not 0 <= start < length:
+                return None
+            in_array.append(start)
+        else:
+            begin, end = max(start, 0), min(start + access.shape[len(in_tile)], int(values[index.limit]), length)
+            if begin >= end:
+                return None
+            in_array.append(slice(begin, end))
+            in_tile.append(slice(begin - start, end - start))
+    return array[(*in_array, ...)], tuple(in_tile)
+
+
+def _load_box(access: Access, values: Values) -> np.ndarray:
+    dtype, fill, mask = access.array.dtype, values[access.value], values[access.mask]
+    box = _clip_box(access, values)
+    if box is None:
+        return np.broadcast_to(fill, access.shape)
+    memory, window = box
+    tile = _from_memory(dtype, memory.copy(order="K"))
+    if tile.shape != access.shape:
+        inside, tile = tile, np.full(access.shape, fill, dtype.carrier)
+        tile[window] = inside
+    return tile if not access.mask.shape and mask else np.where(mask, tile, fill)
+
+
+def _store_box(access: Access, values: Values) -> None:
+    box = _clip_box(access, values)
+    if box is None:
+        return
+    memory, window = box
+    tile, mask = _to_memory(access.array.dtype, values[access.value]), values[access.mask]
+    np.copyto(memory, tile[window] if access.value.shape else tile, where=mask[window] if mask.shape else bool(mask))
+
+
+def _list_positions(access: Access, values: Values) -> tuple[np.ndarray, tuple[np.ndarray, ...], np.ndarray]:
+    """The array, the positions in it of the elements that take part, and a tile that is true for those."""
+    array, takes_part = values[access.array], values[access.mask]
+    coordinates = []
+    for index, length in zip(access.indices, array.shape, strict=True):
+        if index.limit is None or index.tile_axis is None:
+            positions, end = np.asarray(values[index.start], np.int64), length
+        else:
+            size, later_axes = access.shape[index.tile_axis], len(access.shape) - index.tile_axis - 1
+            start = min(max(int(values[index.start]), -size), length)  # as far outside, but safe to add to
+            positions = np.arange(start, start + size).reshape(size, *[1] * later_axes)
+            end = min(int(values[index.limit]), length)
+        takes_part = takes_part & (positions >= 0) & (positions < end)
+        coordinates.append(positions)
+    if not coordinates:
+        array, coordinates = array[None], [np.zeros((), np.int64)]
+    takes_part = np.broadcast_to(takes_part, access.shape)
+    return array, tuple(_select(positions, takes_part) for positions in coordinates), takes_part
+
+
+def _select(tile: np.ndarray, takes_part: np.ndarray) -> np.ndarray:
+    return np.broadcast_to(tile, takes_part.shape)[takes_part]
+
+
+def _gather(access: Access, values: Values) -> np.ndarray:
+    array, positions, takes_part = _list_positions(access, values)
+    tile = np.full(access.shape, values[access.value], access.array.dtype.carrier)
+    tile[takes_part] = _from_memory(access.array.dtype, array[positions])
+    return tile
+
+
+def _scatter(access: Access, values: Values) -> None:
+    array, positions, takes_part = _list_positions(access, values)
+    array[positions] = _to_memory(access.array.dtype, _select(values[access.value], takes_part))
+
+
+def _atomic_add(access: Access, values: Values) -> np.ndarray:
+    """Elements with one position add in the tile's row-major order, each seeing the sum before it."""
+    dtype = access.array.dtype
+    array, positions, takes_part = _list_positions(access, values)
+    addends = _select(values[access.value], takes_part)
+    offsets = np.ravel_multi_index(positions, array.shape) if addends.size else positions[0]
+    order = np.argsort(offsets, kind="stable")
+    _, firsts, counts = np.unique(offsets[order], return_index=True, return_counts=True)
+
+    seen = np.empty_like(addends)
+    for count in np.unique(counts):  # positions that are hit equally often make the rows of one matrix
+        elements = order[firsts[counts == count, None] + np.arange(count)]
+        targets = tuple(coordinate[elements[:, 0]] for coordinate in positions)
+        sums = _running_sums(dtype, np.column_stack([_from_memory(dtype, array[targets]), addends[elements]]))
+        seen[elements] = sums[:, :-1]
+        array[targets] = _to_memory(dtype, sums[:, -1])
+
+    old = np.zeros(access.shape, dtype.carrier)
+    old[takes_part] = seen
+    return old
+
+
+def _running_sums(dtype: DType, rows: np.ndarray) -> np.ndarray:
+    if dtype is not bf16:
+        return np.add.accumulate(rows, axis=1, dtype=dtype.carrier)
+    for column in range(1, rows.shape[1]):
+        rows[:, column] = round_to(dtype, rows[:, column - 1] + rows[:, column])
+    return rows

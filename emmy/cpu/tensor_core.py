@@ -1,0 +1,91 @@
+"""Matrix products with a tensor core's exact bits, at the speed of compiled code.
+
+`docs/numerics.md` states the arithmetic, and `tensor_core_llvm.py` generates the code for it.
+"""
+
+import itertools
+import math
+
+import numpy as np
+
+from emmy.cpu import threads
+from emmy.cpu.tensor_core_llvm import LANES, SCRATCH_BYTES_PER_ELEMENT, STEP, Arithmetic, compiled
+from emmy.ir.types import DType, f16, f32
+from emmy.targets import TensorCore
+
+__all__ = ["multiply"]
+
+_WORTH_THREADS = 1 << 24  # multiply-adds: about a millisecond
+_PIECE = 256  # a large result is made in squares of this size, whose operands stay in the cache
+
+
+def multiply(
+    x: np.ndarray,
+    y: np.ndarray,
+    acc: np.ndarray,
+    *,
+    dtype: DType,
+    core: TensorCore,
+    accumulate: str,
+    promote_every: int = 64,
+) -> np.ndarray:
+    """acc[..., M, N] + x[..., M, K] @ y[..., K, N] as a new array: the `dot` of `ir/kinds.py`, on carrier arrays."""
+    *batch, m, k = x.shape
+    n = y.shape[-1]
+    # The compiled code trusts all of these.
+    assert y.shape == (*batch, k, n) and acc.shape == (*batch, m, n), (x.shape, y.shape, acc.shape)
+    assert accumulate == "fp32" or (dtype is f16 and accumulate in ("hybrid", "fp16")), (dtype, accumulate)
+    assert promote_every > 0 and promote_every % STEP == 0, promote_every
+    arithmetic = Arithmetic(dtype, core, accumulate)
+    if not acc.size or not k:
+        return acc.astype(arithmetic.accumulator.carrier)
+    if acc.size * k < _WORTH_THREADS:
+        return _multiply_here(x, y, acc, arithmetic, promote_every)
+
+    result = np.empty(acc.shape, arithmetic.accumulator.carrier)
+    x, y, acc, flat = (array.reshape(-1, *array.shape[-2:]) for array in (x, y, acc, result))
+
+    def make_piece(piece: tuple[slice, ...]) -> None:
+        items, rows, columns = piece
+        flat[piece] = _multiply_here(x[items, rows], y[items, :, columns], acc[piece], arithmetic, promote_every)
+
+    threads.for_each(make_piece, itertools.product(*map(_cut, flat.shape, _piece_shape(flat.shape, k))))
+    return result
+
+
+def _piece_shape(shape: tuple[int, ...], k: int) -> tuple[int, int, int]:
+    batch, m, n = shape
+    side = _PIECE
+    while side > LANES and batch * math.ceil(m / side) * math.ceil(n / side) < threads.free_cores():
+        side //= 2
+    return max(1, _WORTH_THREADS // (2 * m * n * k)), side, side
+
+
+def _cut(length: int, size: int) -> list[slice]:
+    return [slice(start, start + size) for start in range(0, length, size)]
+
+
+def _multiply_here(
+    x: np.ndarray, y: np.ndarray, acc: np.ndarray, arithmetic: Arithmetic, promote_every: int
+) -> np.ndarray:
+    m, (k, n) = x.shape[-2], y.shape[-2:]
+    depth = k if arithmetic.operands is f32 else k + -k % STEP
+    width = n + -n % LANES
+    x = _packed(x, m, depth, arithmetic.operands)
+    y = _packed(y, depth, width, arithmetic.operands)
+    acc = _packed(acc, m, width, arithmetic.accumulator)
+    result = np.empty_like(acc)
+    scratch = np.empty(m * depth * SCRATCH_BYTES_PER_ELEMENT, np.uint8)
+    addresses = [array.ctypes.data for array in (x, y, acc, result, scratch)]
+    chunk = min(promote_every, depth) if arithmetic.accumulate == "hybrid" else depth
+    compiled(arithmetic)(*addresses, acc.size // (m * width), m, width, depth, chunk)
+    return result[..., :n]
+
+
+def _packed(matrices: np.ndarray, rows: int, columns: int, dtype: DType) -> np.ndarray:
+    """Contiguous, and filled up with zeros to `rows` × `columns`."""
+    if matrices.shape[-2:] == (rows, columns):
+        return np.ascontiguousarray(matrices, dtype.carrier)
+    padded = np.zeros((*matrices.shape[:-2], rows, columns), dtype.carrier)
+    padded[..., : matrices.shape[-2], : matrices.shape[-1]] = matrices
+    return padded
