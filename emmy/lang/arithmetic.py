@@ -1,0 +1,153 @@
+"""Element-wise operations and products, with NumPy's broadcasting and Emmy's promotion."""
+
+from emmy.ir.core import Value
+from emmy.ir.scalar import COMPARISONS
+from emmy.ir.types import DType, TileType, bool_, f16, f32, i32, i64
+from emmy.lang.movement import common_shape, constant_int, spread
+from emmy.lang.promotion import Operand, common_dtype, convert, dtype_of, float_dtype, holds, is_weak, shape_of
+from emmy.lang.tracer import current, error
+
+_BITWISE = {"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
+_BOOL_KINDS = {"add": "or", "max": "or", "mul": "and", "min": "and", **{k: k for k in ("and", "or", "xor", "eq", "ne")}}
+_FLOAT_KINDS = {"floordiv": "ffloordiv", "mod": "fmod"}
+_MULTIPLIED_POWERS = range(-2, 9)  # each multiplication rounds, so a longer chain loses to `pow`
+
+
+def _emit(kind: str, dtype: DType, *operands: Operand) -> Value:
+    """Converts the operands to `dtype`, but for a condition, and broadcasts them together."""
+    tracer = current()
+    shape = common_shape(*map(shape_of, operands))
+    dtypes = [bool_, dtype, dtype] if kind == "select" else [dtype] * len(operands)
+    values = [spread(convert(x, wanted), shape) for x, wanted in zip(operands, dtypes, strict=True)]
+    result = tracer.elementwise(kind, values, bool_ if kind in COMPARISONS else dtype)
+    if all(map(is_weak, operands)):
+        tracer.weak.add(result)
+    return result
+
+
+def as_condition(x: Operand, what: str) -> Operand:
+    if dtype_of(x) is not bool_:
+        raise error(f"{what} must be a bool, not {dtype_of(x)}: write a comparison, such as `x != 0`")
+    return x
+
+
+def unary(kind: str, x: Operand) -> Value:
+    """`neg`, `abs`, `not` and `floor`, which keep the dtype."""
+    dtype = dtype_of(x)
+    if kind == "neg" and dtype is bool_:
+        raise error("a bool has no negative: use ~ for `not`, or convert it with .to(emmy.i32)")
+    if kind == "not" and dtype.is_float:
+        raise error(f"~ needs bools or integers, not {dtype}")
+    if (kind == "floor" and not dtype.is_float) or (kind == "abs" and dtype.kind in ("bool", "uint")):
+        return convert(x, dtype)
+    return _emit(kind, dtype, x)
+
+
+def float_function(kind: str, x: Operand) -> Value:
+    return _emit(kind, float_dtype(x), x)
+
+
+def binary(kind: str, x: Operand, y: Operand) -> Value:
+    if kind == "pow":
+        return _power(x, y)
+    dtype = float_dtype(x, y) if kind == "div" else common_dtype(x, y)
+    if dtype.is_float:
+        if kind in _BITWISE:
+            raise error(
+                f"{_BITWISE[kind]} needs bools or integers, not {dtype}. It binds tighter than a comparison, so write "
+                "`(a < b) & (c < d)`; for a float's bits, use .bitcast"
+            )
+        return _emit(_FLOAT_KINDS.get(kind, kind), dtype, x, y)
+    if dtype is bool_:
+        if kind == "sub":
+            raise error("bools cannot be subtracted: use ^, or convert them with .to(emmy.i32)")
+        return _emit(_BOOL_KINDS[kind], bool_, x, y) if kind in _BOOL_KINDS else _emit(kind, i32, x, y)
+    if kind in COMPARISONS and not (_surely_fits(x, dtype) and _surely_fits(y, dtype)):
+        dtype = i64
+    return _emit(kind, dtype, x, y)
+
+
+def _surely_fits(x: Operand, dtype: DType) -> bool:
+    return holds(dtype, *x.dtype.limits) if isinstance(x, Value) else holds(dtype, int(x), int(x))
+
+
+def select(condition: Operand, x: Operand, y: Operand) -> Value:
+    return _emit("select", common_dtype(x, y), as_condition(condition, "the condition"), x, y)
+
+
+def fused_multiply_add(x: Operand, y: Operand, z: Operand) -> Value:
+    return current().cast(_emit("fma", f32, x, y, z), float_dtype(x, y, z))
+
+
+def _power(x: Operand, y: Operand) -> Value:
+    dtype = common_dtype(x, y)
+    if not dtype.is_float:
+        return _integer_power(x, y, i32 if dtype is bool_ else dtype)
+    if isinstance(y, Value) or not (y == 0.5 or y in _MULTIPLIED_POWERS):
+        return _emit("pow", dtype, x, y)
+    if y == 0.5:
+        return _emit("sqrt", dtype, x)
+    product = _repeated_product(x, abs(int(y)), f32)
+    return current().cast(_emit("div", f32, 1, product) if y < 0 else product, dtype)
+
+
+def _repeated_product(x: Operand, count: int, dtype: DType) -> Value:
+    if count == 0:
+        return current().splat(1, dtype, shape_of(x))
+    if count == 1:
+        return _emit("cast", dtype, x) if is_weak(x) else convert(x, dtype)
+    root = _repeated_product(x, count // 2, dtype)
+    square = _emit("mul", dtype, root, root)
+    return _emit("mul", dtype, square, x) if count % 2 else square
+
+
+def _integer_power(x: Operand, y: Operand, dtype: DType) -> Value:
+    if not isinstance(y, Value):
+        if y < 0:
+            raise error("an integer has no negative powers: convert it with .to(emmy.f32)")
+        return _repeated_product(x, int(y), dtype)
+    if not isinstance(x, Value) and x == 2:
+        return _emit("shl", dtype, 1, y)
+    result: Operand = 1
+    square = x
+    for bit in range(dtype.bits):
+        is_set = _emit("ne", dtype, _emit("and", dtype, _emit("shr", dtype, y, bit), 1), 0)
+        result = _emit("select", dtype, is_set, _emit("mul", dtype, result, square), result)
+        square = _emit("mul", dtype, square, square)
+    is_fraction = binary("and", binary("lt", y, 0), binary("ne", unary("abs", x), 1))
+    return _emit("select", dtype, is_fraction, 0, result)
+
+
+def product(x: Operand, y: Operand, accumulate: str | None = None, promote_every: int | None = None) -> Value:
+    left, right = shape_of(x), shape_of(y)
+    if len(left) != 2 or len(right) != 2:
+        raise error(
+            f"a product needs two 2-D tiles, not shapes {left} and {right}: "
+            "index a batch axis with a scalar, and make a vector 2-D with [None, :] or [:, None]"
+        )
+    if left[1] != right[0]:
+        raise error(f"shapes {left} and {right} cannot be multiplied: {left[1]} is not {right[0]}. Is a .T missing?")
+    dtypes = dtype_of(x), dtype_of(y)
+    if dtypes[0] is not dtypes[1]:
+        raise error(f"a product needs tiles of one dtype, not {dtypes[0]} and {dtypes[1]}: convert one with .to(dtype)")
+    if accumulate == "hybrid" and dtypes[0] is not f16:
+        raise error(f"emmy.mma_hybrid needs f16 tiles, not {dtypes[0]}: write `x @ y`, or convert with .to(emmy.f16)")
+    if promote_every is not None:
+        promote_every = constant_int(promote_every, "promote_every")
+        if promote_every < 1 or promote_every % 16:
+            raise error(f"promote_every must be a positive multiple of 16, such as 64, not {promote_every}")
+    tracer, dtype, shape = current(), float_dtype(x), (left[0], right[1])
+    return tracer.value(
+        "dot",
+        [convert(x, dtype), convert(y, dtype), tracer.splat(0, f32, shape)],
+        TileType(f32, shape),
+        accumulate=accumulate,
+        promote_every=promote_every,
+        k_range=(0, left[1]),
+    )
+
+
+def accumulate_product(acc: Value, bare: Value) -> Value:
+    """The product `bare` again, but summed straight into `acc`."""
+    assert bare.op is not None
+    return current().value("dot", [*bare.op.operands[:2], acc], acc.type, **bare.op.attrs)

@@ -1,0 +1,221 @@
+"""The few facts about a function's control flow that tracing needs, read from its bytecode.
+
+Positions are byte offsets, as in `frame.f_lasti`. This is the one module that knows how CPython 3.11 to 3.14 differ.
+"""
+
+import bisect
+import dis
+import inspect
+import re
+from collections.abc import Iterator
+from functools import cached_property, lru_cache
+from itertools import islice, zip_longest
+from types import CodeType
+
+_GOTOS = {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
+_ENDS = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"}
+_JUMPS = frozenset(dis.hasjrel)
+_FILLERS = {"NOP", "EXTENDED_ARG", "NOT_TAKEN"}
+_COLLECTORS = {"LIST_APPEND", "SET_ADD", "MAP_ADD"}
+_LOCAL_ACCESS = re.compile(r"(LOAD|STORE|DELETE)_(?:FAST|DEREF|CLOSURE|FROM_DICT_OR_DEREF)")
+_READS_EVERY_LOCAL = {"locals", "vars", "eval", "exec"}
+
+
+def _local_accesses(instruction: dis.Instruction) -> list[tuple[str, str]]:
+    """("LOAD", "STORE" or "DELETE", name) in order. From 3.13 on, one instruction may do two."""
+    verbs = _LOCAL_ACCESS.findall(instruction.opname)
+    names = instruction.argval if len(verbs) > 1 else [instruction.argval] * len(verbs)
+    return list(zip(verbs, names, strict=True))
+
+
+class Bytecode:
+    def __init__(self, code: CodeType) -> None:
+        listing = dis.Bytecode(code)
+        self.code = code
+        self.is_generator = bool(code.co_flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR))
+        self._instructions = [each for each in listing if each.opname != "EXTENDED_ARG"]
+        self._offsets = [each.offset for each in self._instructions]
+        self._accesses = [_local_accesses(each) for each in self._instructions]
+        self._handlers = {
+            number: self._target(entry.target)
+            for entry in listing.exception_entries  # type: ignore[attr-defined]
+            for number in range(self._target(entry.start), self._target(entry.end))
+        }
+
+    def _running(self, offset: int) -> int:
+        """The number of the instruction at `offset`, which may point into its inline cache."""
+        return bisect.bisect_right(self._offsets, offset) - 1
+
+    def _target(self, offset: int) -> int:
+        """The number of the instruction that a jump to `offset` runs."""
+        return bisect.bisect_left(self._offsets, offset)
+
+    def _line(self, number: int) -> int | None:
+        positions = self._instructions[number].positions
+        return positions.lineno if positions else None
+
+    def _successors(self, number: int) -> Iterator[int]:
+        instruction = self._instructions[number]
+        if instruction.opname not in _GOTOS and instruction.opname not in _ENDS:
+            yield number + 1
+        if instruction.opcode in _JUMPS:
+            yield self._target(instruction.argval)
+        if number in self._handlers:
+            yield self._handlers[number]
+
+    @cached_property
+    def _live(self) -> list[frozenset[str]]:
+        count = len(self._instructions)
+        if _READS_EVERY_LOCAL & self.global_names:
+            return [frozenset(self.code.co_varnames + self.code.co_cellvars)] * count
+        successors = [list(self._successors(number)) for number in range(count)]
+        live: list[frozenset[str]] = [frozenset()] * (count + 1)
+        changed = True
+        while changed:
+            changed = False
+            for number in reversed(range(count)):
+                names = frozenset[str]().union(*(live[each] for each in successors[number]))
+                for verb, name in reversed(self._accesses[number]):
+                    names = names | {name} if verb == "LOAD" else names - {name}
+                if names != live[number]:
+                    live[number], changed = names, True
+        return live
+
+    def live_names(self, offset: int) -> frozenset[str]:
+        """The locals whose present value may still be read. Those of an enclosing function always may."""
+        return self._live[self._running(offset)].union(self.code.co_freevars)
+
+    @cached_property
+    def _nested(self) -> list["Bytecode"]:
+        return [bytecode_of(constant) for constant in self.code.co_consts if isinstance(constant, CodeType)]
+
+    @cached_property
+    def global_names(self) -> frozenset[str]:
+        """The globals that this function, or one defined in it, reads or writes."""
+        own = {each.argval for each in self._instructions if each.opname.endswith(("_GLOBAL", "_NAME"))}
+        return frozenset(own).union(*(inner.global_names for inner in self._nested))
+
+    @cached_property
+    def attribute_names(self) -> frozenset[str]:
+        return frozenset(self.code.co_names).union(*(inner.attribute_names for inner in self._nested))
+
+    def loop_body(self, offset: int) -> range:
+        """The offsets inside the `for` loop whose header is running."""
+        header = self._instructions[self._running(offset)]
+        return range(header.offset, header.argval)
+
+    @cached_property
+    def _loop_headers(self) -> list[dis.Instruction]:
+        return [each for each in self._instructions if each.opname == "FOR_ITER"]
+
+    @cached_property
+    def _comprehension_headers(self) -> set[int]:
+        """A comprehension's result lies on the stack just under the iterators of its loops, which counts them."""
+        offsets = set()
+        for each in self._instructions:
+            if each.opname in _COLLECTORS and each.argval > 1:
+                around = [loop.offset for loop in self._loop_headers if loop.offset < each.offset < loop.argval]
+                offsets.update(around[1 - each.argval :])
+        return offsets
+
+    def starts_for_statement(self, offset: int) -> bool:
+        """Whether the running instruction fetches the iterator of a `for` statement."""
+        number = self._running(offset)
+        if self._instructions[number].opname != "GET_ITER":
+            return False
+        header = self._instructions[number + 1]
+        return header.opname == "FOR_ITER" and header.offset not in self._comprehension_headers
+
+    @cached_property
+    def loop_targets(self) -> frozenset[str]:
+        """The names that `for` loops bind."""
+        names = set()
+        for header in self._loop_headers:
+            number, wanted = self._running(header.offset), 1
+            while wanted > 0:
+                number += 1
+                stored = [name for verb, name in self._accesses[number] if verb == "STORE"][:wanted]
+                unpacks = self._instructions[number].opname == "UNPACK_SEQUENCE"
+                wanted += self._instructions[number].argval - 1 if unpacks else -max(len(stored), 1)
+                names.update(stored)
+        return frozenset(names)
+
+    def starts_with_statement(self, offset: int) -> bool:
+        """Whether the running instruction calls `__enter__` for a `with` statement."""
+        number = self._running(offset)
+        before = self._instructions[number - 1]
+        return self._instructions[number].opname == "BEFORE_WITH" or before.opname == "LOAD_SPECIAL"
+
+    def _straight_path(self, number: int) -> Iterator[int]:
+        """The instructions that do something, from `number` to the first that branches or ends the function."""
+        for _ in self._instructions:
+            instruction = self._instructions[number]
+            if instruction.opname in _GOTOS:
+                number = self._target(instruction.argval)
+                continue
+            if instruction.opname not in _FILLERS and not instruction.opname.startswith(("POP_TOP", "POP_EXCEPT")):
+                yield number
+            if instruction.opname in _ENDS or instruction.opcode in _JUMPS:
+                return
+            number += 1
+
+    def _same_effect(self, first: int, second: int) -> bool:
+        """The compiler copies short endings, so two paths may do the same without meeting."""
+        for numbers in zip_longest(self._straight_path(first), self._straight_path(second)):
+            if None in numbers:
+                return False
+            if numbers[0] == numbers[1]:
+                return True
+            a, b = (self._instructions[number] for number in numbers)
+            same_kind = len({re.sub("_CHECK|_BORROW", "", each.opname) for each in (a, b)}) == 1
+            if not same_kind or a.argrepr != b.argrepr:
+                return False
+        return True
+
+    def jump_out_of_with(self, entered_at: int, exiting_at: int) -> int | None:
+        """The line of the break, continue or return that is leaving a `with` block; None if it ends in the usual way.
+
+        Where the block's handler would resume after swallowing an exception is where its usual end leads.
+        """
+        entry, exit = self._running(entered_at), self._running(exiting_at)
+        handler = islice(self._instructions, self._handlers[entry + 1], None)
+        resume = self._target(next(each.argval for each in handler if each.opcode in _JUMPS))
+        if self._same_effect(exit + 1, resume):
+            return None
+        lines = (self._line(number) for number in range(exit, entry, -1))
+        return next((line for line in lines if line not in (None, self._line(exit))), self._line(exit))
+
+    def written_name(self, offset: int) -> str | None:
+        """The local that the running `v += x` or `v[...] = x` goes through, if it is that simple."""
+        number = self._running(offset)
+        opname = self._instructions[number].opname
+        if opname == "BINARY_OP":
+            return next((name for verb, name in self._accesses[number + 1][:1] if verb == "STORE"), None)
+        if opname == "STORE_SUBSCR" and self._instructions[number - 1].opname == "LOAD_CONST":
+            return next((name for verb, name in self._accesses[number - 2][-1:] if verb == "LOAD"), None)
+        return None
+
+    def line_that_changes(self, name: str, root: str, offsets: range) -> int | None:
+        """The first line among `offsets` that assigns to `name`, or else the likeliest one that mentions `root`."""
+        assigns, mentions, stores = [], [], set()
+        for number in range(self._target(offsets.start), self._target(offsets.stop)):
+            each, line = self._instructions[number], self._line(number)
+            accesses = self._accesses[number]
+            if each.opname.endswith(("_GLOBAL", "_ATTR")):
+                accesses = [(each.opname.partition("_")[0], each.argval)]
+            if ("STORE", name) in accesses or ("DELETE", name) in accesses:
+                assigns.append(line)
+            if ("LOAD", root) in accesses:
+                mentions.append(line)
+            if each.opname in ("STORE_SUBSCR", "POP_TOP"):
+                stores.add(line)
+        return next(iter(assigns or [line for line in reversed(mentions) if line in stores] or mentions), None)
+
+
+@lru_cache(maxsize=1024)
+def _bytecode_of(code: CodeType, _identity: int) -> Bytecode:
+    return Bytecode(code)
+
+
+def bytecode_of(code: CodeType) -> Bytecode:
+    return _bytecode_of(code, id(code))  # equal code objects can come from different files

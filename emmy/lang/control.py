@@ -1,0 +1,279 @@
+"""The grid, loops, branches and launch checks."""
+
+from __future__ import annotations
+
+import builtins
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+from emmy.errors import EmmyError
+from emmy.ir.core import Op, Region, Value
+from emmy.ir.types import TileType, i64
+from emmy.lang.arithmetic import as_condition
+from emmy.lang.bytecode import bytecode_of
+from emmy.lang.functions import cdiv
+from emmy.lang.movement import as_tuple, constant_size
+from emmy.lang.promotion import as_value, shape_of
+from emmy.lang.rebinding import Snapshot
+from emmy.lang.spans import Span, as_position
+from emmy.lang.tile import Tile, TileLike, operand
+from emmy.lang.tracer import Cell, Scope, current, error, user_location
+
+_GENERATOR_FIX = "a generator hides state from the tracer: make it a plain function, which may return emmy.tiles(...)"
+
+
+class Loop:
+    """What a `for` statement runs once, to trace the body of a run-time loop or of the grid."""
+
+    def __init__(self, kind: str, begin: Callable[[Region], Any], finish: Callable[[Scope], None]) -> None:
+        self._kind, self._begin, self._finish = kind, begin, finish
+        self._made_in = current().scope
+
+    def __iter__(self) -> _Iteration:
+        frame = sys._getframe(1)
+        code = bytecode_of(frame.f_code)
+        if not code.starts_for_statement(frame.f_lasti):
+            raise error(
+                "only a `for` statement can run a traced loop, whose body is traced once: not zip, enumerate, "
+                "reversed, list or a comprehension. Count with the loop's own index, or unroll with Python's range"
+            )
+        if code.is_generator:
+            raise error(_GENERATOR_FIX)
+        if self._made_in not in current().open_scopes():
+            raise error(f"this loop was made inside {self._made_in}, and does not exist outside it: make it here")
+        return _Iteration(self)
+
+    def __reversed__(self) -> Any:
+        raise error("a traced loop cannot be reversed: write emmy.range(last, -1, -1), and emmy.span for its tiles")
+
+
+class _Iteration:
+    def __init__(self, loop: Loop) -> None:
+        self.loop, self.tracer = loop, current()
+        self.body: tuple[Scope, Snapshot] | None = None
+
+    def __iter__(self) -> _Iteration:
+        return self
+
+    def __next__(self) -> Any:
+        tracer, frame = self.tracer, sys._getframe(1)
+        if self.body is None:
+            if self.loop._kind == "grid":
+                _check_grid_may_start()
+            scope = tracer.enter(self.loop._kind)
+            tracer.grid = scope if scope.kind == "grid" else tracer.grid
+            self.body = scope, Snapshot(tracer.user_frames())
+            return self.loop._begin(scope.region)
+        (scope, snapshot), self.body = self.body, None
+        tracer.leave(scope)
+        snapshot.compare(scope, bytecode_of(frame.f_code).loop_body(frame.f_lasti))
+        self.loop._finish(scope)
+        raise StopIteration
+
+    def __del__(self) -> None:
+        # A `for` statement drops its iterator on the very line that leaves it. Nothing can be raised from here.
+        if self.body is not None and self.tracer.left_early is None:
+            self.tracer.left_early = EmmyError(
+                f"`break` and `return` cannot leave {self.body[0]}, whose body is traced once for all its steps. "
+                "Shorten the loop's range, or put the rest of its body under `with emmy.when(...)`",
+                user_location(),
+            )
+
+
+def _check_grid_may_start() -> None:
+    tracer = current()
+    if tracer.grid is not None:
+        raise error(
+            f"a kernel has one grid, and this one has {tracer.grid}. Give that grid more axes, "
+            "loop inside it with emmy.tiles or emmy.range, or write a second kernel"
+        )
+    if tracer.scope is not tracer.root:
+        raise error(f"the grid cannot be inside {tracer.scope}: make the grid the outermost loop")
+
+
+def _add_index(region: Region) -> Value:
+    region.arguments.append(Value(TileType(i64)))
+    return region.arguments[-1]
+
+
+def grid(shape: Any, tile: Any = None) -> Loop:
+    """The kernel's parallel loop, which covers `shape` in tiles and runs in any order.
+
+    It yields a span for each axis, or a scalar where the tile size is None. An int for a shape yields its item bare.
+    """
+    tracer = current()
+    extents = [tracer.at_launch(as_position(length, "a grid's extent")) for length in as_tuple(shape)]
+    if None in extents:
+        raise error(
+            "a grid's extents must be known at launch, from shapes and scalar arguments. "
+            "Cover the largest case, and loop up to a loaded value with emmy.tiles or emmy.range"
+        )
+    given = (None,) * len(extents) if tile is None else as_tuple(tile)
+    sizes = [None if size is None else constant_size(size, "a tile size") for size in given]
+    if len(sizes) != len(extents):
+        raise error(f"the grid has {len(extents)} axes, but tile= has {len(sizes)}: give a size or None for each")
+
+    def begin(region: Region) -> Any:
+        items = [
+            Tile(_add_index(region)) if size is None else Span(_add_index(region), size, extent)
+            for extent, size in zip(extents, sizes, strict=True)
+        ]
+        return tuple(items) if isinstance(shape, tuple | list) else items[0]
+
+    def finish(scope: Scope) -> None:
+        if not extents:  # the shape of a 0-D array has one step
+            extents.append(tracer.const(1, i64))
+            sizes.append(None)
+            _add_index(scope.region)
+        tracer.op("grid", filter(None, extents), (), [scope.region], steps=tuple(size or 1 for size in sizes))
+
+    return Loop("grid", begin, finish)
+
+
+def _sequential(start: Value, stop: Value, step: int, item: Callable[[Value], Any]) -> Loop:
+    tracer = current()
+
+    def finish(scope: Scope) -> None:
+        outer, body, written = tracer.scope, scope.region, scope.outer_writes()
+        unwritten = {value: outer.value_of(cell) for cell, value in scope.on_entry.items() if cell not in scope.values}
+        body.arguments += [scope.on_entry.get(cell) or Value(cell.type) for cell in written]
+        body.results = [scope.values[cell] for cell in written]
+        if unwritten:
+            body.substitute(unwritten)
+        operands = [start, stop, tracer.const(step, i64), *map(outer.value_of, written)]
+        op = tracer.op("for", operands, [cell.type for cell in written], [body])
+        outer.values.update(zip(written, op.results, strict=True))
+
+    return Loop("loop", lambda region: item(_add_index(region)), finish)
+
+
+def tiles(*bounds: Tile | int, size: int | None = None) -> Loop:
+    """`tiles([start,] stop, size)`: a run-time loop that yields spans of a constant size, in order."""
+    given = bounds if size is None else (*bounds, size)
+    if len(given) not in (2, 3):
+        raise error("write emmy.tiles(stop, size) or emmy.tiles(start, stop, size)")
+    start, stop = (as_position(bound, "a loop's bound") for bound in (0, *given)[-3:-1])
+    step = constant_size(given[-1], "a tile size")
+    return _sequential(start, stop, step, lambda index: Span(index, step, stop))
+
+
+def range(start: Tile | int, stop: Tile | int | None = None, step: Tile | int = 1) -> Loop:
+    """A run-time loop over the numbers of Python's `range`. A run-time step of zero gives no steps."""
+    first, end = (as_position(bound, "a loop's bound") for bound in ((0, start) if stop is None else (start, stop)))
+    stride = as_position(step, "a loop's step")
+    if stride.constant == 0:
+        raise error("the step of emmy.range cannot be zero")
+    if stride.constant is not None and stride.constant > 0:
+        return _sequential(first, end, stride.constant, Tile)
+    count = cdiv(Tile(end) - Tile(first), Tile(stride))._read()
+    return _sequential(current().const(0, i64), count, 1, lambda index: Tile(first) + Tile(index) * Tile(stride))
+
+
+@dataclass
+class _FirstArm:
+    """A `when` block that has just ended, with what an `otherwise` needs to take its `if` back."""
+
+    op: Op
+    scope: Scope
+    outer_values: dict[Cell, Value]
+
+
+class Branch:
+    """The context manager of `when`, or of `otherwise`, which has no condition."""
+
+    def __init__(self, condition: Tile | None) -> None:
+        self._condition = condition
+        self._open: list[tuple[Scope, Snapshot, int, _FirstArm | None]] = []
+
+    def __enter__(self) -> None:
+        tracer, frame = current(), sys._getframe(1)
+        code = bytecode_of(frame.f_code)
+        if not code.starts_with_statement(frame.f_lasti):
+            raise error("only a `with` statement can enter emmy.when or emmy.otherwise")
+        if code.is_generator:
+            raise error(_GENERATOR_FIX)
+        first: _FirstArm | None = None
+        if self._condition is None:
+            first = tracer.last_branch
+            if first is None:
+                raise error("`with emmy.otherwise():` must come straight after a `with emmy.when(...):` block")
+            tracer.region.ops.remove(first.op)
+            tracer.scope.values = first.outer_values
+        self._open.append((tracer.enter("branch"), Snapshot(tracer.user_frames()), frame.f_lasti, first))
+
+    def __exit__(self, exception_type: type | None, *_: object) -> None:
+        tracer = current()
+        scope, snapshot, entered_at, first = self._open.pop()
+        if exception_type is not None:
+            tracer.left_early = tracer.left_early or error(f"an exception cannot leave {scope} and then be caught")
+            return
+        frame = sys._getframe(1)
+        _refuse_jump(frame, entered_at, scope)
+        tracer.leave(scope)
+        snapshot.compare(scope, builtins.range(entered_at, frame.f_lasti))
+        if first is not None:
+            _emit_if(first.op.operands[0], first.scope, scope)
+            return
+        assert self._condition is not None
+        outer_values = dict(tracer.scope.values)
+        op = _emit_if(self._condition._read(), scope, Scope("branch", tracer.scope, scope.location))
+        tracer.last_branch = _FirstArm(op, scope, outer_values)
+
+    def __bool__(self) -> bool:
+        raise error("a branch is entered with `with`, not `if`: write `with emmy.when(condition):`")
+
+
+def _refuse_jump(frame: FrameType, entered_at: int, scope: Scope) -> None:
+    line = bytecode_of(frame.f_code).jump_out_of_with(entered_at, frame.f_lasti)
+    if line is not None:
+        raise EmmyError(
+            f"`break`, `continue` and `return` cannot leave {scope}: Python would jump whatever the condition. Put the "
+            "lines to skip under `with emmy.otherwise():`, or pick a result with emmy.where",
+            scope.location._replace(line=line),
+        )
+
+
+def _emit_if(condition: Value, *arms: Scope) -> Op:
+    tracer = current()
+    written = list(dict.fromkeys(cell for arm in arms for cell in arm.outer_writes()))
+    for arm in arms:
+        arm.region.results = [arm.value_of(cell) for cell in written]
+    op = tracer.op("if", [condition], [cell.type for cell in written], [arm.region for arm in arms])
+    op.location = arms[0].location
+    tracer.scope.values.update(zip(written, op.results, strict=True))
+    return op
+
+
+def _scalar_condition(condition: TileLike, what: str, fix: str) -> Value:
+    value = as_condition(operand(condition), f"the condition of {what}")
+    if shape_of(value):
+        raise error(f"{what} needs a scalar condition, not a tile of shape {shape_of(value)}: {fix}")
+    return as_value(value)
+
+
+def when(condition: TileLike) -> Branch:
+    """`with emmy.when(c):` runs its block only if the scalar `c` is true."""
+    fix = "choose element by element with emmy.where or where=, or reduce with .any() or .all()"
+    return Branch(Tile(_scalar_condition(condition, "emmy.when", fix)))
+
+
+def otherwise() -> Branch:
+    """`with emmy.otherwise():` runs its block only if the `when` block just before it did not run."""
+    return Branch(None)
+
+
+def check(condition: TileLike, message: str = "a check in the kernel failed") -> None:
+    """Refuses any launch for which `condition`, on shapes and scalar arguments, is false."""
+    tracer = current()
+    if any(scope.kind == "branch" for scope in tracer.open_scopes()):
+        raise error("emmy.check is tested before the launch, so it cannot be under emmy.when: write `~when | check`")
+    if condition is True:
+        return
+    if condition is False:
+        raise error(str(message))
+    fix = "it can test only shapes and scalar arguments"
+    if not tracer.check_at_launch(_scalar_condition(condition, "emmy.check", fix), str(message)):
+        raise error(f"emmy.check runs before the launch, so {fix}. Guard against loaded values with emmy.when")

@@ -1,0 +1,230 @@
+"""The functions on tiles."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, overload
+
+from emmy.ir.core import Value
+from emmy.ir.types import DType, f32, i32, i64
+from emmy.lang import arithmetic, movement
+from emmy.lang.promotion import as_dtype, as_value, assign, common_dtype, convert, dtype_of
+from emmy.lang.tile import Product, Tile, TileLike, Variable, operand
+from emmy.lang.tracer import current, error
+
+ShapeLike = int | Sequence[int]
+
+
+def _tile(x: TileLike) -> Tile:
+    return Tile(as_value(operand(x)))
+
+
+def var(x: TileLike, dtype: DType | None = None) -> Variable:
+    """A variable that starts as `x`. A Python int gives i64, and a float f32."""
+    value = operand(x)
+    return Variable(assign(value, dtype_of(value) if dtype is None else as_dtype(dtype), "the variable"))
+
+
+def full(shape: ShapeLike, value: TileLike, dtype: DType | None = None) -> Variable:
+    """A variable of this shape that starts as `value`."""
+    return Variable(movement.broadcast(var(value, dtype)._read(), movement.as_shape(shape)))
+
+
+def zeros(shape: ShapeLike, dtype: DType = f32) -> Variable:
+    """A variable of this shape that starts as zero."""
+    return full(shape, 0, as_dtype(dtype))
+
+
+def arange(start: int, stop: int | None = None, step: int = 1, *, dtype: DType = i64) -> Tile:
+    """The numbers of Python's `range`, as a 1-D tile. The bounds are constants."""
+    bounds = (0, start, step) if stop is None else (start, stop, step)
+    numbers = range(*(movement.constant_int(bound, "a bound of emmy.arange") for bound in bounds))
+    tile = Tile(movement.iota(len(numbers)))
+    tile = tile if numbers.step == 1 else tile * numbers.step
+    return (tile + numbers.start if numbers.start else tile).to(dtype)
+
+
+def broadcast_to(x: TileLike, shape: ShapeLike) -> Tile:
+    return Tile(movement.broadcast(as_value(operand(x)), movement.as_shape(shape)))
+
+
+def _alike(tiles: Sequence[TileLike]) -> list[Value]:
+    operands = [operand(tile) for tile in tiles]
+    if not operands:
+        raise error("there is nothing to join: give a list of at least one tile")
+    dtype = common_dtype(*operands)
+    return [convert(x, dtype) for x in operands]
+
+
+def concatenate(tiles: Sequence[Tile], axis: int = 0) -> Tile:
+    """Joins tiles along one of their axes."""
+    parts = _alike(tiles)
+    return Tile(movement.concatenate(parts, movement.as_axis(axis, len(parts[0].shape))))
+
+
+def stack(tiles: Sequence[TileLike], axis: int = 0) -> Tile:
+    """Joins tiles of one shape along a new axis."""
+    parts = _alike(tiles)
+    shape = parts[0].shape
+    if any(part.shape != shape for part in parts):
+        raise error(f"emmy.stack needs tiles of one shape, not {[part.shape for part in parts]}")
+    axis = movement.as_axis(axis, len(shape) + 1)
+    layers = [movement.reshape(part, (*shape[:axis], 1, *shape[axis:])) for part in parts]
+    return Tile(movement.concatenate(layers, axis))
+
+
+def cumsum(x: Tile, axis: int | None = None) -> Tile:
+    """Running sums, in f32 for floats and in i64 for integers and bools."""
+    return _tile(x).cumsum(axis)
+
+
+def where(condition: TileLike, x: TileLike, y: TileLike) -> Tile:
+    return Tile(arithmetic.select(operand(condition), operand(x), operand(y)))
+
+
+def maximum(x: TileLike, y: TileLike) -> Any:
+    """A NaN wins. Two Python ints give a Python int."""
+    if isinstance(x, int) and isinstance(y, int):
+        return max(x, y)
+    return Tile(arithmetic.binary("max", operand(x), operand(y)))
+
+
+def minimum(x: TileLike, y: TileLike) -> Any:
+    """A NaN wins. Two Python ints give a Python int."""
+    if isinstance(x, int) and isinstance(y, int):
+        return min(x, y)
+    return Tile(arithmetic.binary("min", operand(x), operand(y)))
+
+
+def clip(x: TileLike, low: TileLike, high: TileLike) -> Any:
+    return minimum(maximum(x, low), high)
+
+
+@overload
+def cdiv(x: int, y: int) -> int: ...
+@overload
+def cdiv(x: Tile, y: Tile | int) -> Tile: ...
+@overload
+def cdiv(x: int, y: Tile) -> Tile: ...
+def cdiv(x: Any, y: Any) -> Any:
+    """Integer division that rounds up. On Python ints it works outside a kernel too."""
+    if not isinstance(x, Tile) and not isinstance(y, Tile):
+        if movement.constant_int(y, "the divisor of emmy.cdiv") == 0:
+            raise error("emmy.cdiv cannot divide by zero")
+        return -(-movement.constant_int(x, "the dividend of emmy.cdiv") // int(y))
+    dtype = common_dtype(operand(x), operand(y))
+    if not dtype.is_integer:
+        raise error(f"emmy.cdiv needs integers, not {dtype}: for floats, write emmy.ceil(x / y)")
+    if dtype is i64 and isinstance(y, int) and y > 0:
+        return (x + (y - 1)) // y
+    return x // y + (x % y != 0)  # the shorter form could wrap in a narrow type
+
+
+def abs(x: TileLike) -> Tile:
+    return Tile(arithmetic.unary("abs", operand(x)))
+
+
+def floor(x: TileLike) -> Tile:
+    return Tile(arithmetic.unary("floor", operand(x)))
+
+
+def ceil(x: TileLike) -> Tile:
+    return -floor(-x) if dtype_of(operand(x)).is_float else floor(x)
+
+
+def exp(x: TileLike) -> Tile:
+    return Tile(arithmetic.float_function("exp", operand(x)))
+
+
+def exp2(x: TileLike) -> Tile:
+    """One instruction on a GPU. Results below 2**-126 become zero."""
+    return Tile(arithmetic.float_function("exp2", operand(x)))
+
+
+def log(x: TileLike) -> Tile:
+    return Tile(arithmetic.float_function("log", operand(x)))
+
+
+def log2(x: TileLike) -> Tile:
+    return Tile(arithmetic.float_function("log2", operand(x)))
+
+
+def sqrt(x: TileLike) -> Tile:
+    return Tile(arithmetic.float_function("sqrt", operand(x)))
+
+
+def rsqrt(x: TileLike) -> Tile:
+    return Tile(arithmetic.float_function("rsqrt", operand(x)))
+
+
+def tanh(x: TileLike) -> Tile:
+    return Tile(arithmetic.float_function("tanh", operand(x)))
+
+
+def erf(x: TileLike) -> Tile:
+    return Tile(arithmetic.float_function("erf", operand(x)))
+
+
+def sin(x: TileLike) -> Tile:
+    return Tile(arithmetic.float_function("sin", operand(x)))
+
+
+def cos(x: TileLike) -> Tile:
+    return Tile(arithmetic.float_function("cos", operand(x)))
+
+
+def fma(x: TileLike, y: TileLike, z: TileLike) -> Tile:
+    """x * y + z in f32, rounded once."""
+    return Tile(arithmetic.fused_multiply_add(operand(x), operand(y), operand(z)))
+
+
+def isnan(x: TileLike) -> Tile:
+    tile = _tile(x)
+    return tile != tile
+
+
+def isinf(x: TileLike) -> Tile:
+    return abs(x) == math.inf
+
+
+def isfinite(x: TileLike) -> Tile:
+    return abs(x) < math.inf
+
+
+def mma(x: Tile, y: Tile) -> Tile:
+    """`x @ y`, always accumulated in FP32."""
+    return Product(arithmetic.product(operand(x), operand(y), "fp32"))
+
+
+def mma_hybrid(x: Tile, y: Tile, promote_every: int | None = None) -> Tile:
+    """`x @ y` on f16 tiles, summed in f16 for `promote_every` products at a time, and in FP32 across those."""
+    return Product(arithmetic.product(operand(x), operand(y), "hybrid", promote_every))
+
+
+def _scramble(bits: Tile) -> Tile:
+    """The output function of SplitMix64. The masks turn i64's signed shifts into unsigned ones."""
+    for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits = (bits ^ (bits >> shift & (1 << 64 - shift) - 1)) * (multiplier - (1 << 64))
+    return bits ^ (bits >> 31 & (1 << 33) - 1)
+
+
+def random(seed: TileLike, index: TileLike) -> Tile:
+    """Uniform f32 numbers in [0, 1) that depend only on the integers `seed` and `index`, which broadcast together."""
+    key, counter = _tile(seed), _tile(index)
+    if not (key.dtype.is_integer and counter.dtype.is_integer):
+        raise error(f"emmy.random needs an integer seed and index, not {key.dtype} and {counter.dtype}")
+    golden_ratio = 0x9E3779B97F4A7C15 - (1 << 64)
+    bits = _scramble(counter.to(i64) * golden_ratio + _scramble(key.to(i64) + golden_ratio))
+    return ((bits >> 40).to(i32) & (1 << 24) - 1).to(f32) * 2.0**-24
+
+
+def print(*items: Any) -> None:
+    """Prints tiles, scalars and constants each time that the running kernel gets here."""
+    labels, values = [""], []
+    for position, item in enumerate(items):
+        labels[-1] += " " * bool(position)
+        if isinstance(item, Tile):
+            values.append(item._read())
+            labels.append("")
+        else:
+            labels[-1] += str(item)
+    current().op("print", values, labels=tuple(labels))

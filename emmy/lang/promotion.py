@@ -1,0 +1,98 @@
+"""Which dtype an operation has, and how its operands get there."""
+
+from functools import reduce
+from typing import Any
+
+from emmy.ir.core import Value
+from emmy.ir.types import DTYPES, DType, bool_, f32, i32, i64
+from emmy.lang.tracer import current, error
+
+Operand = Value | bool | int | float
+
+
+def as_dtype(dtype: Any) -> DType:
+    if not isinstance(dtype, DType):
+        raise error(f"{dtype!r} is not one of Emmy's dtypes: use {', '.join(f'emmy.{name}' for name in DTYPES)}")
+    return dtype
+
+
+def dtype_of(x: Operand) -> DType:
+    if isinstance(x, Value):
+        return x.dtype
+    return bool_ if isinstance(x, bool) else i64 if isinstance(x, int) else f32
+
+
+def shape_of(x: Operand) -> tuple[int, ...]:
+    return x.shape if isinstance(x, Value) else ()
+
+
+def is_weak(x: Operand) -> bool:
+    return not isinstance(x, Value) or x in current().weak
+
+
+def holds(dtype: DType, low: int, high: int) -> bool:
+    return dtype.limits[0] <= low and high <= dtype.limits[1]
+
+
+def promote(a: DType, b: DType) -> DType:
+    if a.is_float and b.is_float:
+        return a if a is b else f32
+    if a.is_float or b.is_float:
+        return a if a.is_float else b
+    return next(dtype for dtype in (a, b, i32, i64) if holds(dtype, *a.limits) and holds(dtype, *b.limits))
+
+
+def _category(dtype: DType) -> int:
+    return 2 if dtype.is_float else int(dtype.is_integer)
+
+
+def common_dtype(*operands: Operand) -> DType:
+    """Weak operands count only where they are of a higher category (bool, integer, float) than all the others."""
+    strong = reduce(promote, (dtype_of(x) for x in operands if not is_weak(x)), bool_)
+    weak = reduce(promote, (dtype_of(x) for x in operands if is_weak(x)), bool_)
+    return weak if _category(weak) > _category(strong) else strong
+
+
+def float_dtype(*operands: Operand) -> DType:
+    dtype = common_dtype(*operands)
+    return dtype if dtype.is_float else f32
+
+
+def convert(x: Operand, dtype: DType) -> Value:
+    """An implicit conversion. As in NumPy, a Python int must fit."""
+    tracer = current()
+    if not isinstance(x, Value):
+        if dtype.is_integer and not holds(dtype, int(x), int(x)):
+            raise error(f"{x} does not fit {dtype}, which holds {_range_and_fix(dtype)}")
+        return tracer.const(x, dtype)
+    if x in tracer.weak and x.dtype is i64 and dtype.is_integer and dtype is not i64:
+        low, high = dtype.limits
+        fits = tracer.apply("and", tracer.apply("le", low, x), tracer.apply("le", x, high))
+        name = f"`{x.name}`" if x.name else "a Python int"
+        tracer.check_at_launch(fits, f"{name} does not fit {dtype}, which holds {_range_and_fix(dtype)}")
+    return tracer.cast(x, dtype)
+
+
+def _range_and_fix(dtype: DType) -> str:
+    fix = "use a float" if dtype is i64 else "widen the other side with .to(emmy.i64)"
+    return f"{dtype.limits[0]} to {dtype.limits[1]}: {fix}"
+
+
+def as_value(x: Operand) -> Value:
+    """`x` in its own dtype, and no longer weak."""
+    if isinstance(x, Value) and is_weak(x):
+        return current().elementwise("cast", [x], x.dtype)
+    return convert(x, dtype_of(x))
+
+
+def assign(x: Operand, dtype: DType, destination: str) -> Value:
+    """Converts for a store or a write. It may round or wrap, but drops no fraction and makes no number a bool."""
+    if not isinstance(x, Value) and not dtype.is_float and x % 1 == 0:
+        x = bool(x) if dtype is bool_ and x in (0, 1) else int(x)
+    if _category(dtype_of(x)) > _category(dtype):
+        what = f"a value of type {x.dtype}" if isinstance(x, Value) else repr(x)
+        raise error(
+            f"{destination} holds {dtype}, and {what} would lose its meaning there. "
+            f"Give it another dtype, or convert the value on purpose with .to(emmy.{dtype})"
+        )
+    return as_value(convert(x, dtype))

@@ -1,0 +1,160 @@
+"""Opens Python objects up into named parts, so that a change to any of them can be seen."""
+
+import array
+import contextlib
+import functools
+import gc
+import itertools
+import operator
+import random
+import sys
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import CodeType, FunctionType, GeneratorType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from emmy.lang.bytecode import bytecode_of
+from emmy.lang.traced import Traced
+
+ATOMS = (type(None), bool, int, float, complex, str, bytes, range, np.generic)
+# Their functions keep nothing of a kernel's in globals.
+_LIBRARIES = sys.stdlib_module_names | {"emmy", "numpy", "torch", "cupy", "pytest", "_pytest"}
+# Their objects change as they are used, and give nothing back to a kernel.
+_SERVICES = {"emmy", "logging", "threading", "io", "_io", "_pytest", "ipykernel", "IPython"}
+_LARGEST_WATCHED_ARRAY = 1 << 24  # bytes
+
+# A part's key says how to write it: ("name", x) is x, ("attribute", x) is .x, ("item", x) is [x], ("state", _) is bare.
+Key = tuple[str, Any]
+Parts = dict[Key, Any]
+
+
+@dataclass(eq=False)
+class Globals:
+    """The globals that one function mentions, and the attributes that it mentions of the modules among them."""
+
+    code: CodeType
+    namespace: dict[str, Any] = field(repr=False)
+
+    def parts(self) -> Parts:
+        code, parts = bytecode_of(self.code), {}
+        for name in sorted(code.global_names & self.namespace.keys()):
+            parts["name", name] = self.namespace[name]
+            parts.update(self._module_parts(name, self.namespace[name], code.attribute_names, depth=3))
+        return parts
+
+    def _module_parts(self, path: str, module: Any, names: frozenset[str], depth: int) -> Iterator[tuple[Key, Any]]:
+        if module is random:
+            yield ("name", path), random.getstate()[1]
+        elif isinstance(module, ModuleType) and depth and _package(module.__name__) not in _LIBRARIES:
+            for name in sorted(names & vars(module).keys()):
+                yield ("name", f"{path}.{name}"), vars(module)[name]
+                yield from self._module_parts(f"{path}.{name}", vars(module)[name], names, depth - 1)
+
+
+def _package(module: str | None) -> str:
+    return (module or "").partition(".")[0]
+
+
+def globals_of(thing: Any) -> Globals | None:
+    if isinstance(thing, FunctionType) and _package(thing.__globals__.get("__name__")) not in _LIBRARIES:
+        return Globals(thing.__code__, thing.__globals__)
+    return None
+
+
+def parts_of(thing: Any) -> Parts:
+    """Everything that `thing` holds, read without running any of the user's code."""
+    if isinstance(thing, Globals):
+        return thing.parts()
+    if isinstance(thing, Traced | ModuleType):
+        return {}
+    if isinstance(thing, type):
+        return _class_parts(thing)
+    parts = _contents(thing)
+    if _package(type(thing).__module__) not in _SERVICES:
+        parts.update(_attributes(thing))
+    return parts
+
+
+def _class_parts(cls: type) -> Parts:
+    if _package(cls.__module__) in _LIBRARIES and not _is_from_exec(cls):
+        return {}
+    # Python itself adds caches to a class, such as __slotnames__ and __annotations__.
+    own = {name: value for name, value in vars(cls).items() if not name.startswith("__") or callable(value)}
+    return {("attribute", name): value for name, value in own.items()} | _states(*cls.__bases__)
+
+
+def _is_from_exec(cls: type) -> bool:
+    return cls.__module__ == "builtins" and any(isinstance(value, FunctionType) for value in vars(cls).values())
+
+
+def _states(*things: Any) -> Parts:
+    return {("state", number): thing for number, thing in enumerate(things)}
+
+
+def _contents(thing: Any) -> Parts:
+    if isinstance(thing, list | tuple | deque):
+        return {("item", position): item for position, item in enumerate(thing)}
+    if isinstance(thing, dict):
+        return {("item", key): item for key, item in dict.items(thing)}
+    if isinstance(thing, set):
+        return {("state", item): None for item in thing}
+    if isinstance(thing, np.ndarray):
+        if thing.dtype == object:
+            return _states(*thing.flat)
+        return _states(thing.tobytes()) if thing.nbytes <= _LARGEST_WATCHED_ARRAY else {}
+    if isinstance(thing, bytearray | array.array):
+        return _states(bytes(thing))
+    if isinstance(thing, FunctionType):
+        return _closure(thing) | _states(thing.__defaults__, thing.__kwdefaults__)
+    if isinstance(thing, MethodType | functools.partial | property | staticmethod | classmethod):
+        return _states(*gc.get_referents(thing))
+    if isinstance(thing, random.Random):
+        return _states(random.Random.getstate(thing)[1])
+    if isinstance(thing, np.random.Generator if "numpy.random" in sys.modules else ()):
+        return _states(repr(thing.bit_generator.state))
+    if isinstance(thing, Iterator) and _package(type(thing).__module__) in ("builtins", "itertools"):
+        return _iterator_state(thing)
+    if type(thing).__name__ in ("builtin_function_or_method", "method-wrapper"):  # such as `push = items.append`
+        return _states(thing.__self__)
+    return {}
+
+
+def _closure(function: FunctionType) -> Parts:
+    parts = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # the cell is still empty
+            parts["name", name] = cell.cell_contents
+    return parts
+
+
+def _iterator_state(iterator: Iterator[Any]) -> Parts:
+    if isinstance(iterator, GeneratorType):
+        if iterator.gi_frame is None or iterator.gi_running:
+            return {}
+        inner = [each for each in gc.get_referents(iterator) if isinstance(each, Iterator)]
+        return _states(iterator.gi_frame.f_lasti, *iterator.gi_frame.f_locals.values(), *inner)
+    if isinstance(iterator, itertools.cycle):
+        return _states(object())  # it does not show its position, so it counts as moved
+    position = repr(iterator) if isinstance(iterator, itertools.count) else operator.length_hint(iterator)
+    return _states(position, *gc.get_referents(iterator))
+
+
+def _attributes(thing: Any) -> Parts:
+    cls = type(thing)
+    found: dict[str, Any] = {}
+    with contextlib.suppress(AttributeError):
+        found.update(object.__getattribute__(thing, "__dict__"))
+    for base in cls.__mro__:
+        for name, member in vars(base).items() if "__slots__" in vars(base) else ():
+            if isinstance(member, MemberDescriptorType):
+                with contextlib.suppress(AttributeError):  # the slot is still empty
+                    found[name] = member.__get__(thing)
+    parts: Parts = {
+        ("attribute", name): value
+        for name, value in found.items()
+        if not isinstance(getattr(cls, name, None), functools.cached_property)
+    }
+    return parts | {("state", "class"): cls}

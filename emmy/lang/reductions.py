@@ -1,0 +1,86 @@
+"""Reductions and scans."""
+
+import math
+from typing import Any
+
+from emmy.ir.core import Value
+from emmy.ir.types import DType, TileType, bool_, f32, i32, i64
+from emmy.lang.arithmetic import as_condition, binary, select
+from emmy.lang.movement import as_axis, as_tuple, broadcast, concatenate, iota, reshape, spread, take
+from emmy.lang.promotion import Operand, as_value
+from emmy.lang.tracer import current, error
+
+
+def _as_axes(axis: Any, rank: int) -> list[int]:
+    axes = list(range(rank)) if axis is None else sorted(as_axis(each, rank) for each in as_tuple(axis))
+    if len(set(axes)) < len(axes):
+        raise error(f"axis={axis} names an axis twice")
+    return axes
+
+
+def _sum_dtype(dtype: DType) -> DType:
+    return f32 if dtype.is_float else i64
+
+
+def _identity(combine: str, dtype: DType) -> int | float:
+    if combine == "add":
+        return 0
+    low, high = (-math.inf, math.inf) if dtype.is_float else dtype.limits
+    return low if combine == "max" else high
+
+
+def _mask(where: Operand, x: Value) -> Value:
+    return spread(as_value(as_condition(where, "where=")), x.shape)
+
+
+def reduce(combine: str, x: Value, axis: Any, keepdims: bool, where: Operand = True) -> Value:
+    tracer, shape, dtype = current(), x.shape, x.dtype
+    axes = _as_axes(axis, len(shape))
+    if combine == "add":
+        dtype = _sum_dtype(dtype)
+    x = tracer.cast(as_value(x), i32 if dtype is bool_ else dtype)
+    if where is not True:
+        x = select(_mask(where, x), x, _identity(combine, dtype))
+    for each in reversed(axes):
+        rest = TileType(x.dtype, x.shape[:each] + x.shape[each + 1 :])
+        x = tracer.value("reduce", [x], rest, axis=each, combine=combine)
+    x = tracer.cast(x, dtype)
+    return reshape(x, tuple(1 if each in axes else n for each, n in enumerate(shape))) if keepdims else x
+
+
+def mean(x: Value, axis: Any, keepdims: bool, where: Operand) -> Value:
+    total = reduce("add", current().cast(x, f32), axis, keepdims, where)
+    if where is True:
+        return binary("div", total, x.type.size // total.type.size)
+    return binary("div", total, reduce("add", broadcast(_mask(where, x), x.shape), axis, keepdims))
+
+
+def position_of(extreme: str, x: Value, axis: Any, keepdims: bool, where: Operand) -> Value:
+    """The first NaN, else the first of the best values; 0 where nothing takes part."""
+    tracer = current()
+    axes = _as_axes(None if axis is None else as_axis(axis, len(x.shape)), len(x.shape))
+    is_best = binary("eq", x, reduce(extreme, x, axes, True, where))
+    if x.dtype.is_float:
+        is_best = binary("or", is_best, binary("ne", x, x))
+    if where is not True:
+        is_best = binary("and", is_best, where)
+    shape = tuple(n if each in axes else 1 for each, n in enumerate(x.shape))
+    count = math.prod(shape)
+    positions = reshape(tracer.cast(iota(count), i32), shape)
+    first = reduce("min", select(is_best, positions, count), axes, keepdims)
+    return tracer.cast(first if where is True else select(binary("eq", first, count), 0, first), i64)
+
+
+def cumulative_sum(x: Value, axis: Any) -> Value:
+    """Each round adds the tile to itself, shifted twice as far as in the round before."""
+    tracer = current()
+    if axis is None:
+        x, axis = reshape(x, (x.type.size,)), 0
+    axis = as_axis(axis, len(x.shape))
+    x = tracer.cast(x, _sum_dtype(x.dtype))
+    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    for power in range((length - 1).bit_length()):
+        shift = 1 << power
+        head = take(x, [range(n) for n in (*before, length - shift, *after)])
+        x = binary("add", x, concatenate([tracer.splat(0, x.dtype, (*before, shift, *after)), head], axis))
+    return x

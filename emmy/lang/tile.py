@@ -1,0 +1,282 @@
+"""Tiles, and the variables that hold them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+
+from emmy.ir.core import Value
+from emmy.ir.types import DTYPES, DType, TileType, bf16, bool_, f32
+from emmy.lang import arithmetic, movement, reductions
+from emmy.lang.promotion import Operand, as_dtype, as_value, assign
+from emmy.lang.rebinding import refuse_alias
+from emmy.lang.traced import Opaque, Traced
+from emmy.lang.tracer import Cell, current, error
+
+Axis = int | tuple[int, ...] | None
+_NUMPY_DTYPES = {dtype.carrier: dtype for dtype in DTYPES.values() if dtype is not bf16}
+
+
+def operand(x: Any) -> Operand:
+    """The IR value of a tile, or a Python number."""
+    if isinstance(x, Tile):
+        return x._read()
+    if isinstance(x, np.generic) and x.dtype.kind in "biuf":
+        return current().const(x, _NUMPY_DTYPES[x.dtype]) if x.dtype in _NUMPY_DTYPES else x.item()
+    if isinstance(x, bool | int | float):
+        return x
+    if isinstance(x, Opaque):
+        x._refuse()
+    fix = ": pass it to the kernel as a positional argument, and index it" if hasattr(x, "__dlpack__") else ""
+    raise error(f"expected a tile or a number, not {'None' if x is None else f'a {type(x).__name__}'}{fix}")
+
+
+def _operator(kind: str, *, swap: bool = False) -> Callable[[Tile, TileLike], Tile]:
+    def method(self: Tile, other: TileLike) -> Tile:
+        x, y = self._read(), operand(other)
+        return Tile(arithmetic.binary(kind, y, x) if swap else arithmetic.binary(kind, x, y))
+
+    return method
+
+
+class Tile(Traced):
+    """An immutable block of numbers, of constant shape. A run-time scalar is a tile of shape ()."""
+
+    __slots__ = ("_type", "_value")
+
+    def __init__(self, value: Value) -> None:
+        super().__init__()
+        self._type: TileType = value.type
+        self._value = value
+
+    def _read(self) -> Value:
+        self._check_visible()
+        return self._value
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._type.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._type.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return self._type.size
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__.lower()} {self._type}>"
+
+    __add__, __radd__ = _operator("add"), _operator("add", swap=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", swap=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", swap=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", swap=True)
+    __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", swap=True)
+    __mod__, __rmod__ = _operator("mod"), _operator("mod", swap=True)
+    __pow__, __rpow__ = _operator("pow"), _operator("pow", swap=True)
+    __and__, __rand__ = _operator("and"), _operator("and", swap=True)
+    __or__, __ror__ = _operator("or"), _operator("or", swap=True)
+    __xor__, __rxor__ = _operator("xor"), _operator("xor", swap=True)
+    __lshift__, __rlshift__ = _operator("shl"), _operator("shl", swap=True)
+    __rshift__, __rrshift__ = _operator("shr"), _operator("shr", swap=True)
+    __lt__, __gt__ = _operator("lt"), _operator("lt", swap=True)
+    __le__, __ge__ = _operator("le"), _operator("le", swap=True)
+    __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
+
+    def __divmod__(self, other: TileLike) -> tuple[Tile, Tile]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: TileLike) -> tuple[Tile, Tile]:
+        return other // self, other % self
+
+    def __neg__(self) -> Tile:
+        return Tile(arithmetic.unary("neg", self._read()))
+
+    def __pos__(self) -> Tile:
+        return self.copy()
+
+    def __abs__(self) -> Tile:
+        return Tile(arithmetic.unary("abs", self._read()))
+
+    def __invert__(self) -> Tile:
+        return Tile(arithmetic.unary("not", self._read()))
+
+    def __matmul__(self, other: Tile) -> Tile:
+        return Product(arithmetic.product(self._read(), operand(other)))
+
+    def __iadd__(self, other: TileLike) -> Tile:
+        if isinstance(other, Product) and other._scope is current().scope and self._type == TileType(f32, other.shape):
+            return Tile(arithmetic.accumulate_product(self._read(), other._read()))
+        return self + other
+
+    def copy(self) -> Tile:
+        """The present value, which no later write to a variable changes."""
+        return Tile(self._read())
+
+    def __copy__(self, *_: Any) -> Tile:
+        return self.copy()
+
+    __deepcopy__ = __copy__
+
+    def to(self, dtype: DType) -> Tile:
+        """Floats round to nearest, or truncate and saturate into an integer type. Integers wrap."""
+        return Tile(current().cast(as_value(self._read()), as_dtype(dtype)))
+
+    astype = to
+
+    def bitcast(self, dtype: DType) -> Tile:
+        """The same bits, read as another dtype of the same width."""
+        if as_dtype(dtype).bytes != self.dtype.bytes or dtype is bool_:
+            raise error(f"{self.dtype} cannot be bitcast to {dtype}: that needs a number type of the same width")
+        return Tile(current().elementwise("bitcast", [self._read()], dtype))
+
+    @property
+    def T(self) -> Tile:
+        return self.transpose()
+
+    def transpose(self, *axes: Any) -> Tile:
+        order = movement.as_tuple(axes[0]) if len(axes) == 1 else axes or range(self.ndim)[::-1]
+        return Tile(movement.transpose(self._read(), order))
+
+    def reshape(self, *shape: Any) -> Tile:
+        value, lengths = self._read(), movement.as_tuple(shape[0]) if len(shape) == 1 else shape
+        return Tile(movement.reshape(value, movement.resolve_shape(value, lengths)))
+
+    def __getitem__(self, index: Any) -> Tile:
+        items = index if isinstance(index, tuple) else (index,)
+        if any(isinstance(item, Traced) for item in items):
+            raise error(
+                "a tile takes only constant indices. Load from the array at that index, "
+                "or pick with a mask: `x.sum(axis, where=emmy.arange(n) == i)`"
+            )
+        return Tile(movement.subscript(self._read(), items))
+
+    def __setitem__(self, index: Any, value: TileLike) -> None:
+        raise error(
+            f"{self._name('this')} is a tile, which cannot be changed. Make a variable with emmy.var(...) and write "
+            "all of it with `v[...] = value`, or store into an array"
+        )
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise error(f"{self._name('this')} is a scalar, and has no items. To loop up to it, use emmy.range")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tile]:
+        return iter([self[position] for position in range(len(self))])
+
+    def sum(self, axis: Axis = None, *, keepdims: bool = False, where: TileLike = True) -> Tile:
+        """In f32 for floats, and in i64 for integers and bools."""
+        return Tile(reductions.reduce("add", self._read(), axis, keepdims, operand(where)))
+
+    def mean(self, axis: Axis = None, *, keepdims: bool = False, where: TileLike = True) -> Tile:
+        return Tile(reductions.mean(self._read(), axis, keepdims, operand(where)))
+
+    def max(self, axis: Axis = None, *, keepdims: bool = False, where: TileLike = True) -> Tile:
+        """A NaN wins. Padding takes part, unless `where` leaves it out."""
+        return Tile(reductions.reduce("max", self._read(), axis, keepdims, operand(where)))
+
+    def min(self, axis: Axis = None, *, keepdims: bool = False, where: TileLike = True) -> Tile:
+        """A NaN wins. Padding takes part, unless `where` leaves it out."""
+        return Tile(reductions.reduce("min", self._read(), axis, keepdims, operand(where)))
+
+    def any(self, axis: Axis = None, *, keepdims: bool = False, where: TileLike = True) -> Tile:
+        return self.to(bool_).max(axis, keepdims=keepdims, where=where)
+
+    def all(self, axis: Axis = None, *, keepdims: bool = False, where: TileLike = True) -> Tile:
+        return self.to(bool_).min(axis, keepdims=keepdims, where=where)
+
+    def argmax(self, axis: int | None = None, *, keepdims: bool = False, where: TileLike = True) -> Tile:
+        """The position of the first NaN, else of the first maximum."""
+        return Tile(reductions.position_of("max", self._read(), axis, keepdims, operand(where)))
+
+    def argmin(self, axis: int | None = None, *, keepdims: bool = False, where: TileLike = True) -> Tile:
+        """The position of the first NaN, else of the first minimum."""
+        return Tile(reductions.position_of("min", self._read(), axis, keepdims, operand(where)))
+
+    def cumsum(self, axis: int | None = None) -> Tile:
+        return Tile(reductions.cumulative_sum(self._read(), axis))
+
+    def __bool__(self) -> NoReturn:
+        raise error(
+            f"Python cannot branch on {self._name('this value')}, which is known only when the kernel runs. "
+            "For `if`, write `with emmy.when(c):` or emmy.where; for min and max, emmy.minimum and emmy.maximum; "
+            "for and, or and not, & | and ~; for `assert`, emmy.check; for `while`, a loop over emmy.range"
+        )
+
+    def __index__(self) -> NoReturn:
+        raise error(
+            f"a constant is needed here, but {self._name('this value')} is known only when the kernel runs. Loop with "
+            "emmy.range; make a length constant with emmy.static(a.shape[i]); pass a size as a keyword-only argument; "
+            "convert a value with .to(dtype)"
+        )
+
+    def __float__(self) -> NoReturn:
+        raise error(
+            f"{self._name('this value')} is known only when the kernel runs, so it is no Python float: "
+            "use .to(emmy.f32), and Emmy's functions such as emmy.sqrt in place of the math module's"
+        )
+
+
+TileLike = Tile | bool | int | float
+
+
+class Product(Tile):
+    """The result of a matrix product, which `+=` can sum straight into its accumulator."""
+
+    __slots__ = ()
+
+
+def _in_place(operator: Callable[[Any, Any], Tile]) -> Callable[[Variable, Any], Variable]:
+    def method(self: Variable, other: Any) -> Variable:
+        self[...] = operator(self, other)
+        return self
+
+    return method
+
+
+class Variable(Tile):
+    """A tile that can be written, and that carries its value across loops and branches."""
+
+    __slots__ = ("_cell",)
+
+    def __init__(self, value: Value) -> None:
+        super().__init__(value)
+        self._cell = Cell(value.type, self._scope)
+        self._scope.values[self._cell] = value
+
+    def _read(self) -> Value:
+        self._check_visible()
+        tracer = current()
+        tracer.step()
+        return tracer.scope.value_of(self._cell)
+
+    def __setitem__(self, index: Any, value: TileLike) -> None:
+        self._check_visible()
+        tracer = current()
+        tracer.step()
+        items = index if isinstance(index, tuple) else (index,)
+        if not all(item is ... or (isinstance(item, slice) and item == slice(None)) for item in items):
+            raise error("a variable is written whole: to change a part, write `v[...] = emmy.where(mask, new, v)`")
+        scopes = tracer.open_scopes()
+        if tracer.grid in scopes[: scopes.index(self._scope)]:
+            raise error(
+                f"{self._name('this variable')} was made outside the grid, whose steps run in parallel, so they cannot "
+                "write it. Make it inside the grid, or combine the steps' results with emmy.atomic_add"
+            )
+        refuse_alias(self)
+        new = assign(operand(value), self.dtype, self._name("the variable"))
+        tracer.scope.values[self._cell] = movement.broadcast(new, self.shape)
+
+    __iadd__, __isub__, __imul__ = _in_place(Tile.__iadd__), _in_place(Tile.__sub__), _in_place(Tile.__mul__)
+    __itruediv__, __ifloordiv__ = _in_place(Tile.__truediv__), _in_place(Tile.__floordiv__)
+    __imod__, __ipow__, __imatmul__ = _in_place(Tile.__mod__), _in_place(Tile.__pow__), _in_place(Tile.__matmul__)
+    __iand__, __ior__, __ixor__ = _in_place(Tile.__and__), _in_place(Tile.__or__), _in_place(Tile.__xor__)
+    __ilshift__, __irshift__ = _in_place(Tile.__lshift__), _in_place(Tile.__rshift__)
