@@ -9,7 +9,8 @@ import math
 import numpy as np
 
 from emmy.cpu import threads
-from emmy.cpu.tensor_core_llvm import LANES, SCRATCH_BYTES_PER_ELEMENT, STEP, Arithmetic, compiled
+from emmy.cpu.tensor_core_llvm import SCRATCH_BYTES_PER_ELEMENT, STEP, Arithmetic, compiled
+from emmy.cpu.tensor_core_vectors import LANES
 from emmy.ir.types import DType, f16, f32
 from emmy.targets import TensorCore
 
