@@ -1,0 +1,49 @@
+"""What all operators do with their arguments. The errors use the caller's names for them."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import emmy
+
+
+def floats(name: str, array: Any, beside: emmy.View | None = None) -> emmy.View:
+    """A view of an array of floats, which must be on the same device as `beside`."""
+    view = emmy.view(array, f"`{name}`")
+    if not view.dtype.is_float:
+        raise emmy.EmmyError(f"`{name}` has dtype {view.dtype}. Convert it to f16, bf16 or f32.")
+    if beside is not None and view.device != beside.device:
+        raise emmy.EmmyError(
+            f"`{name}` is on {view.device}, but the first argument is on {beside.device}. Move them to one device."
+        )
+    return view
+
+
+def output(out: Any, shape: tuple[int, ...], dtype: Any, like: emmy.View) -> tuple[Any, emmy.View]:
+    """The array to return, and a view of it. It is `out`, or else a new one of `dtype` or of `like`'s."""
+    if out is None:
+        out = _new(shape, like.dtype if dtype is None else dtype, like)
+        return out, floats("out_dtype", out)
+    view = floats("out", out, beside=like)
+    if view.shape != shape:
+        raise emmy.EmmyError(f"`out` has shape {view.shape}, but the result has shape {shape}.")
+    if not view.writable:
+        raise emmy.EmmyError("`out` is read-only. Pass an array that can be written.")
+    if dtype is not None and emmy.view(_new((0,), dtype, like)).dtype is not view.dtype:
+        raise emmy.EmmyError(f"`out` has dtype {view.dtype}, but `out_dtype` is {dtype}. Leave `out_dtype` out.")
+    return out, view
+
+
+def as_matrices(x: emmy.View, out: emmy.View) -> tuple[emmy.View, emmy.View]:
+    """Folds the leading axes, which the two share, into one. Where that would need a copy, it changes neither."""
+    rows = math.prod(x.shape[:-1])
+    tall_x, tall_out = x.reshape((rows, x.shape[-1])), out.reshape((rows, out.shape[-1]))
+    return (x, out) if tall_x is None or tall_out is None else (tall_x, tall_out)
+
+
+def _new(shape: tuple[int, ...], dtype: Any, like: emmy.View) -> Any:
+    try:
+        return emmy.empty(shape, dtype, like=like)
+    except emmy.EmmyError as error:
+        raise emmy.EmmyError(f"`out_dtype`: {error.message}") from None

@@ -1,0 +1,133 @@
+"""The two kernels behind every product, and how they are launched."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import emmy
+from emmy import Array, Span, Tile
+from emmy.ops.tiling import Problem, Tiling, choose
+
+Axes = tuple[int, ...]
+
+
+class Epilogue(NamedTuple):
+    function: Callable[..., Tile]
+    takes_spans: bool
+
+
+def product(
+    a: Array,
+    b: Array,
+    out: Array,
+    bias: Array | None,
+    *,
+    BM: int,
+    BN: int,
+    BK: int,
+    a_axes: Axes,
+    b_axes: Axes,
+    splits: int,
+    epilogue: Epilogue | None,
+) -> None:
+    """out = a @ b. `a_axes` and `b_axes` are the batch axes that each operand has, with -1 for the last.
+
+    With `splits` above 1, out[s] is the product over the s-th share of K.
+    """
+    K = a.shape[-1]
+    for *outer, rows, cols in _tiles_of(out, BM, BN):
+        start, stop = 0, K
+        if splits > 1:
+            share = emmy.cdiv(emmy.cdiv(K, BK), splits) * BK
+            start, stop = outer[0] * share, emmy.minimum((outer[0] + 1) * share, K)
+        in_a, in_b = [outer[axis] for axis in a_axes], [outer[axis] for axis in b_axes]
+        acc = emmy.zeros((BM, BN), emmy.f32)
+        for ks in emmy.tiles(start, stop, BK):
+            acc += a[*in_a, rows, ks] @ b[*in_b, ks, cols]
+        out[*outer, rows, cols] = _finish(acc, rows, cols, bias, epilogue).to(out.dtype)
+
+
+@emmy.kernel
+def sum_splits(partials: Array, out: Array, bias: Array | None, *, splits: int, epilogue: Epilogue | None) -> None:
+    """out = partials[0] + partials[1] + ..., in that order, so that every run gives the same bits."""
+    tile = (4, 128)  # small, so that even the few rows of a decode step spread over many SMs
+    for *batch, rows, cols in _tiles_of(out, *tile):
+        acc = emmy.zeros(tile, emmy.f32)
+        for split in range(splits):
+            acc += partials[split, *batch, rows, cols]
+        out[*batch, rows, cols] = _finish(acc, rows, cols, bias, epilogue).to(out.dtype)
+
+
+def _tiles_of(matrices: Array, rows: int, cols: int) -> Any:
+    return emmy.grid(matrices.shape, tile=(*[None] * (matrices.ndim - 2), rows, cols))
+
+
+def _finish(acc: Tile, rows: Span, cols: Span, bias: Array | None, epilogue: Epilogue | None) -> Tile:
+    if bias is not None:
+        acc = acc + bias[cols].to(emmy.f32)
+    if epilogue is None:
+        return acc
+    result = epilogue.function(acc.copy(), rows, cols) if epilogue.takes_spans else epilogue.function(acc.copy())
+    if not isinstance(result, Tile) or result.shape != acc.shape:
+        raise emmy.EmmyError(
+            f"`epilogue` must work element by element, and return a tile of its argument's shape. It gave {result!r}."
+        )
+    return result
+
+
+def multiply(
+    a: emmy.View,
+    b: emmy.View,
+    out: emmy.View,
+    bias: emmy.View | None = None,
+    epilogue: Epilogue | None = None,
+    tiling: Tiling | None = None,
+) -> None:
+    """out = epilogue(a @ b + bias), for checked views of two or more axes. `tiling` overrules the cost model."""
+    if 0 in out.shape:
+        return
+    if a.shape[-1] == 0:
+        sum_splits(None, out, bias, splits=0, epilogue=epilogue)
+        return
+    (a, a_axes), (b, b_axes) = _without_repeats(a), _without_repeats(b)
+    if tiling is None:
+        tiling = tiling_for(a, b, out)
+    kernel = _scheduled(tiling.warps, tiling.stages, tiling.cluster)
+    constants = dict(BM=tiling.bm, BN=tiling.bn, BK=tiling.bk, splits=tiling.splits, a_axes=a_axes, b_axes=b_axes)
+    # The detour through partial sums also lets `out` overlap an operand, which is read in full before `out` is written.
+    if tiling.splits > 1 or out.overlaps(a) or out.overlaps(b):
+        partials = emmy.empty((tiling.splits, *out.shape), emmy.f32, like=out)
+        kernel(a, b, partials, None, **constants, epilogue=None)
+        sum_splits(partials, out, bias, splits=tiling.splits, epilogue=epilogue)
+    else:
+        kernel(a, b, out, bias, **constants, epilogue=epilogue)
+
+
+def _without_repeats(operand: emmy.View) -> tuple[emmy.View, Axes]:
+    """Drops the batch axes that are broadcast, since a stride of 0 would rule TMA out, and names those that stay."""
+    if operand.ndim == 2:
+        return operand, ()
+    batch = range(2 - operand.ndim, 0)
+    kept = tuple(axis for axis in batch if operand.shape[axis - 2] > 1 and operand.strides[axis - 2] != 0)
+    return operand[tuple(slice(None) if axis in kept else 0 for axis in batch)], kept
+
+
+def tiling_for(a: emmy.View, b: emmy.View, out: emmy.View) -> Tiling:
+    """The cost model's choice under the current options."""
+    *batch, m, n = out.shape
+    problem = m, n, a.shape[-1], math.prod(batch), a.dtype, out.dtype, a.strides[-1] == 1, b.strides[-2] == 1
+    options = emmy.current_options()
+    return _choose(problem, options.target, options.accumulate)
+
+
+@functools.lru_cache(maxsize=4096)
+def _choose(problem: tuple[Any, ...], target: Any, accumulate: str) -> Tiling:
+    return choose(Problem(*problem), target, accumulate)
+
+
+@functools.cache
+def _scheduled(warps: int | None, stages: int | None, cluster: Axes | None) -> Callable[..., None]:
+    return emmy.kernel(product, warps=warps, stages=stages, cluster=cluster)

@@ -1,0 +1,63 @@
+"""Every kind of library kernel assembles for every target, with nothing that would make it slow."""
+
+import numpy as np
+import pytest
+from assembler import assemble
+from samples import BF16, F16, F32
+
+import emmy
+from emmy.bench.workloads import HIDDEN, gemm_set
+from emmy.ops import linear, matmul, rms_norm
+from emmy.ops.norms import LONGEST_IN_REGISTERS
+from emmy.targets import TARGETS
+
+
+def blank(*shape, dtype=F16):
+    """Nothing touches its memory, so even the head's weights cost none."""
+    return np.empty(shape, dtype)
+
+
+def gemma():
+    for case in gemm_set():
+        yield str(case), emmy.compile(linear, blank(case.m, case.k), blank(case.n, case.k))
+
+
+def gemma_hybrid():
+    with emmy.options(accumulate="hybrid"):
+        yield from gemma()
+
+
+def layouts():
+    a, b = blank(4096, 4096), blank(4096, 4096)
+    for name, operands in {"NN": (a, b), "TN": (a.T, b), "TT": (a.T, b.T)}.items():
+        yield name, emmy.compile(matmul, *operands)
+    yield "batched", emmy.compile(matmul, blank(4, 1, 512, 256), blank(8, 256, 512))
+    yield "odd pitch", emmy.compile(linear, blank(512, 1001), blank(2048, 1001))
+
+
+def dtypes():
+    for dtype in (BF16, F32):
+        for m in (16, 4096):
+            yield f"{dtype}, M={m}", emmy.compile(linear, *(blank(rows, HIDDEN, dtype=dtype) for rows in (m, 4096)))
+
+
+def epilogues():
+    for m in (16, 4096):
+        operands = blank(m, HIDDEN), blank(4096, HIDDEN)
+        yield f"bias, M={m}", emmy.compile(linear, *operands, blank(4096), epilogue=lambda x: 30 * emmy.tanh(x / 30))
+    yield "f32 result", emmy.compile(linear, *operands, out_dtype=emmy.f32)
+
+
+def norms():
+    for length in (256, 1001, HIDDEN, LONGEST_IN_REGISTERS, 262144):
+        yield f"rows of {length}", emmy.compile(rms_norm, blank(64, length), blank(length))
+    yield "f32", emmy.compile(rms_norm, blank(64, LONGEST_IN_REGISTERS, dtype=F32))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("family", [gemma, gemma_hybrid, layouts, dtypes, epilogues, norms])
+def test_library_kernels_assemble_cleanly(family, target):
+    with emmy.options(device="cpu", target=target):
+        distinct = {kernel.ptx: name for name, kernels in family() for kernel in kernels}
+    assert distinct
+    assert {name: faults for ptx, name in distinct.items() if (faults := assemble(ptx).faults())} == {}
