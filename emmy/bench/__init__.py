@@ -1,0 +1,1 @@
+"""The benchmarks behind `emmy bench`. Each has `add_arguments(parser)` and `run(args)`."""

@@ -1,0 +1,87 @@
+"""Time Gemma 4 12B's projections beside cuBLAS and a tuned Triton matmul."""
+
+import argparse
+import functools
+import importlib.util
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import emmy
+from emmy import testing
+from emmy.bench import harness
+from emmy.bench.report import Row
+from emmy.bench.workloads import PROJECTIONS, Gemm, gemm_set
+from emmy.errors import EmmyError
+from emmy.targets import TARGETS
+
+Variants = Mapping[str, Mapping[str, str]]  # a column's name, and its options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--dtype", choices=harness.TORCH_DTYPES, default="f16")
+    parser.add_argument("--layers", nargs="+", choices=PROJECTIONS, metavar="LAYER", help=", ".join(PROJECTIONS))
+    parser.add_argument("--tokens", nargs="+", type=int, metavar="M", help="default: 1 16 128 512 2048 8192")
+    parser.add_argument("--no-triton", action="store_true", help="leave out Triton, and the time to tune it")
+    columns = parser.add_argument_group("Emmy's options", "Each combination of values is a column.")
+    columns.add_argument("--target", nargs="+", choices=TARGETS)
+    columns.add_argument("--transport", nargs="+", choices=("auto", "tma", "cp_async"))
+    columns.add_argument("--accumulate", nargs="+", choices=("fp32", "hybrid", "fp16", "auto"))
+    harness.add_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.tokens and min(args.tokens) < 1:
+        raise EmmyError(f"--tokens must be 1 or more, not {min(args.tokens)}.")
+    variants = variants_of(target=args.target, accumulate=args.accumulate, transport=args.transport)
+    with_triton = not args.no_triton and importlib.util.find_spec("triton") is not None
+    cases = {
+        str(case): functools.partial(measure, case, args.dtype, variants, with_triton)
+        for case in gemm_set(args.layers, args.tokens)
+    }
+    contenders = ["cuBLAS", *["Triton"] * with_triton, *variants]
+    report = harness.run_cases("gemm", cases, contenders, args, {"dtype": args.dtype})
+    print(report.footer())
+    if not (with_triton or args.no_triton):
+        print("Triton is not installed, so it was left out.")
+    return harness.exit_status(report)
+
+
+def variants_of(**choices: list[str] | None) -> Variants:
+    given = {option: values for option, values in choices.items() if values}
+    return {
+        " ".join(["Emmy", *values]): dict(zip(given, values, strict=True))
+        for values in itertools.product(*given.values())
+    }
+
+
+def measure(case: Gemm, dtype: str, variants: Variants, with_triton: bool) -> Row:
+    torch = testing.torch_on_gpu()
+    x, weights = harness.normal(case.m, case.k, dtype=dtype), _weights(case.n, case.k, dtype)
+    out = x.new_empty((case.m, case.n))
+    exact = harness.exact_product(x, weights[0].T)
+
+    contenders: dict[str, Callable[[Any], Any]] = {"cuBLAS": functools.partial(torch.nn.functional.linear, x)}
+    if with_triton:
+        from emmy.bench.triton_gemm import TunedLinear
+
+        contenders["Triton"] = TunedLinear(x, weights, out)
+    for name, options in variants.items():
+        contenders[name] = functools.partial(linear_with, options, x, out)
+
+    def check(name: str, contender: Callable[[Any], Any]) -> float:
+        unpromoted = dtype == "f16" and variants.get(name, {}).get("accumulate") == "fp16"
+        tolerance = harness.UNPROMOTED_TOLERANCE if unpromoted else harness.TOLERANCES[dtype]
+        return harness.checked_error(lambda: contender(weights[0]), out, exact, tolerance)
+
+    return harness.check_and_time(str(case), contenders, weights, check)
+
+
+def linear_with(options: Mapping[str, Any], x: Any, out: Any, weight: Any) -> Any:
+    with emmy.options(**options):
+        return emmy.ops.linear(x, weight, out=out)
+
+
+@functools.lru_cache(maxsize=1)  # a layer's cases follow each other
+def _weights(n: int, k: int, dtype: str) -> list[Any]:
+    return testing.cold_copies(harness.normal(n, k, dtype=dtype, seed=1))

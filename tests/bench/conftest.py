@@ -1,0 +1,77 @@
+"""A stand-in for `torch.cuda`, so that the benchmarks' own logic runs on a CPU. Its times mean nothing."""
+
+import contextlib
+from types import SimpleNamespace
+
+import pytest
+
+import emmy
+from emmy import testing
+from emmy.bench import gemm, harness
+
+
+class PretendCuda:
+    """Graphs replay no work. They advance a clock by what was `spend`t while they were captured, or by 1 ms."""
+
+    def __init__(self):
+        self.milliseconds = 0.0
+        self.capturing = None
+        self.replayed = []
+
+    def spend(self, microseconds, label=None):
+        if self.capturing is not None:
+            self.capturing.milliseconds += microseconds / 1000
+            self.capturing.label = label
+
+    def CUDAGraph(self):
+        def replay():
+            self.milliseconds += graph.milliseconds or 1
+            self.replayed.append(graph.label)
+
+        graph = SimpleNamespace(milliseconds=0, label=None, replay=replay)
+        graph.capture_begin = lambda: setattr(self, "capturing", graph)
+        graph.capture_end = lambda: setattr(self, "capturing", None)
+        return graph
+
+    def Event(self, enable_timing):
+        event = SimpleNamespace(synchronize=self.synchronize, elapsed_time=lambda end: end.time - event.time)
+        event.record = lambda: setattr(event, "time", self.milliseconds)
+        return event
+
+    def get_device_properties(self, device):
+        return SimpleNamespace(L2_cache_size=4096)
+
+    def stream(self, stream):
+        return contextlib.nullcontext()
+
+    def synchronize(self, *_):
+        pass
+
+    empty_cache = current_device = Stream = synchronize
+
+
+class InProcessWorker:
+    def __init__(self, timeout, environment):
+        pass
+
+    def call(self, function, patience=1):
+        return function()
+
+    def close(self):
+        pass
+
+
+@pytest.fixture
+def pretend_gpu(monkeypatch):
+    torch = pytest.importorskip("torch")
+    pretend = SimpleNamespace(**vars(torch))
+    pretend.cuda = PretendCuda()
+    pretend.Generator = lambda device: torch.Generator()
+    pretend.randn = lambda *shape, device, **others: torch.randn(*shape, **others)
+    monkeypatch.setattr(testing, "torch_on_gpu", lambda: pretend)
+    monkeypatch.setattr(testing, "_capture_stream", lambda device: None)
+    monkeypatch.setattr(harness, "Worker", InProcessWorker)
+    monkeypatch.setattr(harness, "machine", lambda: {"card": "a pretend card"})
+    with emmy.options(device="cpu"):
+        yield pretend.cuda
+    gemm._weights.cache_clear()

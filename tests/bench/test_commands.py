@@ -1,0 +1,117 @@
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+import emmy
+from emmy.bench import gemm, harness, kernels, workloads
+from emmy.bench.report import Report, Row
+from emmy.bench.worker import Lost
+from emmy.cli import main
+
+
+@pytest.fixture
+def small_layers(monkeypatch):
+    for layer in workloads.PROJECTIONS:
+        monkeypatch.setitem(workloads.PROJECTIONS, layer, (32, 128))
+
+
+def bench(tmp_path, command):
+    path = tmp_path / "results.json"
+    return main(["bench", *command.split(), "--json", str(path)]), json.loads(path.read_text())
+
+
+def test_the_gemm_set():
+    cases = workloads.gemm_set()
+    assert len(set(cases)) == 50
+    assert [case.m for case in cases if case.layer == "head"] == [1, 16]
+
+
+def test_the_summary_counts_only_what_was_timed():
+    rows = [
+        Row("a", {"peer": 8, "ours": 1}),
+        Row("b", {"peer": 1, "ours": 2}),
+        Row("c", {"peer": 1}, {}, {"ours": "x"}),
+    ]
+    report = Report("gemm", {}, {}, ["peer", "ours"], ["a", "b", "c"], rows)
+    assert report.footer().strip() == "ours: geometric mean 2.000× over 2 of 3 cases, worst 0.500× (b)"
+
+
+@pytest.mark.parametrize("dtype", harness.TORCH_DTYPES)
+def test_gemm_has_a_column_for_each_combination(pretend_gpu, small_layers, tmp_path, capsys, dtype):
+    options = f"--dtype {dtype} --accumulate fp32 hybrid --transport cp_async tma"
+    status, results = bench(tmp_path, f"gemm --no-triton --layers q --tokens 1 20 {options}")
+    columns = ["cuBLAS", "Emmy fp32 cp_async", "Emmy fp32 tma", "Emmy hybrid cp_async", "Emmy hybrid tma"]
+    assert (status, results["version"], results["machine"]["card"]) == (0, 1, "a pretend card")
+    assert [list(row["microseconds"]) for row in results["rows"]] == [columns] * 2
+    errors = results["rows"][1]["errors"]
+    assert (errors["Emmy hybrid tma"] > errors["Emmy fp32 tma"]) == (dtype == "f16")
+    assert re.search(r"a pretend card.*q 20x32x128.*geometric mean", capsys.readouterr().out, re.DOTALL)
+
+
+def test_an_unwritten_output_is_not_timed(pretend_gpu, small_layers, tmp_path, monkeypatch):
+    linear = emmy.ops.linear
+
+    def lazy(x, weight, out):
+        return out if emmy.current_options().accumulate == "hybrid" else linear(x, weight, out=out)
+
+    monkeypatch.setattr(emmy.ops, "linear", lazy)
+    status, results = bench(tmp_path, "gemm --no-triton --layers q --tokens 4 --accumulate fp32 hybrid")
+    (row,) = results["rows"]
+    assert status == 1
+    assert list(row["microseconds"]) == ["cuBLAS", "Emmy fp32"]
+    assert "wrong result" in row["failures"]["Emmy hybrid"]
+
+
+@pytest.mark.parametrize(("lost", "timed"), [({1}, [0, 1, 1, 1, 1]), ({1, 3, 4}, [0, 1, 0, 0])])
+def test_lost_cases_keep_the_rest(pretend_gpu, small_layers, tmp_path, monkeypatch, lost, timed):
+    measure = gemm.measure
+
+    def faulty(case, *others):
+        if case.m in lost:
+            raise Lost("an illegal address")
+        return measure(case, *others)
+
+    monkeypatch.setattr(gemm, "measure", faulty)
+    status, results = bench(tmp_path, "gemm --no-triton --layers q --tokens 1 2 3 4 5")
+    assert status == 1
+    assert ["Emmy" in row["microseconds"] for row in results["rows"]] == timed
+
+
+def test_each_row_of_kernels_checks_out(pretend_gpu, tmp_path, monkeypatch):
+    for name, value in {"SQUARE": 64, "TOKENS": 8, "HIDDEN": 72, "BURST": 1}.items():
+        monkeypatch.setattr(kernels, name, value)
+    status, results = bench(tmp_path, "kernels --only cuBLAS copy torch.mm")
+    assert [row["failures"] for row in results["rows"]] == [{}] * (len(kernels.MEASUREMENTS) - 1)
+    assert status == 0
+
+
+@pytest.mark.parametrize("benchmark", ["gemm", "kernels"])
+@pytest.mark.parametrize(
+    ("torch", "message"),
+    [
+        ("raise ImportError", "needs PyTorch"),
+        ("__version__ = '2'\nclass cuda: is_available = bool", "needs a GPU"),
+    ],
+    ids=["no PyTorch", "no GPU"],
+)
+def test_what_is_missing_is_named(tmp_path, monkeypatch, capsys, benchmark, torch, message):
+    (tmp_path / "torch.py").write_text(torch)
+    monkeypatch.syspath_prepend(tmp_path)  # the worker process inherits the path
+    assert main(["bench", benchmark]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_demo(small_layers, capsys):
+    with emmy.options(device="cpu"):
+        assert main(["demo"]) == 0
+    errors = dict(re.findall(r"^(\w+) +(\d\.\de-\d+)", capsys.readouterr().out, re.MULTILINE))
+    assert float(errors["fp32"]) < 1e-6 < float(errors["hybrid"]) < float(errors["fp16"]) < 1e-3
+
+
+def test_info_through_python_m(monkeypatch):
+    monkeypatch.setenv("EMMY_TARGET", "sm_89")
+    output = subprocess.run([sys.executable, "-m", "emmy", "info"], capture_output=True, text=True, check=True).stdout
+    assert re.search(r"^target +sm_89", output, re.MULTILINE)
