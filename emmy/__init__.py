@@ -1,1 +1,52 @@
 """Emmy: a Python language and compiler for GPU tile kernels."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from emmy import lang
+from emmy.errors import EmmyError
+from emmy.ir.types import DType
+from emmy.lang import *  # noqa: F403
+from emmy.runtime.arrays import empty, view
+from emmy.runtime.compiled import CompiledKernel
+from emmy.runtime.devices import Options, current_options, target
+from emmy.runtime.kernel import Kernel, compile, kernel
+from emmy.runtime.options import options
+from emmy.runtime.views import View
+from emmy.targets import Target
+
+if TYPE_CHECKING:
+    from emmy import numerics as numerics
+    from emmy import ops as ops
+    from emmy import testing as testing
+
+__version__ = "0.1.0"
+__all__ = [
+    "CompiledKernel",
+    "DType",
+    "EmmyError",
+    "Kernel",
+    "Options",
+    "Target",
+    "View",
+    "compile",
+    "current_options",
+    "empty",
+    "kernel",
+    "options",
+    "target",
+    "view",
+]
+__all__ += lang.__all__
+
+_IMPORTED_ON_USE = ("numerics", "ops", "testing")
+
+if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
+
+    def __getattr__(name: str) -> Any:
+        if name in _IMPORTED_ON_USE:
+            return importlib.import_module(f"emmy.{name}")
+        raise AttributeError(f"module 'emmy' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*globals(), *_IMPORTED_ON_USE]

@@ -1,0 +1,1 @@
+"""From a call of a kernel to its launch: arguments, options, signature, caches and the CUDA driver."""

@@ -1,0 +1,128 @@
+"""Matches a call to a kernel's parameters, and refuses the arguments that could not give a right result."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from emmy.errors import EmmyError
+from emmy.ir.types import DType, bf16, bool_, f16, f32, i8, i32, i64, u8, u32
+from emmy.runtime.arrays import view
+from emmy.runtime.signature import overlaps_itself
+from emmy.runtime.views import View
+
+_PYTHON_SCALARS = {bool: bool_, int: i64, float: f32}
+_NUMPY_SCALARS = {"bool": bool_, "float16": f16, "bfloat16": bf16, "float32": f32, "float64": f32, "int8": i8}
+_NUMPY_SCALARS |= {"uint8": u8, "int16": i32, "uint16": i32, "int32": i32, "uint32": u32, "int64": i64, "uint64": i64}
+
+
+class Scalar(NamedTuple):
+    value: bool | int | float
+    dtype: DType
+    weak: bool
+
+
+Argument = View | Scalar | None
+
+
+class Parameters:
+    """A kernel's own parameters: positional ones are run-time, keyword-only ones are constants."""
+
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        self.function, self.kernel_name = function, name
+        entries = inspect.signature(function).parameters.values()
+        self.names = [entry.name for entry in entries if entry.kind <= entry.POSITIONAL_OR_KEYWORD]
+        self.rest = next((entry.name for entry in entries if entry.kind is entry.VAR_POSITIONAL), None)
+        self.positional = frozenset(self.names)
+
+    def name(self, position: int) -> str:
+        return self.names[position] if position < len(self.names) else f"{self.rest}[{position - len(self.names)}]"
+
+    def bind(self, values: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Every positional argument, with defaults filled in, and the constants that the caller gave."""
+        defaults = getattr(self.function, "__defaults__", None) or ()
+        known = dict(zip(reversed(self.names), reversed(defaults), strict=False)) | keywords
+        missing = self.names[len(values) :]
+        if all(map(known.__contains__, missing)) and keywords.keys().isdisjoint(self.names[: len(values)]):
+            values += tuple([known[name] for name in missing])
+        else:
+            values = self.match(values, keywords).args
+        return values, {name: value for name, value in keywords.items() if name not in self.positional}
+
+    def match(self, values: Sequence[Any], keywords: dict[str, Any]) -> inspect.BoundArguments:
+        signature = inspect.signature(self.function)  # not kept, since defaults can be assigned
+        try:
+            bound = signature.bind(*values, **keywords)
+        except TypeError as mismatch:
+            raise EmmyError(f"{self.kernel_name}{_plain(signature)} cannot take this call: {mismatch}.") from None
+        bound.apply_defaults()
+        return bound
+
+
+def _plain(signature: inspect.Signature) -> inspect.Signature:
+    entries = [entry.replace(annotation=entry.empty) for entry in signature.parameters.values()]
+    return inspect.Signature(entries)
+
+
+def describe(value: Any, name: str) -> Argument:
+    if value is None:
+        return None
+    if isinstance(value, np.generic) and value.dtype.name in _NUMPY_SCALARS:
+        scalar = Scalar(value.item(), _NUMPY_SCALARS[value.dtype.name], weak=False)
+    elif isinstance(value, int | float):
+        kind = next(kind for kind in _PYTHON_SCALARS if isinstance(value, kind))
+        scalar = Scalar(kind(value), _PYTHON_SCALARS[kind], weak=True)
+    elif callable(value) or isinstance(value, str | DType):
+        raise EmmyError(
+            f"argument {name!r} is a {type(value).__name__}, but positional arguments are arrays, numbers or None. "
+            "To make it a constant, put it after a `*` in the kernel's parameters."
+        )
+    else:
+        return view(value, f"argument {name!r}")
+    if scalar.dtype is i64 and not -(1 << 63) <= scalar.value < 1 << 63:
+        raise EmmyError(f"argument {name!r} is {value}, which does not fit 64 signed bits. Pass a smaller integer.")
+    return scalar
+
+
+def common_device(arrays: dict[str, View]) -> View | None:
+    """One of the arrays, once it is known that they all are on its device."""
+    named = iter(arrays.items())
+    first_name, first = next(named, ("", None))
+    for name, array in named:
+        if first is not None and array.device != first.device:
+            raise EmmyError(
+                f"argument {first_name!r} is on {first.device}, and argument {name!r} on {array.device}. "
+                "Move them to one device."
+            )
+    return first
+
+
+def check_runnable(arrays: dict[str, View], device: str) -> None:
+    for name, array in arrays.items():
+        if array.device == "meta":
+            raise EmmyError(f"argument {name!r} is a meta tensor, with no memory. Only `.compile` takes those.")
+        if device != "cuda" and array.device != "cpu":
+            raise EmmyError(
+                f"argument {name!r} is on {array.device}, but the device option is {device!r}. "
+                "Copy the arrays to the host, or use device='cuda'."
+            )
+        if array.library.needs_gradient(array.base):
+            raise EmmyError(
+                f"argument {name!r} requires a gradient, which a kernel does not compute. Call it under "
+                "`torch.no_grad()`, pass `.detach()`, or wrap it in a `torch.autograd.Function`."
+            )
+
+
+def check_outputs(arguments: Sequence[Any], names: Sequence[str], written: Collection[int]) -> None:
+    for index in written:
+        array, name = arguments[index], names[index]
+        if overlaps_itself(array):
+            raise EmmyError(
+                f"the kernel writes argument {name!r}, whose elements share memory, as in a broadcast (its strides "
+                f"are {array.strides}). Pass an array of its own, such as a copy."
+            )
+        if not array.writable:
+            raise EmmyError(f"the kernel writes argument {name!r}, which is read-only. Pass a writable array.")

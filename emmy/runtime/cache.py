@@ -1,0 +1,124 @@
+"""Compiled kernels on disk, one file each: a line with the format's version, a line with a checksum, then JSON.
+
+An entry that is damaged, or that another user could have written, counts as absent.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import tempfile
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+import emmy.errors
+from emmy.errors import EmmyError
+
+FORMAT = b"emmy kernel 1"
+DEFAULT_LIMIT_BYTES = 1 << 29
+_OUR_FILE = re.compile(r"[0-9a-f]{64}\.(kernel|\w+\.partial)")
+_ABANDONED_SECONDS = 3600
+_warned: set[str | None] = set()
+
+
+def _hash_compiler() -> str:
+    root = Path(emmy.errors.__file__).parent
+    files = [
+        *root.glob("*.py"),
+        *(file for part in ("ir", "passes", "backend") for file in (root / part).rglob("*.py")),
+    ]
+    return hashlib.sha256(b"\0".join(file.read_bytes() for file in sorted(files))).hexdigest()
+
+
+_COMPILER = _hash_compiler()
+
+
+def digest(*parts: str) -> str:
+    return hashlib.sha256(json.dumps([FORMAT.decode(), _COMPILER, *parts]).encode()).hexdigest()
+
+
+def location(folder: str | None = None) -> Path:
+    """Raises RuntimeError where no folder is named and the user has no home."""
+    if folder := folder or os.environ.get("EMMY_CACHE_DIR"):
+        return Path(folder).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "emmy"
+
+
+def _checksum(key: str, body: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + body).hexdigest().encode()
+
+
+def load(folder: str | None, key: str) -> dict[str, Any] | None:
+    try:
+        path = location(folder) / f"{key}.kernel"
+        with path.open("rb") as file:
+            status = os.fstat(file.fileno())
+            if hasattr(os, "geteuid") and (status.st_uid != os.geteuid() or status.st_mode & 0o022):
+                return None
+            version, checksum, body = file.read().split(b"\n", 2)
+    except (OSError, RuntimeError, ValueError):
+        return None
+    if version != FORMAT or checksum != _checksum(key, body):
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(path)  # eviction takes the least recently used
+    return json.loads(body)
+
+
+def store(folder: str | None, key: str, entry: dict[str, Any]) -> None:
+    body, limit = json.dumps(entry).encode(), _limit()
+    try:
+        if _hash_compiler() != _COMPILER:  # edited or upgraded while running, so no key says what made this entry
+            return
+        root = location(folder)
+        root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        descriptor, partial = tempfile.mkstemp(".partial", f"{key}.", root)
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(b"\n".join([FORMAT, _checksum(key, body), body]))
+            os.replace(partial, root / f"{key}.kernel")
+        finally:
+            Path(partial).unlink(missing_ok=True)
+        _evict(root, limit)
+    except (OSError, RuntimeError) as problem:
+        if folder not in _warned:
+            _warned.add(folder)
+            warnings.warn(
+                f"Emmy cannot write its cache ({problem}), so each process will compile its kernels again. "
+                "Set EMMY_CACHE_DIR to a writable folder.",
+                stacklevel=2,
+            )
+
+
+def _limit() -> int:
+    text = os.environ.get("EMMY_CACHE_BYTES") or str(DEFAULT_LIMIT_BYTES)
+    if not text.isdecimal():
+        raise EmmyError(f"EMMY_CACHE_BYTES={text!r} is not valid: use a whole number of bytes.")
+    return int(text)
+
+
+def entries(root: Path) -> list[tuple[Path, os.stat_result]]:
+    """Emmy's own files in a folder, the most recently used first."""
+    found = []
+    for path in root.glob("*.*"):
+        if _OUR_FILE.fullmatch(path.name):
+            with contextlib.suppress(FileNotFoundError):  # another process has just moved or evicted it
+                found.append((path, path.stat()))
+    return sorted(found, key=lambda entry: -entry[1].st_mtime_ns)
+
+
+def _evict(root: Path, limit: int) -> None:
+    total = 0
+    for path, status in entries(root):
+        if path.suffix == ".kernel":
+            total += status.st_size
+            is_due = total > limit
+        else:
+            is_due = time.time() - status.st_mtime > _ABANDONED_SECONDS
+        if is_due:
+            path.unlink(missing_ok=True)

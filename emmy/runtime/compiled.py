@@ -1,0 +1,59 @@
+"""A compiled kernel, for people to look into."""
+
+from __future__ import annotations
+
+from emmy import passes
+from emmy.errors import EmmyError
+from emmy.ir.printer import format_program
+from emmy.passes.context import Context
+from emmy.runtime.programs import Variant
+from emmy.runtime.tracebacks import for_user
+
+
+class CompiledKernel:
+    """One kernel for one signature: `.ptx`, `.shared_bytes`, `.threads`, `.ir()` and `.explain()`."""
+
+    def __init__(self, variant: Variant, cache_dir: str | None, remarks: list[str]) -> None:
+        binary = variant.binary(cache_dir)
+        self._variant, self._remarks = variant, remarks
+        self.name = variant.traced.name
+        self.target = variant.settings.target
+        self.ptx = binary.ptx
+        self.launch = binary.launch
+        self.shared_bytes = binary.launch.shared_bytes
+        self.threads = binary.launch.threads
+        self.notes = variant.notes(binary)
+
+    def __repr__(self) -> str:
+        return (
+            f"<{self.name} for {self.target.name}: {self.threads} threads, {self.shared_bytes} bytes of shared memory>"
+        )
+
+    @property
+    def stages(self) -> list[str]:
+        """The names that `ir` takes, in order."""
+        return ["trace", *passes.TILE_PASSES, *passes.SCHEDULE_PASSES, "lower"]
+
+    def ir(self, after: str | None = None, *, locations: bool = False) -> str:
+        """The program as text after a pass; by default the scheduled program, just before it is lowered."""
+        after = after or self.stages[-2]
+        if after not in self.stages:
+            raise for_user(EmmyError(f"there is no pass {after!r}: use one of {', '.join(self.stages)}."))
+        if after == "lower":
+            return format_program(self._variant.lowered[0], locations=locations)
+        program = self._variant.traced.clone()
+        if after != "trace":
+            context = Context(self._variant.settings)
+            for name in passes.run_passes(program, context, passes.TILE_PASSES | passes.SCHEDULE_PASSES):
+                if name == after:
+                    break
+        return format_program(program, locations=locations)
+
+    def explain(self) -> str:
+        """What was chosen for each load and product, and why anything faster was refused."""
+        lines = [repr(self)[1:-1], *(f"  {remark}" for remark in self._remarks)]
+        lines += [f"  {note.text}" for note in self.notes if note.location is None]
+        for location in sorted({note.location for note in self.notes if note.location is not None}):
+            lines.append(f"{location}: {location.source}".rstrip())
+            lines += [f"  {note.text}" for note in self.notes if note.location == location]
+        return "\n".join(lines)

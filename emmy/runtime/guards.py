@@ -1,0 +1,296 @@
+"""Keeps a traced kernel from outliving the values that its Python code read.
+
+A snapshot walks everything that a function can reach: globals, closures, defaults, helpers, and what their attributes
+and items hold. It gives a `key`, equal for two walks that found equal values, and `holds()`, a quick test that nothing
+has been rebound since. Where the walk meets something it cannot see into, there is no key, and the caller traces again.
+"""
+
+from __future__ import annotations
+
+import builtins
+import enum
+import functools
+import operator
+import types
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from emmy.ir.types import DType
+from emmy.runtime.reads import Read, Step, reads_of
+
+MAX_VALUES = 2000  # past this, tracing is no slower than walking
+MAX_DEPTH = 48
+MAX_ARRAY_BYTES = 1 << 16
+
+# The values of these types equal one another only where they mean the same.
+ATOMS = frozenset({int, bool, str, bytes, range, DType, types.NoneType, types.EllipsisType, types.CodeType})
+# The code of these packages does not change, and what it returns depends only on what it is given.
+_PURE_PACKAGES = frozenset(
+    "abc builtins cmath collections contextlib copy dataclasses emmy enum fractions functools itertools math "  # noqa: SIM905
+    "ml_dtypes numbers numpy operator struct types typing".split()
+)
+_IMPURE = frozenset(
+    "__import__ eval exec globals input open random load loadtxt genfromtxt fromfile memmap".split()  # noqa: SIM905
+)
+_SEQUENCES = (list, deque, set, frozenset)
+_MAPPINGS = (dict, types.MappingProxyType)
+# Built-in bases that keep no state but what the walk reads.
+_TRANSPARENT = (object, tuple, *_SEQUENCES, *_MAPPINGS, OrderedDict, defaultdict, types.SimpleNamespace)
+_PARTS: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__func__", "__self__"),
+    functools.partial: ("func", "args", "keywords"),
+    functools.cached_property: ("func",),
+    type(functools.cache(len)): ("__wrapped__",),
+    property: ("fget",),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    slice: ("start", "stop", "step"),
+}
+_INERT = ("member_descriptor", "getset_descriptor", "method_descriptor", "wrapper_descriptor", "_tuplegetter", "ufunc")
+_INERT += ("_ArrayFunctionDispatcher", "_abc_data")
+_MUTABLE_TYPE = 1 << 9  # Py_TPFLAGS_HEAPTYPE, without Py_TPFLAGS_IMMUTABLETYPE, marks a class written in Python
+_IMMUTABLE_TYPE = 1 << 8
+_MISSING = object()
+_INT = frozenset({int})
+
+
+class _Opaque(Exception):
+    """The walk met something whose state it cannot see."""
+
+
+class Snapshot:
+    def __init__(self, value: Any) -> None:
+        self._readers: list[Callable[[], Any]] = []
+        self._expected: list[Any] = []
+        self._seen: dict[int, tuple[int, Any]] = {}
+        self._visits = self._depth = 0
+        self.key: Hashable | None = None
+        self.obstacle = ""  # what kept the walk from giving a key
+        try:
+            self.key = self._key(value)
+        except _Opaque as obstacle:
+            self.obstacle = str(obstacle)
+            self._readers, self._expected = [bool], [True]  # never holds
+        self._seen.clear()
+
+    def holds(self) -> bool:
+        try:
+            return all(map(operator.is_, map(operator.call, self._readers), self._expected))
+        except Exception:  # the user's own property or __getitem__; the next walk will meet it too
+            return False
+
+    def _watch(self, read: Callable[..., Any], *arguments: Any) -> Any:
+        reader = functools.partial(read, *arguments)
+        try:
+            value = reader()
+        except Exception:
+            raise _Opaque("a value that raises when it is read") from None
+        self._readers.append(reader)
+        self._expected.append(value)
+        return value
+
+    def _watch_equal(self, read: Callable[..., Any], *arguments: Any) -> Any:
+        value = read(*arguments)
+        self._watch(lambda: read(*arguments) == value)
+        return value
+
+    def _key(self, value: Any) -> Hashable:
+        kind = type(value)
+        if kind in ATOMS or value is _MISSING:
+            return kind, value
+        if kind is float:
+            return kind, value.hex()
+        if id(value) in self._seen:
+            return "seen", self._seen[id(value)][0]
+        self._visits += 1
+        if self._visits + len(self._readers) > MAX_VALUES or self._depth > MAX_DEPTH:
+            raise _Opaque(f"more than {MAX_VALUES} values, or values nested more than {MAX_DEPTH} deep")
+        self._seen[id(value)] = len(self._seen), value
+        self._depth += 1
+        key = self._function(value) if kind is types.FunctionType else self._other(value, kind)
+        self._depth -= 1
+        return key
+
+    def _other(self, value: Any, kind: type) -> Hashable:
+        if kind is tuple and len(value) <= MAX_VALUES:
+            return kind, *map(self._key, value)
+        if kind in _PARTS:
+            return kind, *[self._key(getattr(value, name)) for name in _PARTS[kind]]
+        if isinstance(value, type):
+            return self._class(value)
+        if isinstance(value, np.generic | complex) and not isinstance(value, np.void):
+            return kind, np.asarray(value).tobytes()
+        if kind is np.ndarray and value.nbytes <= MAX_ARRAY_BYTES and not value.dtype.hasobject:
+            return kind, self._watch_equal(lambda: (value.dtype, value.shape, value.tobytes()))
+        if (
+            isinstance(value, np.dtype)
+            or kind.__name__ in _INERT
+            or (kind.__module__, kind.__name__) == ("torch", "dtype")
+        ):
+            return kind, value
+        if isinstance(value, enum.Enum):
+            return kind, value.name, self._key(value.value), self._methods(kind)
+        if isinstance(value, types.ModuleType):
+            if not _is_pure(value.__name__):
+                raise _Opaque(f"the module {value.__name__}")
+            return value
+        if kind is types.BuiltinFunctionType:
+            return self._builtin(value)
+        return self._instance(value, kind)
+
+    def _builtin(self, function: Any) -> Hashable:
+        owner = function.__self__
+        if owner is not None and not isinstance(owner, types.ModuleType):
+            return function.__name__, self._key(owner)
+        if not _is_pure(function.__module__) or function.__name__ in _IMPURE:
+            raise _Opaque(f"the function {function.__name__}")
+        return function
+
+    def _function(self, function: Any) -> Hashable:
+        code = self._watch(getattr, function, "__code__")
+        key = [code, self._key(self._watch(getattr, function, "__defaults__"))]
+        keyword_defaults = self._watch(getattr, function, "__kwdefaults__") or {}
+        key += [(name, self._key(self._watch(keyword_defaults.get, name, _MISSING))) for name in keyword_defaults]
+        if function.__dict__:
+            key.append(self._key({name: value for name, value in vars(function).items() if name != "__signature__"}))
+        trusted = _is_pure(function.__globals__.get("__name__"))
+        if trusted and function.__name__ in _IMPURE and not function.__globals__["__name__"].startswith("emmy"):
+            raise _Opaque(f"the function {function.__name__}")
+        for read in reads_of(code):
+            if read.source == "closure" or not trusted:
+                key.append(self._read(function, read))
+        return tuple(key)
+
+    def _read(self, function: Any, read: Read) -> Hashable:
+        if read.source == "import":
+            if not _is_pure(read.name):
+                raise _Opaque(f"the module {read.name}, imported inside a function")
+            return None
+        if read.source == "closure":
+            value = self._watch(_cell_contents, function.__closure__[function.__code__.co_freevars.index(read.name)])
+        else:
+            value = self._watch(function.__globals__.get, read.name, _MISSING)
+            if value is _MISSING:
+                value = self._watch(vars(builtins).get, read.name, _MISSING)
+        return self._follow(value, read.steps)
+
+    def _follow(self, value: Any, steps: tuple[Step, ...]) -> Hashable:
+        """Only what the steps lead to counts: the rest of a module, a model or a table may change freely."""
+        for kind, name in steps:
+            if kind == "item" and type(value) in (dict, list, tuple):
+                value = self._watch(_item, value, name)
+            elif kind == "item":
+                break
+            elif isinstance(value, types.ModuleType) and _is_pure(value.__name__):
+                if name in _IMPURE and not value.__name__.startswith("emmy"):
+                    raise _Opaque(f"{value.__name__}.{name}")
+                return value
+            elif type(value) in (list, set) and name in ("append", "add"):
+                return type(value)  # a log that is only written
+            elif type(value) in ATOMS or isinstance(getattr(type(value), name, None), _METHODS):
+                break  # a method may read all of its object
+            else:
+                value = self._watch(getattr, value, name, _MISSING)
+        return self._key(value)
+
+    def _class(self, kind: type) -> Hashable:
+        if not _is_pure(kind.__module__) and not _is_written_in_python(kind):
+            raise _Opaque(f"the class {kind.__qualname__}")
+        if issubclass(kind, enum.Enum):
+            return kind, self._methods(kind)
+        key: list[Hashable] = [kind]
+        for base in kind.__mro__:
+            # A class made by `exec` claims to come from builtins.
+            if _is_written_in_python(base) and (base.__module__ == "builtins" or not _is_pure(base.__module__)):
+                for name in self._watch_equal(tuple, vars(base)):
+                    is_code = isinstance(vars(base)[name], types.FunctionType) and name != "__repr__"
+                    if is_code or not name.startswith("__") or not name.endswith("__"):
+                        key.append((name, self._key(self._watch(vars(base).get, name))))
+        return tuple(key)
+
+    def _methods(self, kind: type) -> Hashable:
+        names = [name for name, value in vars(kind).items() if isinstance(value, types.FunctionType | property)]
+        return tuple([self._key(self._watch(vars(kind).get, name)) for name in names if not name.startswith("_")])
+
+    def _instance(self, value: Any, kind: type) -> Hashable:
+        if not all(base in _TRANSPARENT or _is_written_in_python(base) for base in kind.__mro__):
+            raise _Opaque(f"a {kind.__qualname__}")
+        key = [self._key(kind)]
+        if isinstance(value, (tuple, *_SEQUENCES, *_MAPPINGS)):
+            if len(value) > MAX_VALUES:
+                raise _Opaque(f"a {kind.__qualname__} of more than {MAX_VALUES} items")
+            key += map(self._key, self._watch_items(value))
+        if isinstance(value, defaultdict):
+            key.append(self._key(self._watch(getattr, value, "default_factory")))
+        if kind.__dictoffset__:
+            key.append(self._key(self._watch(object.__getattribute__, value, "__dict__")))
+        for base in filter(_is_written_in_python, kind.__mro__):
+            slots = [name for name, slot in vars(base).items() if isinstance(slot, types.MemberDescriptorType)]
+            key += [self._key(self._watch(getattr, value, name, _MISSING)) for name in slots]
+        return tuple(key)
+
+    def _watch_items(self, container: Any) -> list[Any]:
+        items = _items(container)
+
+        def unchanged() -> bool:
+            now = _items(container)
+            return len(now) == len(items) and all(map(operator.is_, now, items))
+
+        self._watch(unchanged)
+        return items
+
+
+_METHODS = (types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
+
+
+def _items(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, _MAPPINGS) else list(container)
+
+
+def _item(container: Any, key: Any) -> Any:
+    try:
+        return container[key]
+    except (LookupError, TypeError):
+        return _MISSING
+
+
+def _cell_contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return _MISSING
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_pure(module: str | None) -> bool:
+    package, _, inner = (module or "").lstrip("_").partition(".")
+    return package in _PURE_PACKAGES and not (package == "numpy" and inner.startswith("random"))
+
+
+def _is_written_in_python(kind: type) -> bool:
+    """Such a class keeps all its own state in attributes. An extension's type has room for more than its slots."""
+    if kind.__flags__ & (_MUTABLE_TYPE | _IMMUTABLE_TYPE) != _MUTABLE_TYPE:
+        return False
+    return "__slots__" in vars(kind) or kind.__basicsize__ <= (kind.__base__ or object).__basicsize__ + 16
+
+
+def constants_key(constants: dict[str, Any]) -> Hashable | None:
+    """Tells 1 from 1.0 and True, and 0.0 from -0.0, and is the same for equal functions. None if one is opaque."""
+    key: list[Hashable] = [*constants]
+    for value in constants.values():
+        kind = type(value)
+        if kind in ATOMS or (kind is tuple and _INT.issuperset(map(type, value))):
+            key += kind, value
+        elif kind is float:
+            key += kind, value.hex()
+        elif (walked := Snapshot(value).key) is not None:
+            key += Snapshot, walked
+        else:
+            return None
+    return tuple(key)
+
+
+NEVER_HOLDS = Snapshot(iter(()))  # an iterator hides its state

@@ -1,0 +1,204 @@
+"""`@emmy.kernel`: takes a call to its trace, and the trace to a device."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, overload
+
+from emmy.errors import EmmyError
+from emmy.runtime import warm
+from emmy.runtime.arguments import Parameters, check_outputs, check_runnable, common_device, describe
+from emmy.runtime.compiled import CompiledKernel
+from emmy.runtime.devices import RECORDER, Options, resolve
+from emmy.runtime.guards import NEVER_HOLDS, Snapshot, constants_key
+from emmy.runtime.launching import Plan
+from emmy.runtime.modules import function_on
+from emmy.runtime.options import requested, scoped, situation, validate
+from emmy.runtime.programs import Trace
+from emmy.runtime.staging import run_staged
+from emmy.runtime.tracebacks import for_user
+from emmy.runtime.tracing import Traces
+from emmy.runtime.views import View, as_numpy
+from emmy.runtime.warm import DESCRIBERS, WarmCache
+
+
+class _Call(NamedTuple):
+    """A call that has been traced and checked. The lists leave out the arguments that are None."""
+
+    arguments: list[Any]  # a View or a Scalar each
+    names: list[str]
+    options: Options
+    cache_dir: str | None
+    trace: Trace
+    warm: WarmCache | None  # where its launch may be remembered
+    has_work: bool
+    is_on_gpu: bool
+
+
+class _Recorder:
+    def __init__(self) -> None:
+        self.kernels: list[CompiledKernel] = []
+
+
+class Kernel:
+    """A function that runs as a tile kernel. A call returns None, or on "sim" the simulator's report."""
+
+    def __init__(self, function: Callable[..., Any], defaults: dict[str, Any]) -> None:
+        if not callable(function) or isinstance(function, type):
+            raise for_user(EmmyError(f"emmy.kernel takes a function, not {function!r}. Options go by keyword."))
+        self.__name__ = "kernel"
+        functools.update_wrapper(self, function, updated=())
+        self.function, self.defaults = function, defaults
+        self.report: Any = None  # of the latest call on "sim"
+        self._parameters = Parameters(function, self.__name__)
+        self._arity, self._positional = len(self._parameters.names), self._parameters.positional
+        self._traces = Traces(self._parameters)
+        # One attribute, so that no thread pairs a new snapshot with launches from an older one.
+        self._guarded = NEVER_HOLDS, WarmCache()
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.__name__}>"
+
+    def __call__(self, /, *given: Any, **constants: Any) -> Any:
+        try:
+            if len(given) != self._arity or (constants and not self._positional.isdisjoint(constants)):
+                given, constants = self._parameters.bind(given, constants)
+            try:
+                described = [DESCRIBERS[type(value)](value) for value in given]
+            except (KeyError, RuntimeError):  # an array with no quick description
+                return self._call_through_views(given, constants)
+            key = situation(), constants_key(constants) if constants else (), *described
+            _, cache = self._current_guard()
+            hit = cache.hits.get(key) or cache.at_new_addresses(key)
+            if hit is None:
+                return self._call(given, constants, key)
+            ready, outputs = hit
+            ready.launch()
+            for position, mark_written in outputs:
+                mark_written(given[position])
+            return None
+        except EmmyError as error:
+            for_user(error)
+            raise
+
+    def compile(self, /, *given: Any, **constants: Any) -> CompiledKernel:
+        """Compiles the kernel for these arguments. It needs no GPU, and runs nothing."""
+        try:
+            given, constants = self._parameters.bind(given, constants)
+            return self._compiled(self._prepare(given, constants, {**requested(self.defaults), RECORDER: _Recorder()}))
+        except EmmyError as error:
+            for_user(error)
+            raise
+
+    def _current_guard(self) -> tuple[Snapshot, WarmCache]:
+        old, cache = guarded = self._guarded
+        if old.holds():
+            return guarded
+        new = Snapshot(self.function)
+        self._guarded = guarded = new, cache if new.key == old.key else WarmCache()
+        return guarded
+
+    def _call_through_views(self, given: tuple[Any, ...], constants: dict[str, Any]) -> Any:
+        values, has_gpu_array = [], False
+        for position, value in enumerate(given):
+            argument = describe(value, self._parameters.name(position))
+            if isinstance(argument, View):
+                warm.learn(type(value), argument)
+                has_gpu_array |= argument.ordinal is not None
+                value = argument
+            values.append(value)
+        if has_gpu_array and all(type(value) in DESCRIBERS for value in values):
+            return self(*values, **constants)
+        return self._call(tuple(values), constants, None)
+
+    def _prepare(self, given: tuple[Any, ...], constants: dict[str, Any], requests: dict[str, Any]) -> _Call:
+        described = [describe(value, self._parameters.name(position)) for position, value in enumerate(given)]
+        arguments: list[Any] = [argument for argument in described if argument is not None]
+        names = [self._parameters.name(position) for position, value in enumerate(given) if value is not None]
+        arrays = {name: view for name, view in zip(names, arguments, strict=True) if isinstance(view, View)}
+        first = common_device(arrays)
+        ordinal = first.ordinal if first else None
+        options = resolve(requests, ordinal)
+        if RECORDER not in requests:
+            check_runnable(arrays, options.device)
+        snapshot, cache = self._current_guard()
+        trace, is_lasting = self._traces.find(snapshot, described, constants, options, requests)
+        facts = [argument.shape if isinstance(argument, View) else argument.value for argument in arguments]
+        trace.check(facts)
+        if RECORDER not in requests:
+            check_outputs(arguments, names, trace.written)
+        folder, is_on_gpu = requests.get("cache_dir"), ordinal is not None
+        lasting = cache if is_lasting else None
+        return _Call(arguments, names, options, folder, trace, lasting, trace.has_work(facts), is_on_gpu)
+
+    def _compiled(self, call: _Call) -> CompiledKernel:
+        obstacle = self._guarded[0].obstacle or "a constant or a value that cannot be watched for changes"
+        remarks = [] if call.warm else [f"It is traced again on every call, because it reads {obstacle}."]
+        return CompiledKernel(call.trace.variant, call.cache_dir, remarks)
+
+    def _call(self, given: tuple[Any, ...], constants: dict[str, Any], key: warm.Key | None) -> Any:
+        requests = requested(self.defaults)
+        call = self._prepare(given, constants, requests)
+        if recorder := requests.get(RECORDER):
+            if call.has_work:
+                recorder.kernels.append(self._compiled(call))
+            return None
+        if not call.has_work:
+            return None
+        result = None
+        if call.options.device == "cuda":
+            _run_on_gpu(call, given, key)
+        else:
+            result = self.report = _run_on_host(call)
+        for index in call.trace.written:
+            call.arguments[index].library.mark_written(call.arguments[index].base)
+        return result
+
+
+def _run_on_gpu(call: _Call, given: tuple[Any, ...], key: warm.Key | None) -> None:
+    card, variant = call.options.card, call.trace.variant
+    assert card is not None
+    binary = variant.binary(call.cache_dir)
+    plan = Plan(function_on(card, variant.digest, binary.ptx, binary.launch), call.trace, call.arguments)
+    if not call.is_on_gpu:
+        run_staged(plan, call.arguments)
+        return
+    plan.prepare([view.address if isinstance(view, View) else view.value for view in call.arguments]).launch()
+    if key is not None and call.warm is not None:
+        call.warm.add(key, given, call.arguments, plan)
+
+
+def _run_on_host(call: _Call) -> Any:
+    variant = call.trace.variant
+    values = [as_numpy(argument) if isinstance(argument, View) else argument.value for argument in call.arguments]
+    if call.options.device == "sim":
+        from emmy.cpu.sim import simulate
+
+        return simulate(*variant.lowered, values, variant.settings, call.names)
+    from emmy.cpu.interpreter import interpret
+
+    _ = variant.scheduled  # a kernel that the GPU would refuse is refused here too
+    interpret(variant.tile_program, values, variant.settings)
+    return None
+
+
+@overload
+def kernel(function: Callable[..., Any], /, **defaults: Any) -> Kernel: ...
+@overload
+def kernel(**defaults: Any) -> Callable[[Callable[..., Any]], Kernel]: ...
+def kernel(function: Callable[..., Any] | None = None, /, **defaults: Any) -> Any:
+    """Makes a function a kernel. The keywords are those of `emmy.options`, and become this kernel's defaults."""
+    if function is None:
+        return functools.partial(kernel, **validate(defaults))
+    if isinstance(function, Kernel):
+        return Kernel(function.function, function.defaults | validate(defaults))
+    return Kernel(function, validate(defaults))
+
+
+def compile(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> list[CompiledKernel]:
+    """Calls a function, such as `emmy.ops.matmul`, and compiles each kernel that it would launch. None is run."""
+    recorder = _Recorder()
+    with scoped({RECORDER: recorder}):
+        function(*arguments, **keywords)
+    return recorder.kernels

@@ -1,0 +1,107 @@
+"""What the user asked for: `emmy.options`, then a kernel's defaults, then the environment."""
+
+from __future__ import annotations
+
+import contextlib
+import difflib
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from numbers import Integral
+from typing import Any
+
+from emmy.errors import EmmyError
+from emmy.runtime.tracebacks import caller
+from emmy.targets import TARGETS
+
+# Pairs of a name and a value. A frozenset remembers its hash, and every launch looks one up.
+Requests = frozenset[tuple[str, Any]]
+
+_NOTHING: Requests = frozenset()
+scope: ContextVar[Requests] = ContextVar("emmy.options", default=_NOTHING)
+
+_VARIABLES = {"device": "EMMY_DEVICE", "target": "EMMY_TARGET", "cache_dir": "EMMY_CACHE_DIR"}
+# os.environ.get takes a microsecond to miss, so the launch path reads the dictionary behind it.
+_raw_environment = os.environ._data  # type: ignore[attr-defined]
+_DEVICE, _TARGET = os.environ.encodekey("EMMY_DEVICE"), os.environ.encodekey("EMMY_TARGET")
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0
+
+
+def _is_cluster(value: Any) -> bool:
+    return _is_count(value) or (isinstance(value, tuple) and len(value) > 0 and all(map(_is_count, value)))
+
+
+def _one_of(*choices: str) -> tuple[Callable[[Any], bool], str]:
+    return (lambda value: isinstance(value, str) and value in choices), "one of " + ", ".join(map(repr, choices))
+
+
+_RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "device": _one_of("cuda", "cpu", "sim"),
+    "target": _one_of(*TARGETS),
+    "accumulate": _one_of("fp32", "hybrid", "fp16", "auto"),
+    "promote_every": (lambda value: _is_count(value) and value % 16 == 0, "a positive multiple of 16"),
+    "transport": _one_of("auto", "tma", "cp_async"),
+    "warps": (_is_count, "a positive integer"),
+    "stages": (_is_count, "a positive integer"),
+    "cluster": (_is_cluster, "a positive integer, or a tuple of them for the grid's last axes"),
+    "cache_dir": (lambda value: isinstance(value, str | os.PathLike), "a folder's path"),
+}
+
+
+def validate(requests: Mapping[str, Any]) -> dict[str, Any]:
+    """The requests in plain types. None asks for the option's default."""
+    for name, value in requests.items():
+        if name not in _RULES:
+            close = difflib.get_close_matches(name, _RULES, n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(_RULES)}."
+            raise EmmyError(f"there is no option {name!r}. {hint}", caller())
+        if value is not None:
+            _check(name, value, name)
+    return {name: _plain(value) for name, value in requests.items()}
+
+
+def _check(name: str, value: Any, spelling: str) -> None:
+    accepts, wanted = _RULES[name]
+    if not accepts(value):
+        raise EmmyError(f"{spelling}={value!r} is not valid: use {wanted}.", caller())
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(int, value))
+    return int(value) if isinstance(value, Integral) else os.fspath(value) if value is not None else None
+
+
+def options(**requests: Any) -> contextlib.AbstractContextManager[None]:
+    """Sets options for everything that this thread calls inside the `with` block.
+
+    They are device, target, accumulate, promote_every, transport, warps, stages, cluster and cache_dir.
+    """
+    return scoped(validate(requests))
+
+
+@contextlib.contextmanager
+def scoped(requests: Mapping[str, Any]) -> Iterator[None]:
+    token = scope.set(frozenset({**dict(scope.get()), **requests}.items()))
+    try:
+        yield
+    finally:
+        scope.reset(token)
+
+
+def situation() -> tuple[Any, ...]:
+    """A key that changes whenever the device or the generated code might."""
+    return scope.get(), _raw_environment.get(_DEVICE), _raw_environment.get(_TARGET)
+
+
+def requested(defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """Every option that somebody has set."""
+    requests = {name: value for name, value in {**defaults, **dict(scope.get())}.items() if value is not None}
+    for name, variable in _VARIABLES.items():
+        if name not in requests and (value := os.environ.get(variable)):
+            _check(name, value, variable)
+            requests[name] = value
+    return requests

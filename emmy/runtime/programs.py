@@ -1,0 +1,137 @@
+"""One trace of a kernel, and each later form of it. Nothing is made before it is needed."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from emmy import passes
+from emmy.errors import EmmyError
+from emmy.ir.core import Program, Value
+from emmy.ir.formula import Formula, evaluate_formula, formula_of
+from emmy.ir.launch import Launch
+from emmy.ir.printer import format_program
+from emmy.ir.types import ArrayType
+from emmy.passes.context import Note
+from emmy.runtime import cache
+from emmy.runtime.memo import Memo
+from emmy.settings import Settings
+
+
+class Trace:
+    """A traced program, and what the host needs from it. An index counts the arguments that are not None."""
+
+    def __init__(self, program: Program, settings: Settings) -> None:
+        self.program, self.settings = program, settings
+        parameters = program.parameters
+        self.written = sorted(parameters.index(array) for array in program.written_arrays())
+        self.static_axes = tuple(
+            (index, axis)
+            for index, parameter in enumerate(parameters)
+            if isinstance(parameter.type, ArrayType)
+            for axis, length in enumerate(parameter.type.shape)
+            if length is not None
+        )
+        self._checks = [(self._formula(op.operands[0]), op) for op in program.ops("check")]
+        self._extents = [self._formula(extent) for op in program.ops("grid") for extent in op.operands]
+        self.formulas = [formula for formula, _ in self._checks] + self._extents
+        self.variant = self._variant()
+
+    def _formula(self, value: Value) -> Formula:
+        formula = formula_of(self.program, value)
+        assert formula is not None, "the tracer admits only checks and grids that the host can work out"
+        return formula
+
+    def check(self, facts: Sequence[Any]) -> None:
+        """`facts` has a shape for each array, and a number for each scalar."""
+        for formula, op in self._checks:
+            if not evaluate_formula(formula, facts):
+                given = ", ".join(
+                    f"{parameter.name}.shape = {fact}" if isinstance(fact, tuple) else f"{parameter.name} = {fact}"
+                    for parameter, fact in zip(self.program.parameters, facts, strict=True)
+                )
+                raise EmmyError(f"{op.attrs['message']} (here {given})", op.location)
+
+    def has_work(self, facts: Sequence[Any]) -> bool:
+        return all(evaluate_formula(extent, facts) > 0 for extent in self._extents)
+
+    def _variant(self) -> Variant:
+        # Overlap among arrays that are only read changes no code.
+        written_groups = {self.program.parameters[index].type.alias_group for index in self.written}
+        for index, parameter in enumerate(self.program.parameters):
+            if isinstance(parameter.type, ArrayType) and parameter.type.alias_group not in written_groups:
+                parameter.type = replace(parameter.type, alias_group=index)
+        # Kernels that must be traced on every call, or are defined again and again, meet their earlier work here.
+        key = format_program(self.program, locations=True), self.settings, _pipeline()
+        return _variants.get(key) or _variants.remember(key, Variant(self.program, self.settings))
+
+
+class Binary(NamedTuple):
+    """All that a launch needs, and all that the disk cache holds."""
+
+    ptx: str
+    launch: Launch
+    notes: list[tuple[int | None, str]]  # with the number of a traced operation, since a kernel's lines can move
+
+
+class Variant:
+    """A traced program for one whole signature."""
+
+    def __init__(self, traced: Program, settings: Settings) -> None:
+        self.traced, self.settings = traced, settings
+
+    @cached_property
+    def tile_program(self) -> Program:
+        return passes.fix_arithmetic(self.traced, self.settings)
+
+    @cached_property
+    def scheduled(self) -> tuple[Program, list[Note]]:
+        return passes.schedule(self.traced, self.settings)
+
+    @cached_property
+    def lowered(self) -> tuple[Program, Launch]:
+        from emmy.backend.lower import lower
+
+        return lower(self.scheduled[0].clone(), self.settings)
+
+    @cached_property
+    def digest(self) -> str:
+        settings = json.dumps(asdict(self.settings), default=sorted)
+        return cache.digest(format_program(self.traced), settings, *_pipeline())
+
+    def binary(self, folder: str | None) -> Binary:
+        if known := _binaries.get((self.digest, folder)):
+            return known
+        if entry := cache.load(folder, self.digest):
+            binary = Binary(entry["ptx"], Launch.from_json(entry["launch"]), entry["notes"])
+        else:
+            binary = self._build()
+            cache.store(folder, self.digest, {**binary._asdict(), "launch": binary.launch.to_json()})
+        return _binaries.remember((self.digest, folder), binary)
+
+    def _build(self) -> Binary:
+        from emmy.backend.ptx import to_ptx
+
+        thread_program, launch = self.lowered
+        numbers = {op.location: number for number, op in enumerate(self._located_ops()) if op.location}
+        notes = [(numbers.get(note.location), note.text) for note in self.scheduled[1]]  # type: ignore[arg-type]
+        return Binary(to_ptx(thread_program, launch, self.settings.target), launch, notes)
+
+    def notes(self, binary: Binary) -> list[Note]:
+        ops = self._located_ops()
+        return [Note(None if number is None else ops[number].location, text) for number, text in binary.notes]
+
+    def _located_ops(self) -> list[Any]:
+        """Those that the digest's text has a line for."""
+        return [op for op in self.traced.body.walk() if op.kind != "const"]
+
+
+def _pipeline() -> tuple[str, ...]:
+    return (*passes.TILE_PASSES, *passes.SCHEDULE_PASSES)
+
+
+_variants: Memo[Any, Variant] = Memo(256)
+_binaries: Memo[tuple[str, str | None], Binary] = Memo(1024)

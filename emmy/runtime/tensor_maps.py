@@ -1,0 +1,71 @@
+"""Encodes the descriptors that TMA copies read."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from emmy.ir.formula import evaluate_formula
+from emmy.ir.launch import TensorMap
+from emmy.ir.types import DType
+from emmy.runtime import driver
+from emmy.runtime.driver import Card
+from emmy.runtime.views import Shape
+
+_ELEMENTS = {"f16": "FLOAT16", "bf16": "BFLOAT16", "f32": "FLOAT32", "i32": "INT32", "u32": "UINT32", "i64": "INT64"}
+_UNUSED_STRIDE = 16
+# On Blackwell the driver sets a bit in maps of small arrays that makes the hardware read past their allocation.
+_SMALL_BYTES = 1 << 17
+_READ_AHEAD_BIT = 1 << 21
+
+
+class Encoder:
+    """Makes the maps of one array layout, at any address."""
+
+    def __init__(self, card: Card, dtype: DType, lengths: Shape, pitches: Shape, box: Shape, swizzle: int) -> None:
+        api = driver.api()
+        self.card = card
+        self.head = (
+            getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_ELEMENTS.get(dtype.name, 'UINT8')}"),
+            len(lengths),
+        )
+        self.tail = (
+            [api.cuuint64_t(length) for length in lengths],
+            [api.cuuint64_t(pitch) for pitch in pitches or (_UNUSED_STRIDE,)],  # rank 1 needs a list all the same
+            [api.cuuint32_t(size) for size in box],
+            [api.cuuint32_t(1) for _ in box],
+            api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{f'{swizzle}B' if swizzle else 'NONE'}"),
+            api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+        reach = lengths[0] * dtype.bytes + sum((n - 1) * pitch for n, pitch in zip(lengths[1:], pitches, strict=True))
+        self.needs_repair = card.capability >= (10, 0) and reach < _SMALL_BYTES
+
+
+@functools.lru_cache(maxsize=8192)
+def encode(encoder: Encoder, address: int) -> tuple[Any, int]:
+    """The map, and where its bytes lie. It depends on nothing but these two, so it cannot be stale."""
+    function = driver.api().cuTensorMapEncodeTiled
+    status, encoded = function(*encoder.head, address, *encoder.tail)
+    if status:  # this thread may have no context
+        with encoder.card.current():
+            encoded = driver.call("cuTensorMapEncodeTiled", *encoder.head, address, *encoder.tail)
+    if encoder.needs_repair:
+        ctypes.c_uint64.from_address(encoded.getPtr() + 8).value &= ~_READ_AHEAD_BIT
+    return encoded, encoded.getPtr()
+
+
+_encoder = functools.lru_cache(maxsize=1024)(Encoder)
+
+
+def encoder_for(
+    card: Card, spec: TensorMap, dtype: DType, shape: Sequence[int], strides: Sequence[int], facts: Sequence[Any]
+) -> Encoder:
+    lengths = tuple([max(1, evaluate_formula(extent, facts)) for extent in spec.extents])
+    pitches = [
+        strides[axis] * dtype.bytes if shape[axis] > 1 and 0 not in shape else _UNUSED_STRIDE for axis in spec.axes[1:]
+    ]
+    return _encoder(card, dtype, lengths, tuple(pitches), tuple(spec.box), spec.swizzle)

@@ -1,0 +1,42 @@
+"""Errors show the user's frames and none of the compiler's, unless EMMY_TRACEBACK=full."""
+
+import os
+import sys
+from types import FrameType, TracebackType
+
+import emmy.errors
+from emmy.errors import EmmyError, Location
+
+_PACKAGE = os.path.dirname(emmy.errors.__file__) + os.sep
+
+
+def _is_ours(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_PACKAGE) or frame.f_globals.get("__name__") == "contextlib"
+
+
+def caller() -> Location | None:
+    """The line that called into Emmy."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and _is_ours(frame):
+        frame = frame.f_back
+    return None if frame is None else Location(frame.f_code.co_filename, frame.f_lineno)
+
+
+def for_user(error: EmmyError) -> EmmyError:
+    """The error, made ready to be raised again at the public interface."""
+    if error.location is None:
+        error.location = caller()
+        error.args = (error.message, error.location)
+    if os.environ.get("EMMY_TRACEBACK") == "full":
+        return error
+    entries = []
+    entry = error.__traceback__
+    while entry is not None:
+        entries.append(entry)
+        entry = entry.tb_next
+    kept = None
+    for entry in reversed(entries):
+        if not _is_ours(entry.tb_frame):
+            kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    error.__suppress_context__ = True
+    return error.with_traceback(kept)

@@ -1,0 +1,74 @@
+"""Finds the trace for a call, making it only where the signature is new or the function's world has changed."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+from emmy.lang.trace import ArraySpec, ScalarSpec, Spec, trace
+from emmy.runtime.arguments import Argument, Parameters, Scalar
+from emmy.runtime.devices import Options
+from emmy.runtime.guards import Snapshot, constants_key
+from emmy.runtime.memo import Memo
+from emmy.runtime.options import scoped
+from emmy.runtime.programs import Trace
+from emmy.runtime.signature import array_type, overlapping_runs, span_of
+from emmy.runtime.views import View
+
+Axes = tuple[tuple[int, int], ...]  # an argument's index, and one of its axes
+
+
+class Traces:
+    """Those of one kernel."""
+
+    def __init__(self, parameters: Parameters) -> None:
+        self._parameters = parameters
+        # Only a trace tells which lengths are static, so a signature first leads to the sets of axes seen so far.
+        self._static_axes: Memo[Hashable, frozenset[Axes]] = Memo(512)
+        self._traces: Memo[Hashable, Trace] = Memo(512)
+
+    def find(
+        self,
+        snapshot: Snapshot,
+        arguments: Sequence[Argument],
+        constants: dict[str, Any],
+        options: Options,
+        requests: Mapping[str, Any],
+    ) -> tuple[Trace, bool]:
+        """The trace, and whether it serves for as long as the snapshot holds."""
+        specs = _specs(arguments)
+        shapes = [getattr(spec, "lengths", ()) for spec in specs if spec is not None]
+        world = snapshot.key, constants_key(constants)
+        signature = world, options, *[spec.type if isinstance(spec, ArraySpec) else spec for spec in specs]
+
+        def with_lengths(axes: Axes) -> Hashable:
+            return signature, axes, *[shapes[index][axis] for index, axis in axes]
+
+        known_axes = self._static_axes.get(signature, frozenset())
+        for axes in known_axes:
+            if known := self._traces.get(with_lengths(axes)):
+                return known, True
+
+        function = self._parameters.function
+        self._parameters.match(arguments, constants)
+        with scoped(requests):  # so that emmy.target() in the body sees the kernel's own defaults
+            made = Trace(trace(function, specs, constants), options.settings)
+        # A body that changes what it reads, as a counter does, would do something else the next time.
+        world_now = (snapshot if snapshot.holds() else Snapshot(function)).key, constants_key(constants)
+        if None in world or world_now != world:
+            return made, False
+        self._static_axes.remember(signature, known_axes | {made.static_axes})
+        return self._traces.remember(with_lengths(made.static_axes), made), True
+
+
+def _specs(arguments: Sequence[Argument]) -> list[Spec]:
+    present = [argument for argument in arguments if argument is not None]
+    spans = [span_of(view, index) for index, view in enumerate(present) if isinstance(view, View)]
+    groups = {index: min(run) for run in overlapping_runs(spans) for index in run}
+    specs = (
+        ScalarSpec(argument.dtype, argument.weak)
+        if isinstance(argument, Scalar)
+        else ArraySpec(array_type(argument, groups.get(index, index)), argument.shape)
+        for index, argument in enumerate(present)
+    )
+    return [None if argument is None else next(specs) for argument in arguments]

@@ -1,0 +1,134 @@
+"""Remembers GPU launches, so that a call like an earlier one skips the signature and the checks.
+
+An argument's description starts with its address or value. The rest is all else that the long way looks at.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from emmy.runtime.arguments import Scalar
+from emmy.runtime.arrays import CuPy, Torch
+from emmy.runtime.launching import Plan, Ready
+from emmy.runtime.memo import Memo
+from emmy.runtime.signature import MAX_ALIGNMENT, alias_groups
+from emmy.runtime.views import View
+
+Description = tuple[Any, ...]
+Key = tuple[Any, ...]  # the options, the constants, and then a description for each argument
+
+
+def _describe_view(view: View) -> Description:
+    library = view.library
+    needs_gradient = library.needs_gradient(view.base)
+    return (
+        view.address,
+        view.shape,
+        view.strides,
+        view.dtype,
+        view.device,
+        view.writable,
+        library.lasting,
+        needs_gradient,
+    )
+
+
+def _describe_cupy(array: Any) -> Description:
+    memory = array.data
+    return memory.ptr, array.shape, array.strides, array.dtype, memory.device_id
+
+
+def _tensor_describer(is_grad_enabled: Callable[[], bool]) -> Callable[[Any], Description]:
+    def describe(tensor: Any) -> Description:
+        is_refused = (tensor.requires_grad and is_grad_enabled()) or tensor.is_neg()
+        return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.device, is_refused
+
+    return describe
+
+
+def _describe_float(number: Any) -> Description:
+    return float(number), type(number), not number and math.copysign(1, number)  # since 0.0 == -0.0
+
+
+def _describe_integer(number: Any) -> Description:
+    return int(number), type(number), -(1 << 63) <= int(number) < 1 << 63
+
+
+DESCRIBERS: dict[type, Callable[[Any], Description]] = {
+    View: _describe_view,
+    type(None): lambda _: (None,),
+    **dict.fromkeys((float, np.float16, np.float32, np.float64), _describe_float),
+    **dict.fromkeys((int, bool, np.bool_, np.int8, np.uint8, np.int32, np.uint32, np.int64), _describe_integer),
+}
+
+
+def learn(kind: type, view: View) -> None:
+    """Adds a library's array class, on meeting one. A subclass could mean anything, so it goes by its view."""
+    if isinstance(view.library, Torch) and kind in (view.library.torch.Tensor, view.library.torch.nn.Parameter):
+        DESCRIBERS[kind] = _tensor_describer(view.library.torch.is_grad_enabled)
+    elif isinstance(view.library, CuPy) and kind is view.library.cupy.ndarray:
+        DESCRIBERS[kind] = _describe_cupy
+
+
+class Hit(NamedTuple):
+    ready: Ready
+    outputs: list[tuple[int, Callable[[Any], None]]]  # positions, and how to tell each one's library of the write
+
+
+class _Layout(NamedTuple):
+    """Calls that differ in addresses and scalars alone."""
+
+    positions: list[int]  # of the arguments that are not None
+    bounds: list[tuple[int, int, int]]  # for each array: its first byte and end from its address, and its index
+    written: list[int]
+    outputs: list[tuple[int, Callable[[Any], None]]]
+    plans: Memo[Hashable, Plan]
+
+    def placement(self, values: Sequence[Any]) -> Hashable:
+        """What the signature takes from the addresses."""
+        spans = [(values[index] + low, values[index] + high, index) for low, high, index in self.bounds]
+        alignments = [values[index] and math.gcd(values[index], MAX_ALIGNMENT) for _, _, index in self.bounds]
+        return tuple(alignments), alias_groups(spans, self.written)
+
+
+class WarmCache:
+    def __init__(self) -> None:
+        self.hits: Memo[Key, Hit] = Memo(4096)
+        self._layouts: Memo[Key, _Layout] = Memo(1024)
+
+    def at_new_addresses(self, key: Key) -> Hit | None:
+        layout = self._layouts.get(_without_values(key))
+        if layout is None:
+            return None
+        values = [key[2 + position][0] for position in layout.positions]
+        plan = layout.plans.get(layout.placement(values))
+        return plan and self.hits.remember(key, Hit(plan.prepare(values), layout.outputs))
+
+    def add(self, key: Key, given: Sequence[Any], arguments: Sequence[View | Scalar], plan: Plan) -> None:
+        positions = [position for position, value in enumerate(given) if value is not None]
+        layout = self._layouts.get(_without_values(key))
+        if layout is None:
+            views = {index: view for index, view in enumerate(arguments) if isinstance(view, View)}
+            outputs = []
+            for index in plan.trace.written:
+                if isinstance(views[index].library, Torch):
+                    mark = views[index].library.mark_written
+                    is_view = isinstance(given[positions[index]], View)
+                    outputs.append((positions[index], functools.partial(_mark_base, mark) if is_view else mark))
+            bounds = [(*view.bounds(), index) for index, view in views.items()]
+            layout = _Layout(positions, bounds, plan.trace.written, outputs, Memo(64))
+            self._layouts.remember(_without_values(key), layout)
+        layout.plans.remember(layout.placement([key[2 + position][0] for position in positions]), plan)
+
+
+def _mark_base(mark: Callable[[Any], None], view: View) -> None:
+    mark(view.base)
+
+
+def _without_values(key: Key) -> Key:
+    return key[0], key[1], *[description[1:] for description in key[2:]]

@@ -1,0 +1,73 @@
+"""Runs the same tests on every device. `--devices cpu,sim,cuda` picks among them."""
+
+import pytest
+
+import emmy
+from emmy.runtime import driver
+from emmy.targets import TARGETS
+
+DEVICES = ("cpu", "sim", "cuda")
+SCHEDULES = ("sm_90a", "sm_120", "sm_89")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--devices", default=",".join(DEVICES), help="where tests run: any of cpu, sim, cuda")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU, and is skipped without one")
+    config.addinivalue_line("markers", "nosim: too large for the simulator")
+    if unknown := set(chosen_devices(config)) - set(DEVICES):
+        raise pytest.UsageError(f"--devices takes {', '.join(DEVICES)}, not {', '.join(sorted(unknown))}")
+
+
+def chosen_devices(config):
+    return config.getoption("--devices").split(",")
+
+
+def schedules_for_the_gpu():
+    cards = driver.cards()
+    return [name for name in SCHEDULES if cards and can_run(cards[0], name)]
+
+
+def can_run(card, name):
+    try:
+        TARGETS[name].on(card.target)
+    except emmy.EmmyError:
+        return False
+    return True
+
+
+def pytest_generate_tests(metafunc):
+    if "device" not in metafunc.fixturenames:
+        return
+    chosen = chosen_devices(metafunc.config)
+    cases = [pytest.param(("cpu", None), id="cpu")] if "cpu" in chosen else []
+    if "sim" in chosen and not metafunc.definition.get_closest_marker("nosim"):
+        cases += [pytest.param(("sim", name), id=f"sim-{name}") for name in SCHEDULES]
+    if "cuda" in chosen:
+        cases += [pytest.param(("cuda", n), id=f"cuda-{n}", marks=pytest.mark.gpu) for n in schedules_for_the_gpu()]
+    metafunc.parametrize("device", cases, indirect=True)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not ("cuda" in chosen_devices(item.config) and driver.cards()):
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def device(request):
+    """The device's name, with its options entered."""
+    name, target = request.param
+    with emmy.options(device=name, target=target):
+        yield name
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_environment(tmp_path_factory):
+    """Tests neither read nor fill the user's cache, and the user's defaults do not reach them."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("EMMY_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("EMMY_DEVICE", raising=False)
+        patch.delenv("EMMY_TARGET", raising=False)
+        yield
