@@ -1,0 +1,121 @@
+"""A proven bound on the error of each element of a product. `docs/numerics.md` has the proof, and these symbols."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from emmy.ir.types import DType, f16, f32
+from emmy.numerics.operands import as_kind_of, factors, in_fp64
+from emmy.runtime.devices import current_options
+from emmy.settings import Settings
+from emmy.targets import TensorCore
+
+_SLAB = 64  # the running sum is looked at after each this many products
+_LARGEST_F16, _LARGEST_F32 = 65504.0, float(np.finfo(np.float32).max)
+
+
+class _Products(NamedTuple):
+    """What the bound needs to know of each element's products."""
+
+    count: np.ndarray  # N: those that are not zero
+    magnitude: np.ndarray  # S: the sum of their magnitudes
+    aligned_magnitude: np.ndarray  # Ŝ: the same, with a subnormal operand counted as the smallest normal number
+    reach: np.ndarray  # H: no exact partial sum has a greater magnitude
+
+
+class _Step(NamedTuple):
+    """A step that adds n products to c is off by at most (u + n·τ)·M + λ·Ŝ + n·ν, where M bounds c and the sum."""
+
+    rounding: float  # u
+    truncation: float  # τ
+    alignment: float  # λ
+    underflow: float  # ν
+
+
+_FMA = _Step(2.0**-24, 0.0, 0.0, 2.0**-150)
+
+
+def error_bound(a: Any, b: Any, *, any_order: bool = False) -> Any:
+    """A bound on |computed − exact| for each element of a @ b, accumulated under the current options into f32.
+
+    It holds for `emmy.ops.matmul(a, b, out_dtype=emmy.f32)`, and for any kernel that goes along K in order, whatever
+    its tiles and splits. With `any_order` it is larger, and holds however a kernel groups and orders the products.
+    Shapes are those of `numpy.matmul`. The result is an f32 array of `a`'s kind. It is inf where an operand is not
+    finite, or an overflow that nothing rescues cannot be ruled out.
+    """
+    a, b = factors(a, b)
+    x, y = np.atleast_2d(in_fp64(a)), in_fp64(b if b.ndim > 1 else b[:, None])
+    finite_x, finite_y = np.isfinite(x), np.isfinite(y)
+    products = _survey(np.where(finite_x, x, 0), np.where(finite_y, y, 0), a.dtype, any_order)
+    with np.errstate(over="ignore", invalid="ignore"):
+        bound = _bound(products, a.dtype, current_options())
+        bound = _round_up(np.where(finite_x.all(-1)[..., None] & finite_y.all(-2)[..., None, :], bound, np.inf))
+    vector_axes = tuple(axis for axis, operand in ((-2, a), (-1, b)) if operand.ndim == 1)
+    return as_kind_of(a, bound.squeeze(vector_axes))
+
+
+def _survey(x: np.ndarray, y: np.ndarray, dtype: DType, any_order: bool) -> _Products:
+    count = np.abs(np.sign(x)) @ np.abs(np.sign(y))
+    magnitude, running, highest, lowest = (np.zeros_like(count) for _ in range(4))
+    for k in range(0, x.shape[-1], _SLAB):
+        left, right = x[..., k : k + _SLAB], y[..., k : k + _SLAB, :]
+        total, size = left @ right, np.abs(left) @ np.abs(right)
+        # Within the slab, the running sum can rise by its positive products at most, and fall by its negative ones.
+        np.maximum(highest, running + (total + size) / 2, out=highest)
+        np.minimum(lowest, running + (total - size) / 2, out=lowest)
+        running += total
+        magnitude += size
+    reach = (magnitude + np.abs(running)) / 2
+    if not any_order:
+        reach = np.minimum(reach, highest - lowest)
+
+    smallest_normal = 2.0**-14 if dtype is f16 else 2.0**-126
+    x, y = (np.where(operand == 0, 0, np.maximum(np.abs(operand), smallest_normal)) for operand in (x, y))
+    return _Products(count, magnitude, x @ y, reach + _fp64_slack(count, magnitude))
+
+
+def _bound(products: _Products, dtype: DType, settings: Settings) -> np.ndarray:
+    core, accumulate = settings.target.tensor_core, settings.accumulate if dtype is f16 else "fp32"
+    count, magnitude, aligned_magnitude, reach = products
+    step = _FMA if dtype is f32 else _fused_block(core, f32)
+    local = (step.rounding + step.alignment) * aligned_magnitude + count * step.underflow
+    if accumulate != "fp32":
+        local += _error_in_f16(products, core, settings.promote_every if accumulate == "hybrid" else math.inf)
+    bound = _grown(count * (step.rounding + step.truncation), reach, local) + _fp64_slack(count, magnitude)
+    return np.where(reach + bound < (_LARGEST_F16 if accumulate == "fp16" else _LARGEST_F32), bound, np.inf)
+
+
+def _fused_block(core: TensorCore, result: DType) -> _Step:
+    # f16 rounds to nearest, and f32 toward zero.
+    rounding, smallest_normal = (2.0**-11, 2.0**-14) if result is f16 else (2.0**-23, 2.0**-126)
+    truncation = (1 + rounding) * 2.0**-core.fraction_bits
+    return _Step(rounding, truncation, core.products * truncation, (truncation + rounding) * smallest_normal)
+
+
+def _error_in_f16(products: _Products, core: TensorCore, promote_every: float) -> np.ndarray:
+    """The errors of all chunks together: the least of three bounds."""
+    count, magnitude, aligned_magnitude, reach = products
+    step = _fused_block(core, f16)
+    local = step.alignment * aligned_magnitude + count * step.underflow
+    blocks, terms = np.minimum(count, promote_every / core.products), np.minimum(count, promote_every)
+    by_chunk = _grown(blocks * step.rounding + terms * step.truncation, magnitude, local)
+    by_reach = _grown(count * (step.rounding + step.truncation), reach, local)
+    by_losing_all = magnitude + local
+    return np.fmin(np.fmin(by_chunk, by_reach), by_losing_all)
+
+
+def _grown(rate: np.ndarray, reach: np.ndarray, local: np.ndarray) -> np.ndarray:
+    """The growth lemma: (e^Θ − 1)·H + e^Θ·W."""
+    return np.expm1(rate) * reach + np.exp(rate) * local
+
+
+def _fp64_slack(count: np.ndarray, magnitude: np.ndarray) -> np.ndarray:
+    """More than the error of a sum of the products in FP64, be it ours or that of the caller's reference."""
+    return 2.0**-50 * count * magnitude
+
+
+def _round_up(bound: np.ndarray) -> np.ndarray:
+    bound = bound * (1 + 2.0**-20)  # for the rounding of the bound's own arithmetic
+    nearest = bound.astype(np.float32)
+    return np.where(nearest < bound, np.nextafter(nearest, np.float32("inf")), nearest)
