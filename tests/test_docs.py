@@ -1,0 +1,55 @@
+"""Every Python block in the manual runs, as does every tutorial, and every link leads somewhere."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+TUTORIALS = sorted(ROOT.glob("tutorials/*.py"))
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu_in_an_empty_folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("EMMY_DEVICE", "cpu")
+    monkeypatch.chdir(tmp_path)
+
+
+def run_page(page):
+    """Runs the blocks in order in one namespace, each at its own line number so that a failure points at the page."""
+    text, namespace = page.read_text(encoding="utf-8"), {"__name__": "__main__"}
+    for block in re.finditer(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+        source = "\n" * text.count("\n", 0, block.start(1)) + block[1]
+        try:
+            exec(compile(source, str(page), "exec"), namespace)
+        except ModuleNotFoundError as missing:
+            if missing.name != "torch":
+                raise
+            pytest.skip("the rest of this page needs PyTorch")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_page_runs(page):
+    run_page(page)
+
+
+def test_a_wrong_block_fails_at_its_line(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("Text.\n```python\nx = 1\n```\n\n```python\nassert x == 2\n```\n")
+    with pytest.raises(AssertionError) as failure:
+        run_page(page)
+    assert failure.traceback[-1].lineno + 1 == 7
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    links = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+@pytest.mark.parametrize("tutorial", TUTORIALS, ids=lambda tutorial: tutorial.name)
+def test_tutorial_runs(tutorial):
+    runpy.run_path(str(tutorial), run_name="__main__")
