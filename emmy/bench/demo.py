@@ -20,7 +20,7 @@ MODES = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--layer", choices=PROJECTIONS, default="q")
+    parser.add_argument("--layer", choices=[layer for layer in PROJECTIONS if layer != "head"], default="q")
     parser.add_argument("--tokens", type=int, metavar="M", help="default: 512 on a GPU, else 64")
 
 

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import traceback
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
@@ -54,8 +55,12 @@ class Worker:
 
 
 def describe(error: BaseException) -> str:
+    """One line, with the place that raised it unless the message was written for the user."""
     first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line}"
+    if isinstance(error, EmmyError):
+        return first_line
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__} at {os.path.basename(frame.filename)}:{frame.lineno}: {first_line}"
 
 
 def _serve(pipe: Connection, environment: Mapping[str, str]) -> None:

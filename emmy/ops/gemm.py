@@ -84,9 +84,14 @@ def multiply(
     out: emmy.View,
     bias: emmy.View | None = None,
     epilogue: Epilogue | None = None,
+    *,
+    overlapping: bool = False,
     tiling: Tiling | None = None,
 ) -> None:
-    """out = epilogue(a @ b + bias), for checked views of two or more axes. `tiling` overrules the cost model."""
+    """out = epilogue(a @ b + bias), for checked views of two or more axes.
+
+    `overlapping` says that `out` shares memory with an operand. `tiling` overrules the cost model, for sweeps.
+    """
     if 0 in out.shape:
         return
     if a.shape[-1] == 0:
@@ -98,7 +103,7 @@ def multiply(
     kernel = _scheduled(tiling.warps, tiling.stages, tiling.cluster)
     constants = dict(BM=tiling.bm, BN=tiling.bn, BK=tiling.bk, splits=tiling.splits, a_axes=a_axes, b_axes=b_axes)
     # The detour through partial sums also lets `out` overlap an operand, which is read in full before `out` is written.
-    if tiling.splits > 1 or out.overlaps(a) or out.overlaps(b):
+    if tiling.splits > 1 or overlapping:
         partials = emmy.empty((tiling.splits, *out.shape), emmy.f32, like=out)
         kernel(a, b, partials, None, **constants, epilogue=None)
         sum_splits(partials, out, bias, splits=tiling.splits, epilogue=epilogue)

@@ -54,16 +54,16 @@ def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6, *, out: Any = None) 
     if not (isinstance(eps, numbers.Real) and eps >= 0):
         raise emmy.EmmyError(f"`eps` must be a number that is zero or more, not {eps!r}.")
 
-    result, out = output(out, x.shape, None, like=x)
-    if out.overlaps(x) or (weight is not None and out.overlaps(weight)):
+    result, view = output(out, x.shape, None, like=x)
+    if out is not None and (view.overlaps(x) or (weight is not None and view.overlaps(weight))):
         raise emmy.EmmyError("`out` overlaps `x` or `weight`. Leave `out` out, or pass another array.")
     if 0 in x.shape:
         return result
     if x.ndim != 2:
-        x, out = as_matrices(x, out)
+        x, view = as_matrices(x, view)
     if length > LONGEST_IN_REGISTERS:
-        normalise_long_rows(x, weight, out, float(eps))
+        normalise_long_rows(x, weight, view, float(eps))
     else:
         # A power of two of rows, which divides evenly among warps.
-        normalise_rows(x, weight, out, float(eps), ROWS=max(1, TILE >> (length - 1).bit_length()))
+        normalise_rows(x, weight, view, float(eps), ROWS=max(1, TILE >> (length - 1).bit_length()))
     return result

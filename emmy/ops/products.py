@@ -28,8 +28,8 @@ def matmul(
     a = floats("a", a)
     b = floats("b", b, beside=a)
     _check_operands("a", a, "b", b, b_axis=-2 if b.ndim > 1 else -1)
-    result, out = output(out, _result_shape(a.shape, b.shape), out_dtype, like=a)
-    _product(a, b, out, None, epilogue)
+    result, view = output(out, _result_shape(a.shape, b.shape), out_dtype, like=a)
+    _product(a, b, view, None, epilogue, is_new=out is None)
     return result
 
 
@@ -48,10 +48,10 @@ def linear(
     if weight.ndim > 2:
         raise emmy.EmmyError(f"`weight` has shape {weight.shape}, not (outputs, inputs). For batches, use matmul.")
     _check_operands("x", x, "weight", weight, b_axis=-1)
-    result, out = output(out, x.shape[:-1] + weight.shape[:-1], out_dtype, like=x)
+    result, view = output(out, x.shape[:-1] + weight.shape[:-1], out_dtype, like=x)
     if bias is not None:
-        bias = _bias(bias, math.prod(weight.shape[:-1]), out)
-    _product(x, weight.T, out, bias, epilogue)
+        bias = _bias(bias, math.prod(weight.shape[:-1]), view)
+    _product(x, weight.T, view, bias, epilogue, is_new=out is None)
     return result
 
 
@@ -87,7 +87,7 @@ def _bias(array: Any, outputs: int, out: emmy.View) -> emmy.View:
     raise emmy.EmmyError(f"`bias` has shape {bias.shape}, but `weight` calls for shape {(outputs,)}.")
 
 
-def _product(a: emmy.View, b: emmy.View, out: emmy.View, bias: emmy.View | None, function: Any) -> None:
+def _product(a: emmy.View, b: emmy.View, out: emmy.View, bias: emmy.View | None, function: Any, is_new: bool) -> None:
     epilogue = None if function is None else Epilogue(function, _takes_spans(function))
     if b.ndim == 1:
         b, out = b[:, None], out[..., None]
@@ -96,7 +96,7 @@ def _product(a: emmy.View, b: emmy.View, out: emmy.View, bias: emmy.View | None,
     # One tall matrix fills tiles better than many short ones. But an epilogue with spans would see the new rows.
     if a.ndim > 2 and b.ndim == 2 and not (epilogue and epilogue.takes_spans):
         a, out = as_matrices(a, out)
-    multiply(a, b, out, bias, epilogue)
+    multiply(a, b, out, bias, epilogue, overlapping=not is_new and (out.overlaps(a) or out.overlaps(b)))
 
 
 def _takes_spans(epilogue: Any) -> bool:

@@ -115,3 +115,12 @@ def test_info_through_python_m(monkeypatch):
     monkeypatch.setenv("EMMY_TARGET", "sm_89")
     output = subprocess.run([sys.executable, "-m", "emmy", "info"], capture_output=True, text=True, check=True).stdout
     assert re.search(r"^target +sm_89", output, re.MULTILINE)
+
+
+@pytest.mark.gpu
+def test_gemm_on_a_gpu(tmp_path):
+    if not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("needs a CUDA build of PyTorch")
+    status, results = bench(tmp_path, "gemm --no-triton --layers global_k --tokens 16")
+    assert status == 0
+    assert all(1 < time < 1000 for time in results["rows"][0]["microseconds"].values())
