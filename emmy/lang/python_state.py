@@ -11,7 +11,16 @@ import sys
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from types import CodeType, FunctionType, GeneratorType, MemberDescriptorType, MethodType, ModuleType
+from types import (
+    BuiltinMethodType,
+    CodeType,
+    FunctionType,
+    GeneratorType,
+    MemberDescriptorType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+)
 from typing import Any
 
 import numpy as np
@@ -23,7 +32,16 @@ ATOMS = (type(None), bool, int, float, complex, str, bytes, range, np.generic)
 # Their functions keep nothing of a kernel's in globals.
 _LIBRARIES = sys.stdlib_module_names | {"emmy", "numpy", "torch", "cupy", "pytest", "_pytest"}
 # Their objects change as they are used, and give nothing back to a kernel.
-_SERVICES = {"emmy", "logging", "threading", "io", "_io", "_pytest", "ipykernel", "IPython"}
+_SERVICES = {"emmy", "numpy", "logging", "threading", "io", "_io", "_pytest", "ipykernel", "IPython"}
+_WRAPPERS: dict[type, tuple[str, ...]] = {
+    MethodType: ("__func__", "__self__"),
+    BuiltinMethodType: ("__self__",),
+    MethodWrapperType: ("__self__",),
+    functools.partial: ("func", "args", "keywords"),
+    property: ("fget", "fset"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+}
 _LARGEST_WATCHED_ARRAY = 1 << 24  # bytes
 
 # A part's key says how to write it: ("name", x) is x, ("attribute", x) is .x, ("item", x) is [x], ("state", _) is bare.
@@ -109,16 +127,17 @@ def _contents(thing: Any) -> Parts:
         return _states(bytes(thing))
     if isinstance(thing, FunctionType):
         return _closure(thing) | _states(thing.__defaults__, thing.__kwdefaults__)
-    if isinstance(thing, MethodType | functools.partial | property | staticmethod | classmethod):
-        return _states(*gc.get_referents(thing))
+    for wrapper, names in _WRAPPERS.items():
+        if isinstance(thing, wrapper):
+            return _states(*(getattr(thing, name) for name in names))
     if isinstance(thing, random.Random):
         return _states(random.Random.getstate(thing)[1])
     if isinstance(thing, np.random.Generator if "numpy.random" in sys.modules else ()):
         return _states(repr(thing.bit_generator.state))
     if isinstance(thing, Iterator) and _package(type(thing).__module__) in ("builtins", "itertools"):
         return _iterator_state(thing)
-    if type(thing).__name__ in ("builtin_function_or_method", "method-wrapper"):  # such as `push = items.append`
-        return _states(thing.__self__)
+    if _package(type(thing).__module__) == "torch":
+        return _states(getattr(thing, "_version", None))  # a tensor counts its writes
     return {}
 
 
@@ -127,6 +146,8 @@ def _closure(function: FunctionType) -> Parts:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # the cell is still empty
             parts["name", name] = cell.cell_contents
+    if globals_of(function) is None:  # a library's decorator: the function that it wraps matters, its caches do not
+        return {key: value for key, value in parts.items() if callable(value)}
     return parts
 
 

@@ -140,6 +140,6 @@ def refuse_alias(variable: Traced) -> None:
             alias = readers[-1]
             original = written or next(name for name in names if name != alias)
             raise error(
-                f"`{alias}` and `{original}` are one variable, so this write changes both. "
-                f"To keep the old value, write `{alias} = {original}.copy()`; for a second variable, emmy.var({original})"
+                f"`{alias}` and `{original}` are one variable, so this write changes both. To keep the old value, "
+                f"write `{alias} = {original}.copy()`; for a second variable, emmy.var({original})"
             )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import sys
 import threading
@@ -22,12 +23,12 @@ MAX_TILE_ELEMENTS = 1 << 22
 MAX_RANK = 8
 MAX_NESTING = 16
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
+_TRACER_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (__file__, inspect.getfile(Builder)))
 _thread = threading.local()
 
 
 def is_internal(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith(_PACKAGE)
+    return frame.f_code.co_filename.startswith(_TRACER_FOLDERS)
 
 
 def user_location() -> Location:
