@@ -1,0 +1,198 @@
+"""Loads, stores, atomics, `ldmatrix`, `stmatrix` and `cp.async`."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from emmy.cpu.sim.clocks import UNFINISHED, stamp
+from emmy.cpu.sim.events import Event
+from emmy.cpu.sim.global_memory import locate, require_writable
+from emmy.cpu.sim.machine import Block
+from emmy.cpu.sim.meanings.table import meaning
+from emmy.cpu.sim.shared_memory import BASE, CHUNK, Pattern
+from emmy.cpu.sim.threads import WARP, Register, Threads
+from emmy.ir.scalar import evaluate, from_bits, to_bits
+from emmy.ir.types import DType, f32
+
+
+def _to_words(threads: Threads, data: np.ndarray) -> list[Register]:
+    """From [thread, byte]."""
+    size = data.shape[1]
+    return threads.spread((data.view(np.int32) if size >= 4 else data.view(f"u{size}").astype(np.int32)).T)
+
+
+def _to_bytes(threads: Threads, words: Sequence[Register], size: int) -> np.ndarray:
+    return np.ascontiguousarray(threads.stack(words, np.int32).T, f"u{min(size, 4)}").view(np.uint8)
+
+
+def _read_global(event: Event, addresses: np.ndarray, size: int, alignment: int) -> np.ndarray:
+    array = locate(event, addresses, size, alignment)
+    if array.shadow:
+        array.shadow.read(event, array.cells(addresses, size), event.threads.ids[:, None])
+    event.counts.global_read += size * len(addresses)
+    return array.read(addresses, size)
+
+
+@meaning("ld.global")
+def _load_global(event: Event, address: Register) -> list[Register]:
+    threads, size = event.threads, event.attrs["bytes"]
+    return _to_words(threads, _read_global(event, threads.pick(address) + event.attrs["offset"], size, size))
+
+
+@meaning("st.global")
+def _store_global(event: Event, address: Register, *words: Register) -> None:
+    threads, size = event.threads, event.attrs["bytes"]
+    addresses, actors = threads.pick(address) + event.attrs["offset"], threads.ids[:, None]
+    array = locate(event, addresses, size, size)
+    require_writable(event, array).write(event, array.cells(addresses, size), actors, stamp(actors, event.time))
+    array.write(addresses, _to_bytes(threads, words, size))
+    event.counts.global_written += size * threads.count
+
+
+@meaning("atom.add")
+def _atomic_add(event: Event, address: Register, value: Register) -> list[Register]:
+    threads, dtype = event.threads, event.op.operands[1].dtype
+    addresses, values, size = threads.pick(address), threads.pick(value), dtype.bytes
+    array = locate(event, addresses, size, size)
+    require_writable(event, array).add_atomically(event, array.cells(addresses, size), threads.ids[:, None])
+    old, waiting = np.empty_like(values), np.arange(threads.count)
+    while len(waiting):  # each round serves the first thread at every address
+        _, firsts = np.unique(addresses[waiting], return_index=True)
+        served, waiting = waiting[firsts], np.delete(waiting, firsts)
+        old[served] = from_bits(dtype, array.read(addresses[served], size).view(f"u{size}")[:, 0])
+        total = evaluate("add", dtype, dtype, [_flush(dtype, old[served]), _flush(dtype, values[served])])
+        array.write(addresses[served], to_bits(dtype, _flush(dtype, total))[:, None].view(np.uint8))
+    event.counts.global_read += size * threads.count
+    event.counts.global_written += size * threads.count
+    return threads.spread(old[None])
+
+
+def _flush(dtype: DType, x: np.ndarray) -> np.ndarray:
+    """atom.add.f32 on global memory takes subnormals for zero."""
+    return np.where(np.abs(x) < np.finfo(np.float32).tiny, np.copysign(np.float32(0), x), x) if dtype is f32 else x
+
+
+def _pattern(event: Event, threads: Threads, address: Register, size: int) -> Pattern:
+    pattern = event.block.shared.space.pattern(event, threads, threads.pick(address) + event.attrs["offset"], size)
+    event.counts.bank_conflicts += pattern.conflicts
+    return pattern
+
+
+def _read_shared(event: Event, pattern: Pattern, actors: np.ndarray, size: int) -> np.ndarray:
+    shared = event.block.shared
+    shared.shadow.read(event, pattern.cells, actors[:, None])
+    event.counts.shared_read += size * len(actors)
+    return shared.units(size).take(pattern.units, axis=0)
+
+
+def _write_shared(event: Event, pattern: Pattern, threads: Threads, data: np.ndarray, flags: int = 0) -> None:
+    shared, actors, size = event.block.shared, threads.ids[:, None], data.shape[1]
+    shared.shadow.write(event, pattern.cells, actors, stamp(actors, event.time) | flags)
+    memory = shared.units(size)
+    memory[pattern.units] = data
+    event.counts.shared_written += data.size
+    if pattern.repeats and (lost := (memory[pattern.units] != data).any(axis=1)).any():
+        loser = int(np.argmax(lost))
+        winner = np.flatnonzero(pattern.units == pattern.units[loser])[-1]
+        raise event.finding(
+            "data race",
+            f"two threads store different values at byte {pattern.units[loser] * size - BASE} of shared memory",
+            actor=int(threads.ids[loser]),
+            other=event.describe(int(threads.ids[winner])),
+        )
+
+
+@meaning("ld.shared")
+def _load_shared(event: Event, address: Register) -> list[Register]:
+    threads, size = event.threads, event.attrs["bytes"]
+    return _to_words(threads, _read_shared(event, _pattern(event, threads, address, size), threads.ids, size))
+
+
+@meaning("st.shared")
+def _store_shared(event: Event, address: Register, *words: Register) -> None:
+    threads, size = event.threads, event.attrs["bytes"]
+    _write_shared(event, _pattern(event, threads, address, size), threads, _to_bytes(threads, words, size))
+
+
+def _row_givers(event: Event, matrices: int) -> Threads:
+    """Lanes 8j to 8j + 7 give the addresses of the rows of matrix j."""
+    event.require_whole_warps()
+    return event.threads if matrices == 4 else event.threads.where(np.arange(event.block.size) % WARP < 8 * matrices)
+
+
+@meaning("ldmatrix")
+def _load_matrices(event: Event, address: Register) -> list[Register]:
+    count = len(event.op.results)
+    givers = _row_givers(event, count)
+    warps = event.clocks.threads + givers.ids // WARP
+    rows = _read_shared(event, _pattern(event, givers, address, CHUNK), warps, CHUNK)
+    matrices = rows.view(np.uint16).reshape(-1, count, 8, 8).swapaxes(0, 1)
+    if event.attrs["trans"]:
+        matrices = matrices.swapaxes(2, 3)
+    return event.threads.spread(np.ascontiguousarray(matrices).view(np.int32).reshape(count, -1))
+
+
+@meaning("stmatrix")
+def _store_matrices(event: Event, address: Register, *words: Register) -> None:
+    givers = _row_givers(event, len(words))
+    halves = np.ascontiguousarray(event.threads.stack(words, np.int32)).view(np.uint16)
+    matrices = halves.reshape(len(words), -1, 8, 8).swapaxes(0, 1)
+    if event.attrs["trans"]:
+        matrices = matrices.swapaxes(2, 3)
+    rows = np.ascontiguousarray(matrices).reshape(-1, 8).view(np.uint8)
+    _write_shared(event, _pattern(event, givers, address, CHUNK), givers, rows)
+
+
+@dataclass
+class _Copy:
+    event: Event
+    cells: np.ndarray  # [thread, cell]
+    groups: np.ndarray  # [thread]: how many groups it had committed before
+    in_flight: np.ndarray  # [thread]
+
+
+class _Copies:
+    """Groups belong to each thread. A copy's bytes are written at once, but stamped as unfinished until a wait."""
+
+    def __init__(self, block: Block) -> None:
+        self.committed = np.zeros(block.size, np.int64)
+        self.in_flight: deque[_Copy] = deque()
+
+
+@meaning("cp.async")
+def _copy(event: Event, target: Register, source: Register, sizes: Register) -> None:
+    threads, size = event.threads, event.attrs["bytes"]
+    if size not in (4, 8, 16):
+        raise event.finding("illegal cp.async", f"it copies 4, 8 or 16 bytes, not {size}")
+    data = np.zeros((event.block.size, size), np.uint8)
+    for readers, (length,) in threads.by_value(sizes):
+        if not 0 <= length <= size:
+            raise event.narrowed(readers).finding("illegal cp.async", f"it cannot read {length} of {size} bytes")
+        if length:
+            data[readers.index, :length] = _read_global(event.narrowed(readers), readers.pick(source), length, size)
+    pattern, copies = _pattern(event, threads, target, size), event.block.unit(_Copies)
+    _write_shared(event, pattern, threads, data[threads.index], UNFINISHED)
+    copies.in_flight.append(_Copy(event, pattern.cells, copies.committed[threads.index], np.ones(threads.count, bool)))
+
+
+@meaning("cp.async.commit")
+def _commit_copies(event: Event) -> None:
+    event.block.unit(_Copies).committed[event.threads.index] += 1
+
+
+@meaning("cp.async.wait")
+def _wait_for_copies(event: Event) -> None:
+    """A copy that has landed counts as a store that its thread made at this wait."""
+    copies = event.block.unit(_Copies)
+    complete = np.where(event.threads.mask, copies.committed - event.attrs["pending"], 0)
+    for _ in range(len(copies.in_flight)):
+        copy = copies.in_flight.popleft()
+        threads = copy.event.threads
+        if (landed := copy.in_flight & (copy.groups < complete[threads.index])).any():
+            time = Event(copy.event.op, event.block, threads).time
+            event.block.shared.shadow.writes[copy.cells[landed]] = stamp(threads.ids[landed, None], time)
+            copy.in_flight &= ~landed
+        if copy.in_flight.any():
+            copies.in_flight.append(copy)

@@ -1,0 +1,131 @@
+"""Bulk tensor copies. The bytes move at once; the clocks say when they may be used."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from emmy.cpu.sim.clocks import UNFINISHED, stamp
+from emmy.cpu.sim.events import Event
+from emmy.cpu.sim.global_memory import require_previous_grid, require_writable
+from emmy.cpu.sim.machine import Block
+from emmy.cpu.sim.meanings import mbarriers
+from emmy.cpu.sim.meanings.table import meaning
+from emmy.cpu.sim.shared_memory import CHUNK, swizzle
+from emmy.cpu.sim.tensor_maps import BoundMap
+from emmy.cpu.sim.threads import Register
+
+
+def _each_thread(event: Event, *registers: Register) -> Iterator[tuple[Event, list[int]]]:
+    for threads in [event.threads] if event.threads.count == 1 else event.threads.groups(1):
+        ((_, values),) = threads.by_value(*registers)
+        yield event.narrowed(threads), values
+
+
+def _find_map(event: Event, address: int) -> BoundMap:
+    if address not in event.block.machine.tensor_maps:
+        raise event.finding("illegal TMA copy", f"{address:#x} is not the address of a tensor map")
+    return event.block.machine.tensor_maps[address]
+
+
+def _chunks(event: Event, address: int, tensor_map: BoundMap) -> np.ndarray:
+    """The shared address of each 16 bytes of the box, row by row."""
+    space, thread = event.block.shared.space, event.threads.ids
+    space.check(event, np.array([address]), tensor_map.box_bytes, 128, thread)
+    return swizzle(np.arange(address, address + tensor_map.box_bytes, CHUNK), tensor_map.swizzle)
+
+
+@meaning("tma.load")
+def _load(event: Event, *operands: Register) -> None:
+    require_previous_grid(event)
+    for load, (address, map_address, barrier_address, *coordinates) in _each_thread(event, *operands):
+        ranks = _receivers(load, coordinates.pop()) if event.attrs["multicast"] else [event.block.rank]
+        tensor_map, thread = _find_map(load, map_address), load.threads.ids
+        chunks = _chunks(load, address, tensor_map)
+        cells = event.block.shared.space.cells(chunks, CHUNK)
+        barriers = [mbarriers.find(load, barrier_address, rank) for rank in ranks]
+        box = np.zeros(tensor_map.box[::-1], f"u{tensor_map.itemsize}")
+        if overlap := tensor_map.overlap(load, coordinates):
+            box[overlap.in_box] = overlap.elements
+            event.counts.global_read += overlap.elements.nbytes
+            if shadow := tensor_map.array.shadow:
+                sources = tensor_map.array.cells(overlap.addresses(), tensor_map.itemsize)
+                shadow.read_asynchronously(load, sources, thread, barriers[0].engine)
+        for barrier in barriers:
+            shared = barrier.block.shared
+            shared.shadow.write(load, cells, thread, stamp(barrier.engine, load.time), asynchronous=True)
+            shared.units(CHUNK)[chunks // CHUNK] = box.view(np.uint8).reshape(-1, CHUNK)
+            barrier.signal(load, landed_bytes=box.nbytes)
+            event.counts.shared_written += box.nbytes
+
+
+def _receivers(event: Event, mask: int) -> list[int]:
+    if event.attrs["space"] != "cluster" or not 0 < mask < 1 << 16:
+        raise event.finding("illegal TMA copy", f"a multicast needs .shared::cluster and a 16-bit mask, not {mask:#x}")
+    return [rank for rank in range(16) if mask >> rank & 1]
+
+
+class _Groups(defaultdict[int, list[int]]):
+    """For each thread, the times of its commits."""
+
+    def __init__(self, block: Block) -> None:
+        super().__init__(list)
+
+
+def _store_engine(event: Event) -> int:
+    return event.clocks.engine(("stores", int(event.threads.ids[0])))
+
+
+@meaning("tma.store")
+def _store(event: Event, *operands: Register) -> None:
+    require_previous_grid(event)
+    shared = event.block.shared
+    for store, (address, map_address, *coordinates) in _each_thread(event, *operands):
+        tensor_map, thread, engine = _find_map(store, map_address), store.threads.ids, _store_engine(store)
+        if min(coordinates) < 0:
+            raise store.finding("illegal TMA copy", f"a store's box cannot start at {coordinates}, before the array")
+        chunks = _chunks(store, address, tensor_map)
+        event.block.must_outlive[engine] = store.time
+        if overlap := tensor_map.overlap(store, coordinates):
+            used = np.zeros(tensor_map.box[::-1], bool)
+            used[overlap.in_box] = True
+            cells = shared.space.cells(chunks, CHUNK).reshape(-1)
+            cell_of_element = np.flatnonzero(used) * tensor_map.itemsize // shared.space.cell_bytes
+            shared.shadow.read_asynchronously(store, cells[cell_of_element], thread, engine)
+            targets = tensor_map.array.cells(overlap.addresses(), tensor_map.itemsize)
+            shadow = require_writable(store, tensor_map.array)
+            shadow.write(store, targets, thread, stamp(thread, store.time) | UNFINISHED, asynchronous=True)
+            box = shared.units(CHUNK)[chunks // CHUNK].view(overlap.elements.dtype).reshape(used.shape)
+            overlap.elements[...] = box[overlap.in_box]
+            event.counts.shared_read += overlap.elements.nbytes
+            event.counts.global_written += overlap.elements.nbytes
+
+
+@meaning("tma.commit")
+def _commit(event: Event) -> None:
+    groups = event.block.unit(_Groups)
+    for thread in event.threads.index.tolist():
+        groups[thread].append(event.time)
+
+
+@meaning("tma.wait_read")
+def _wait_for_reads(event: Event) -> None:
+    groups, pending, size = event.block.unit(_Groups), event.attrs["pending"], event.block.size
+    for thread in event.threads.index.tolist():
+        if len(commits := groups[thread]) > pending:
+            engine = event.clocks.engine(("stores", event.block.rank * size + thread))
+            if engine in event.block.must_outlive:  # it has stored something
+                event.clocks.learn(event.threads.where(np.arange(size) == thread), engine, commits[-1 - pending])
+            del commits[: len(commits) - pending]
+
+
+@meaning("tma.prefetch")
+def _prefetch(event: Event, *operands: Register) -> None:
+    for threads, (map_address, *coordinates) in event.threads.by_value(*operands):
+        _find_map(event, map_address).overlap(event.narrowed(threads), coordinates)
+
+
+@meaning("tensormap.prefetch")
+def _prefetch_map(event: Event, map_addresses: Register) -> None:
+    for _, (address,) in event.threads.by_value(map_addresses):
+        _find_map(event, address)

@@ -1,0 +1,177 @@
+"""Warpgroup products, their descriptors, and the rules for their registers.
+
+A product is worked out when it is issued. Its results stay `Held`, and its reads of shared memory stay open, until a
+`wgmma.wait` covers its group. A register counts as fenced or waited for only if it is an operand of that instruction,
+since LLVM may move any other across it.
+"""
+
+from collections import defaultdict
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from emmy.cpu.sim.events import Event
+from emmy.cpu.sim.held import Held
+from emmy.cpu.sim.machine import Block
+from emmy.cpu.sim.meanings.mma import a_matrices
+from emmy.cpu.sim.meanings.table import meaning
+from emmy.cpu.sim.shared_memory import CHUNK, swizzle
+from emmy.cpu.sim.threads import WARPGROUP, Register, Threads
+from emmy.cpu.tensor_core import multiply
+from emmy.errors import EmmyError
+from emmy.ir.core import Op
+from emmy.ir.scalar import from_bits
+from emmy.ir.types import DTYPES
+
+_SWIZZLE_BYTES = (CHUNK, 128, 64, 32)  # by the descriptor's top two bits
+
+
+class _Pipeline:
+    def __init__(self, block: Block) -> None:
+        self.commits: dict[int, list[int]] = defaultdict(list)  # by warpgroup: the times of its open groups
+        self.finished = np.zeros(block.size, np.int64)  # by thread: every wgmma up to this time is over
+        self.fenced = np.zeros(block.size, bool)  # by thread: whether a fence has run since the last wait
+
+
+@lru_cache(maxsize=1024)
+def operand_chunks(descriptor: int, rows: int, transposed: bool) -> np.ndarray:
+    """The address of each 8 elements: [row, k / 8], or [k, row / 8] where the operand is M- or N-major."""
+    start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
+    width = _SWIZZLE_BYTES[descriptor >> 62 & 3]
+    if transposed:
+        k, i = np.ogrid[:16, :rows:8]
+        if width == CHUNK:
+            offsets = i // 8 * stride + k // 8 * leading + k % 8 * width
+        else:
+            offsets = 2 * i // width * leading + 2 * i % width + k // 8 * stride + k % 8 * width
+    else:
+        i, k = np.ogrid[:rows, :16:8]
+        offsets = i // 8 * stride + i % 8 * width + (k // 8 * leading if width == CHUNK else 2 * k)
+    return swizzle(start + offsets, width)
+
+
+def _engine(event: Event, group: Threads) -> int:
+    return event.clocks.engine(("wgmma", int(group.ids[0])))
+
+
+def _read_operand(event: Event, group: Threads, descriptors: Register, rows: int, transposed: bool) -> np.ndarray:
+    """[row, k]"""
+    (_, (descriptor,)), *others = group.by_value(descriptors)
+    if others:
+        raise event.finding("divergence", "the threads of a warpgroup give wgmma different descriptors")
+    if descriptor & 0x3FFF_C000_C000_C000:
+        raise event.finding("illegal descriptor", f"{descriptor % 2**64:#x} has a base offset or a reserved bit set")
+    shared, warps = event.block.shared, event.clocks.warp_actors(group)
+    chunks = operand_chunks(descriptor, rows, bool(transposed))
+    shared.space.check(event, chunks, CHUNK, CHUNK, warps[0])
+    cells = shared.space.cells(chunks, CHUNK).reshape(-1)
+    shared.shadow.read_asynchronously(event, cells, warps[:, None], _engine(event, group))
+    event.counts.shared_read += CHUNK * chunks.size
+    bits = shared.units(CHUNK).take(chunks // CHUNK, axis=0).view(np.uint16).reshape(len(chunks), -1)
+    return from_bits(DTYPES[str(event.attrs["dtype"])], bits.T if transposed else bits)
+
+
+def _any(threads: Threads, flags: Any) -> bool:
+    return bool(threads.pick(flags).any() if isinstance(flags, np.ndarray) else flags)
+
+
+def _in_flight(event: Event, register: Held) -> EmmyError:
+    issued = int(event.threads.pick(np.asarray(register.issued)).max())
+    return event.finding(
+        "accumulator touched while wgmma is in flight",
+        "this register has not come through a wgmma.wait that covers its group",
+        other=event.describe_other(issued),
+    )
+
+
+def take_out(register: Held, op: Op, block: Block, threads: Threads) -> Register:
+    """The value, for an ordinary instruction."""
+    if _any(threads, register.issued):
+        raise _in_flight(Event(op, block, threads), register)
+    register.touched = threads.mask if register.touched is False else register.touched | threads.mask
+    return register.value
+
+
+def _take_in(event: Event, register: Register, width: int, *, ignored: bool = False) -> Register:
+    """Only an accumulator of the same width may come straight from another wgmma. A's registers have width 0."""
+    threads = event.threads
+    if isinstance(register, Held):
+        if _any(threads, (register.issued != 0) & (register.width != width)):
+            raise _in_flight(event, register)
+        if not _any(threads, register.touched):
+            return register.value
+    if ignored and threads.pick(event.block.unit(_Pipeline).fenced).all():
+        return register.value if isinstance(register, Held) else register
+    raise event.finding(
+        "missing wgmma.fence",
+        f"{'an accumulator' if width else 'a register of A'} has not come through a fence since its last ordinary use",
+    )
+
+
+@meaning("wgmma")
+def _wgmma(event: Event, *operands: Register) -> list[Register]:
+    event.require_whole_warpgroups()
+    threads, attrs, count = event.threads, event.attrs, len(event.op.results)
+    *a_operands, b_descriptor = operands[count:]
+    width, dtype = 2 * count, DTYPES[str(attrs["dtype"])]
+    if width % 8 or not 8 <= width <= 256:
+        raise event.finding("illegal instruction", f"wgmma's N is a multiple of 8 up to 256, not {width}")
+    groups = threads.groups(WARPGROUP)
+    accumulators = [_take_in(event, register, width, ignored=not attrs["scale_d"]) for register in operands[:count]]
+    if attrs["scale_d"]:
+        c = threads.stack(accumulators, np.float32).reshape(-1, 2, 2, len(groups), 4, 8, 4)
+        c = c.transpose(3, 4, 1, 5, 0, 6, 2).reshape(-1, 64, width)  # group; warp, row / 8, g; column / 8, t, pair
+    else:
+        c = np.zeros((len(groups), 64, width), np.float32)
+    if len(a_operands) == 1:
+        a = np.stack([_read_operand(event, group, a_operands[0], 64, attrs["trans_a"]) for group in groups])
+    else:
+        words = threads.stack([_take_in(event, register, 0) for register in a_operands], np.int32)
+        a = a_matrices(words[None], dtype).reshape(-1, 64, 16)
+    b = np.stack([_read_operand(event, group, b_descriptor, width, attrs["trans_b"]).T for group in groups])
+    d = multiply(a, b, c, dtype=dtype, core=event.block.machine.target.tensor_core, accumulate="fp32")
+    d = d.reshape(len(groups), 4, 2, 8, -1, 4, 2).transpose(4, 2, 6, 0, 1, 3, 5).reshape(count, -1)
+    event.counts.tensor_core_instructions += len(groups)
+    return [Held(value, event.time, width) for value in threads.spread(d)]
+
+
+@meaning("wgmma.fence")
+def _fence(event: Event, *registers: Register) -> list[Register]:
+    event.require_whole_warpgroups()
+    event.block.unit(_Pipeline).fenced[event.threads.index] = True
+    return [Held(x.value, x.issued, x.width) if isinstance(x, Held) else Held(x) for x in registers]
+
+
+@meaning("wgmma.commit")
+def _commit(event: Event) -> None:
+    event.require_whole_warpgroups()
+    for group in event.threads.groups(WARPGROUP):
+        event.block.unit(_Pipeline).commits[group.first].append(event.time)
+
+
+@meaning("wgmma.wait")
+def _wait(event: Event, *registers: Register) -> list[Register]:
+    event.require_whole_warpgroups()
+    pipeline, pending, threads = event.block.unit(_Pipeline), event.attrs["pending"], event.threads
+    for group in threads.groups(WARPGROUP):
+        if len(commits := pipeline.commits[group.first]) > pending:
+            pipeline.finished[group.index] = commits[-1 - pending]
+            event.clocks.learn(group, _engine(event, group), commits[-1 - pending])
+            del commits[: len(commits) - pending]
+    if not pending:
+        pipeline.fenced[threads.index] = False
+    finished = threads.pick(pipeline.finished)
+    earliest, latest = int(finished.min()), int(finished.max())
+
+    def hand_on(register: Register) -> Register:
+        if not isinstance(register, Held):
+            return register
+        issued = register.issued
+        if isinstance(issued, np.ndarray) or earliest < issued <= latest:
+            issued = np.where(issued <= pipeline.finished, 0, issued)
+        elif issued <= earliest:
+            issued = 0
+        return Held(register.value, issued, register.width, register.touched)
+
+    return [hand_on(register) for register in registers]
