@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
     chosen = {name: value for name in ("target", "device") if (value := getattr(args, name))}
     with emmy.options(**chosen):
         device, target = emmy.current_options().device, emmy.target()
-        where = f"the {target.card}" if device == "cuda" else f"{device}, with the arithmetic of the {target.card}"
+        where = f"the {target.card}" if device == "cuda" else f"the CPU, with the arithmetic of the {target.card}"
         print(f"‖C − C₆₄‖ / ‖C₆₄‖ for N(0,1) f16 operands and a {args.size} × {args.size} f32 result, on {where}.\n")
         print(_line("K", [*MODES, _ROUNDING]))
         table = {}
@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> None:
             table[k] = measure(args.size, k)
             print(_line(k, [f"{error:.1e}" for error in table[k].values()]), flush=True)
     if figure is not None:
-        _draw(figure, table, f"Accumulation error on N(0,1) data, {target.card}")
+        _draw(figure, table, f"Accumulation error on N(0,1) data\non {where}")
         try:
             figure.savefig(args.plot, dpi=120)
         except OSError as error:

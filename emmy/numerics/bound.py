@@ -79,7 +79,7 @@ def _bound(products: _Products, dtype: DType, settings: Settings) -> np.ndarray:
     core, accumulate = settings.target.tensor_core, settings.accumulate if dtype is f16 else "fp32"
     count, magnitude, aligned_magnitude, reach = products
     step = _FMA if dtype is f32 else _fused_block(core, f32)
-    local = (step.rounding + step.alignment) * aligned_magnitude + count * step.underflow
+    local = step.rounding * magnitude + step.alignment * aligned_magnitude + count * step.underflow
     if accumulate != "fp32":
         local += _error_in_f16(products, core, settings.promote_every if accumulate == "hybrid" else math.inf)
     bound = _grown(count * (step.rounding + step.truncation), reach, local) + _fp64_slack(count, magnitude)

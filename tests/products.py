@@ -1,0 +1,41 @@
+"""The plain product kernel, with its tile along K as a constant, and the arithmetic to expect of the current device."""
+
+import numpy as np
+import tensor_core_model as model
+
+import emmy
+
+TILE = (32, 32)
+
+
+@emmy.kernel
+def _plain(a, b, c, *, BK):
+    for rows, cols in emmy.grid(c.shape, tile=TILE):
+        acc = emmy.zeros(TILE, emmy.f32)
+        for ks in emmy.tiles(a.shape[1], BK):
+            acc += a[rows, ks] @ b[ks, cols]
+        c[rows, cols] = acc
+
+
+def run(kernel, a, b, *others, **constants):
+    c = np.full((a.shape[0], b.shape[1]), -7, np.float32)
+    kernel(a, b, c, *others, **constants)
+    return c
+
+
+def plain(a, b, BK=64):
+    return run(_plain, a, b, BK=BK)
+
+
+def library(a, b):
+    return emmy.ops.matmul(a, b, out_dtype=emmy.f32)
+
+
+def computing_target():
+    """A GPU computes with its own tensor cores, whatever schedule it runs."""
+    options = emmy.current_options()
+    return (options.card.target if options.device == "cuda" else options.target).name
+
+
+def modelled(a, b, accumulate, promote_every=64, acc=None):
+    return model.product(a, b, model.CORES[computing_target()], accumulate, promote_every, acc)
