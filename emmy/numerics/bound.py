@@ -18,7 +18,7 @@ _LARGEST_F16, _LARGEST_F32 = 65504.0, float(np.finfo(np.float32).max)
 class _Products(NamedTuple):
     """What the bound needs to know of each element's products."""
 
-    count: np.ndarray  # N: those that are not zero
+    nonzero: np.ndarray  # N: how many are not zero
     magnitude: np.ndarray  # S: the sum of their magnitudes
     aligned_magnitude: np.ndarray  # Ŝ: the same, with a subnormal operand counted as the smallest normal number
     reach: np.ndarray  # H: no exact partial sum has a greater magnitude
@@ -56,8 +56,8 @@ def error_bound(a: Any, b: Any, *, any_order: bool = False) -> Any:
 
 
 def _survey(x: np.ndarray, y: np.ndarray, dtype: DType, any_order: bool) -> _Products:
-    count = np.abs(np.sign(x)) @ np.abs(np.sign(y))
-    magnitude, running, highest, lowest = (np.zeros_like(count) for _ in range(4))
+    nonzero = np.abs(np.sign(x)) @ np.abs(np.sign(y))
+    magnitude, running, highest, lowest = (np.zeros_like(nonzero) for _ in range(4))
     for k in range(0, x.shape[-1], _SLAB):
         left, right = x[..., k : k + _SLAB], y[..., k : k + _SLAB, :]
         total, size = left @ right, np.abs(left) @ np.abs(right)
@@ -72,17 +72,17 @@ def _survey(x: np.ndarray, y: np.ndarray, dtype: DType, any_order: bool) -> _Pro
 
     smallest_normal = 2.0**-14 if dtype is f16 else 2.0**-126
     x, y = (np.where(operand == 0, 0, np.maximum(np.abs(operand), smallest_normal)) for operand in (x, y))
-    return _Products(count, magnitude, x @ y, reach + _fp64_slack(count, magnitude))
+    return _Products(nonzero, magnitude, x @ y, reach + _fp64_slack(nonzero, magnitude))
 
 
 def _bound(products: _Products, dtype: DType, settings: Settings) -> np.ndarray:
     core, accumulate = settings.target.tensor_core, settings.accumulate if dtype is f16 else "fp32"
-    count, magnitude, aligned_magnitude, reach = products
+    nonzero, magnitude, aligned_magnitude, reach = products
     step = _FMA if dtype is f32 else _fused_block(core, f32)
-    local = step.rounding * magnitude + step.alignment * aligned_magnitude + count * step.underflow
+    local = step.rounding * magnitude + step.alignment * aligned_magnitude + nonzero * step.underflow
     if accumulate != "fp32":
         local += _error_in_f16(products, core, settings.promote_every if accumulate == "hybrid" else math.inf)
-    bound = _grown(count * (step.rounding + step.truncation), reach, local) + _fp64_slack(count, magnitude)
+    bound = _grown(nonzero * (step.rounding + step.truncation), reach, local) + _fp64_slack(nonzero, magnitude)
     return np.where(reach + bound < (_LARGEST_F16 if accumulate == "fp16" else _LARGEST_F32), bound, np.inf)
 
 
@@ -95,12 +95,12 @@ def _fused_block(core: TensorCore, result: DType) -> _Step:
 
 def _error_in_f16(products: _Products, core: TensorCore, promote_every: float) -> np.ndarray:
     """The errors of all chunks together: the least of three bounds."""
-    count, magnitude, aligned_magnitude, reach = products
+    nonzero, magnitude, aligned_magnitude, reach = products
     step = _fused_block(core, f16)
-    local = step.alignment * aligned_magnitude + count * step.underflow
-    blocks, terms = np.minimum(count, promote_every / core.products), np.minimum(count, promote_every)
+    local = step.alignment * aligned_magnitude + nonzero * step.underflow
+    blocks, terms = np.minimum(nonzero, promote_every / core.products), np.minimum(nonzero, promote_every)
     by_chunk = _grown(blocks * step.rounding + terms * step.truncation, magnitude, local)
-    by_reach = _grown(count * (step.rounding + step.truncation), reach, local)
+    by_reach = _grown(nonzero * (step.rounding + step.truncation), reach, local)
     by_losing_all = magnitude + local
     return np.fmin(np.fmin(by_chunk, by_reach), by_losing_all)
 
@@ -110,9 +110,9 @@ def _grown(rate: np.ndarray, reach: np.ndarray, local: np.ndarray) -> np.ndarray
     return np.expm1(rate) * reach + np.exp(rate) * local
 
 
-def _fp64_slack(count: np.ndarray, magnitude: np.ndarray) -> np.ndarray:
+def _fp64_slack(nonzero: np.ndarray, magnitude: np.ndarray) -> np.ndarray:
     """More than the error of a sum of the products in FP64, be it ours or that of the caller's reference."""
-    return 2.0**-50 * count * magnitude
+    return 2.0**-50 * nonzero * magnitude
 
 
 def _round_up(bound: np.ndarray) -> np.ndarray:
