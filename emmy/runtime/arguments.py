@@ -10,6 +10,7 @@ import numpy as np
 
 from emmy.errors import EmmyError
 from emmy.ir.types import DType, bf16, bool_, f16, f32, i8, i32, i64, u8, u32
+from emmy.lang import Array, Tile
 from emmy.runtime.arrays import view
 from emmy.runtime.signature import overlaps_itself
 from emmy.runtime.views import View
@@ -75,6 +76,8 @@ def describe(value: Any, name: str) -> Argument:
     elif isinstance(value, int | float):
         kind = next(kind for kind in _PYTHON_SCALARS if isinstance(value, kind))
         scalar = Scalar(kind(value), _PYTHON_SCALARS[kind], weak=True)
+    elif isinstance(value, Array | Tile):
+        raise EmmyError("a kernel cannot launch another. To use one's code here, call its `.function`.")
     elif callable(value) or isinstance(value, str | DType):
         raise EmmyError(
             f"argument {name!r} is a {type(value).__name__}, but positional arguments are arrays, numbers or None. "

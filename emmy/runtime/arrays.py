@@ -111,7 +111,7 @@ class Torch(Library):
         self.torch = torch
         self.native = {dtype: getattr(torch, name) for dtype, name in _LONG_NAMES.items() if hasattr(torch, name)}
         self.dtypes = {native: dtype for dtype, native in self.native.items()}
-        self.device_name = functools.cache(str)
+        self.device_name, self.named_device = functools.cache(str), functools.cache(torch.device)
         # So that autograd notices where a kernel overwrites a tensor that it has saved.
         self.mark_written = torch.autograd.graph.increment_version  # type: ignore[method-assign]
         # Builds without CUDA lack it. torch.cuda.current_stream would take as long as the launch.
@@ -139,7 +139,7 @@ class Torch(Library):
         return View(address, shape, strides, dtype, device, tensor, self)
 
     def empty(self, shape: Shape, dtype: DType, device: str) -> Any:
-        return self.torch.empty(shape, dtype=self.native[dtype], device=device)
+        return self.torch.empty(shape, dtype=self.native[dtype], device=self.named_device(device))
 
     def needs_gradient(self, array: Any) -> bool:
         return array.requires_grad and self.torch.is_grad_enabled()
@@ -317,7 +317,8 @@ def empty(shape: int | Sequence[int], dtype: Any = None, *, like: Any = None) ->
     It comes from that library's own allocator, so it is as safe on streams and in CUDA graphs as the library's are.
     """
     try:
-        lengths = tuple(map(operator.index, shape if isinstance(shape, tuple | list) else [shape]))  # type: ignore[list-item]
+        asked: Any = shape if isinstance(shape, tuple | list) else [shape]
+        lengths = tuple(map(operator.index, asked))
     except TypeError:
         lengths = (-1,)
     if lengths and min(lengths) < 0:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -55,10 +54,6 @@ def _survey() -> tuple[tuple[Card, ...], str]:
     return tuple(map(Card, range(call("cuDeviceGetCount")))), "the driver lists no GPU"
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_survey.cache_clear)
-
-
 def is_started() -> bool:
     return _survey.cache_info().currsize > 0
 
@@ -100,6 +95,7 @@ class Card:
         self.name = call("cuDeviceGetName", 256, self.handle).split(b"\0")[0].decode().strip()
         self.capability = self._attribute("COMPUTE_CAPABILITY_MAJOR"), self._attribute("COMPUTE_CAPABILITY_MINOR")
         self.sms = self._attribute("MULTIPROCESSOR_COUNT")
+        self.shared_bytes = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self.modules: dict[str, Any] = {}  # never unloaded, since a CUDA graph may hold on to their functions
 
     def _attribute(self, name: str) -> int:
@@ -108,8 +104,7 @@ class Card:
 
     @functools.cached_property
     def target(self) -> Target:
-        shared_bytes = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-        row = target_for_card(self.name, *self.capability, self.sms, shared_bytes)
+        row = target_for_card(self.name, *self.capability, self.sms, self.shared_bytes)
         # Only GeForce halves FP32 accumulation: a workstation card with the same chip runs it at the full rate.
         return row if "GeForce" in self.name else replace(row, f32_flops_per_clock=row.f16_flops_per_clock)
 

@@ -49,8 +49,8 @@ _PARTS: dict[type, tuple[str, ...]] = {
     classmethod: ("__func__",),
     slice: ("start", "stop", "step"),
 }
-_INERT = ("member_descriptor", "getset_descriptor", "method_descriptor", "wrapper_descriptor", "_tuplegetter", "ufunc")
-_INERT += ("_ArrayFunctionDispatcher", "_abc_data")
+_INERT = {"member_descriptor", "getset_descriptor", "method_descriptor", "wrapper_descriptor", "_tuplegetter", "ufunc"}
+_INERT |= {"_ArrayFunctionDispatcher", "_abc_data"}
 _MUTABLE_TYPE = 1 << 9  # Py_TPFLAGS_HEAPTYPE, without Py_TPFLAGS_IMMUTABLETYPE, marks a class written in Python
 _IMMUTABLE_TYPE = 1 << 8
 _MISSING = object()
@@ -98,7 +98,7 @@ class Snapshot:
         return value
 
     def _key(self, value: Any) -> Hashable:
-        kind = type(value)
+        kind: Any = type(value)
         if kind in ATOMS or value is _MISSING:
             return kind, value
         if kind is float:
@@ -115,7 +115,7 @@ class Snapshot:
         return key
 
     def _other(self, value: Any, kind: type) -> Hashable:
-        if kind is tuple and len(value) <= MAX_VALUES:
+        if isinstance(value, tuple) and len(value) <= MAX_VALUES and not _is_written_in_python(kind):
             return kind, *map(self._key, value)
         if kind in _PARTS:
             return kind, *[self._key(getattr(value, name)) for name in _PARTS[kind]]
@@ -154,8 +154,8 @@ class Snapshot:
         key = [code, self._key(self._watch(getattr, function, "__defaults__"))]
         keyword_defaults = self._watch(getattr, function, "__kwdefaults__") or {}
         key += [(name, self._key(self._watch(keyword_defaults.get, name, _MISSING))) for name in keyword_defaults]
-        if function.__dict__:
-            key.append(self._key({name: value for name, value in vars(function).items() if name != "__signature__"}))
+        if self._watch(len, function.__dict__):
+            key.append(self._key(function.__dict__))
         trusted = _is_pure(function.__globals__.get("__name__"))
         if trusted and function.__name__ in _IMPURE and not function.__globals__["__name__"].startswith("emmy"):
             raise _Opaque(f"the function {function.__name__}")
@@ -189,7 +189,7 @@ class Snapshot:
                     raise _Opaque(f"{value.__name__}.{name}")
                 return value
             elif type(value) in (list, set) and name in ("append", "add"):
-                return type(value)  # a log that is only written
+                return name  # a log that is only written
             elif type(value) in ATOMS or isinstance(getattr(type(value), name, None), _METHODS):
                 break  # a method may read all of its object
             else:
@@ -279,7 +279,7 @@ def _is_written_in_python(kind: type) -> bool:
 
 def constants_key(constants: dict[str, Any]) -> Hashable | None:
     """Tells 1 from 1.0 and True, and 0.0 from -0.0, and is the same for equal functions. None if one is opaque."""
-    key: list[Hashable] = [*constants]
+    key: list[Any] = [*constants]
     for value in constants.values():
         kind = type(value)
         if kind in ATOMS or (kind is tuple and _INT.issuperset(map(type, value))):

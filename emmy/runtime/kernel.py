@@ -14,7 +14,7 @@ from emmy.runtime.devices import RECORDER, Options, resolve
 from emmy.runtime.guards import NEVER_HOLDS, Snapshot, constants_key
 from emmy.runtime.launching import Plan
 from emmy.runtime.modules import function_on
-from emmy.runtime.options import requested, scoped, situation, validate
+from emmy.runtime.options import Block, requested, situation, validate
 from emmy.runtime.programs import Trace
 from emmy.runtime.staging import run_staged
 from emmy.runtime.tracebacks import for_user
@@ -60,6 +60,10 @@ class Kernel:
     def __repr__(self) -> str:
         return f"<kernel {self.__name__}>"
 
+    def __reduce__(self) -> str:
+        """By name, as a function is pickled."""
+        return getattr(self, "__qualname__", self.__name__)
+
     def __call__(self, /, *given: Any, **constants: Any) -> Any:
         try:
             if len(given) != self._arity or (constants and not self._positional.isdisjoint(constants)):
@@ -67,6 +71,8 @@ class Kernel:
             try:
                 described = [DESCRIBERS[type(value)](value) for value in given]
             except (KeyError, RuntimeError):  # an array with no quick description
+                described = None
+            if described is None:
                 return self._call_through_views(given, constants)
             key = situation(), constants_key(constants) if constants else (), *described
             _, cache = self._current_guard()
@@ -199,6 +205,6 @@ def kernel(function: Callable[..., Any] | None = None, /, **defaults: Any) -> An
 def compile(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> list[CompiledKernel]:
     """Calls a function, such as `emmy.ops.matmul`, and compiles each kernel that it would launch. None is run."""
     recorder = _Recorder()
-    with scoped({RECORDER: recorder}):
+    with Block({RECORDER: recorder}):
         function(*arguments, **keywords)
     return recorder.kernels

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import difflib
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from numbers import Integral
 from typing import Any
 
 from emmy.errors import EmmyError
-from emmy.runtime.tracebacks import caller
+from emmy.runtime.tracebacks import caller, for_user
 from emmy.targets import TARGETS
 
 # Pairs of a name and a value. A frozenset remembers its hash, and every launch looks one up.
@@ -19,6 +19,7 @@ Requests = frozenset[tuple[str, Any]]
 
 _NOTHING: Requests = frozenset()
 scope: ContextVar[Requests] = ContextVar("emmy.options", default=_NOTHING)
+_outer_scopes: ContextVar[tuple[Requests, ...]] = ContextVar("emmy.outer_options", default=())
 
 _VARIABLES = {"device": "EMMY_DEVICE", "target": "EMMY_TARGET", "cache_dir": "EMMY_CACHE_DIR"}
 # os.environ.get takes a microsecond to miss, so the launch path reads the dictionary behind it.
@@ -75,21 +76,31 @@ def _plain(value: Any) -> Any:
     return int(value) if isinstance(value, Integral) else os.fspath(value) if value is not None else None
 
 
-def options(**requests: Any) -> contextlib.AbstractContextManager[None]:
+def options(**requests: Any) -> Block:
     """Sets options for everything that this thread calls inside the `with` block.
 
     They are device, target, accumulate, promote_every, transport, warps, stages, cluster and cache_dir.
     """
-    return scoped(validate(requests))
-
-
-@contextlib.contextmanager
-def scoped(requests: Mapping[str, Any]) -> Iterator[None]:
-    token = scope.set(frozenset({**dict(scope.get()), **requests}.items()))
     try:
-        yield
-    finally:
-        scope.reset(token)
+        return Block(validate(requests))
+    except EmmyError as error:
+        for_user(error)
+        raise
+
+
+class Block(contextlib.ContextDecorator):
+    """It keeps no state of its own, so it can be entered again, and by several threads at once."""
+
+    def __init__(self, requests: Mapping[str, Any]) -> None:
+        self._requests = requests
+
+    def __enter__(self) -> None:
+        _outer_scopes.set((*_outer_scopes.get(), scope.get()))
+        scope.set(frozenset({**dict(scope.get()), **self._requests}.items()))
+
+    def __exit__(self, *_: object) -> None:
+        scope.set(_outer_scopes.get()[-1])
+        _outer_scopes.set(_outer_scopes.get()[:-1])
 
 
 def situation() -> tuple[Any, ...]:

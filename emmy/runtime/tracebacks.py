@@ -11,7 +11,7 @@ _PACKAGE = os.path.dirname(emmy.errors.__file__) + os.sep
 
 
 def _is_ours(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith(_PACKAGE) or frame.f_globals.get("__name__") == "contextlib"
+    return frame.f_code.co_filename.startswith(_PACKAGE) or frame.f_globals.get("__name__") == "functools"
 
 
 def caller() -> Location | None:
@@ -27,16 +27,20 @@ def for_user(error: EmmyError) -> EmmyError:
     if error.location is None:
         error.location = caller()
         error.args = (error.message, error.location)
-    if os.environ.get("EMMY_TRACEBACK") == "full":
-        return error
-    entries = []
-    entry = error.__traceback__
+    if os.environ.get("EMMY_TRACEBACK") != "full":
+        error.__suppress_context__ = True
+        for each in filter(None, (error, error.__cause__)):
+            each.__traceback__ = _users_part(each.__traceback__)
+    return error
+
+
+def _users_part(entry: TracebackType | None) -> TracebackType | None:
+    theirs = []
     while entry is not None:
-        entries.append(entry)
-        entry = entry.tb_next
-    kept = None
-    for entry in reversed(entries):
         if not _is_ours(entry.tb_frame):
-            kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
-    error.__suppress_context__ = True
-    return error.with_traceback(kept)
+            theirs.append(entry)
+        entry = entry.tb_next
+    chain = None
+    for kept in reversed(theirs):
+        chain = TracebackType(chain, kept.tb_frame, kept.tb_lasti, kept.tb_lineno)
+    return chain

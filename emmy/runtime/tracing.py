@@ -10,7 +10,7 @@ from emmy.runtime.arguments import Argument, Parameters, Scalar
 from emmy.runtime.devices import Options
 from emmy.runtime.guards import Snapshot, constants_key
 from emmy.runtime.memo import Memo
-from emmy.runtime.options import scoped
+from emmy.runtime.options import Block
 from emmy.runtime.programs import Trace
 from emmy.runtime.signature import array_type, overlapping_runs, span_of
 from emmy.runtime.views import View
@@ -51,7 +51,7 @@ class Traces:
 
         function = self._parameters.function
         self._parameters.match(arguments, constants)
-        with scoped(requests):  # so that emmy.target() in the body sees the kernel's own defaults
+        with Block(requests):  # so that emmy.target() in the body sees the kernel's own defaults
             made = Trace(trace(function, specs, constants), options.settings)
         # A body that changes what it reads, as a counter does, would do something else the next time.
         world_now = (snapshot if snapshot.holds() else Snapshot(function)).key, constants_key(constants)

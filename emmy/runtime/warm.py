@@ -107,14 +107,14 @@ class WarmCache:
             return None
         values = [key[2 + position][0] for position in layout.positions]
         plan = layout.plans.get(layout.placement(values))
-        return plan and self.hits.remember(key, Hit(plan.prepare(values), layout.outputs))
+        return None if plan is None else self.hits.remember(key, Hit(plan.prepare(values), layout.outputs))
 
     def add(self, key: Key, given: Sequence[Any], arguments: Sequence[View | Scalar], plan: Plan) -> None:
         positions = [position for position, value in enumerate(given) if value is not None]
         layout = self._layouts.get(_without_values(key))
         if layout is None:
             views = {index: view for index, view in enumerate(arguments) if isinstance(view, View)}
-            outputs = []
+            outputs: list[tuple[int, Callable[[Any], None]]] = []
             for index in plan.trace.written:
                 if isinstance(views[index].library, Torch):
                     mark = views[index].library.mark_written

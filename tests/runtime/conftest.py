@@ -1,0 +1,53 @@
+import shutil
+import sys
+
+import pytest
+from fake_driver import Driver, Library
+
+from emmy.runtime import arrays, devices, driver, programs
+
+
+@pytest.fixture(scope="session")
+def fake_library(tmp_path_factory):
+    compiler = shutil.which("cc")
+    if sys.platform != "linux" or compiler is None or "no NVIDIA driver" not in driver.why_no_card():
+        pytest.skip("the fake driver needs Linux, a C compiler, and no real driver")
+    return Library(tmp_path_factory.mktemp("driver"), compiler)
+
+
+@pytest.fixture
+def fake(fake_library, monkeypatch):
+    """A driver with one H100. Change its fields before the first call."""
+    monkeypatch.setattr(arrays, "_ambient_library", lambda: None)
+    fake_library.driver = installed = Driver()
+    driver._survey.cache_clear()
+    devices._resolved.clear()
+    yield installed
+    fake_library.driver = None
+    driver._survey.cache_clear()
+    devices._resolved.clear()
+    assert installed.faults == []
+
+
+@pytest.fixture
+def work(monkeypatch):
+    """Counts the traces and the schedules, starting with no kernel in memory."""
+    from emmy import passes
+    from emmy.runtime import tracing
+
+    counts = {"trace": 0, "schedule": 0}
+
+    def count(module, name):
+        original = getattr(module, name)
+
+        def counted(*arguments):
+            counts[name] += 1
+            return original(*arguments)
+
+        monkeypatch.setattr(module, name, counted)
+
+    count(tracing, "trace")
+    count(passes, "schedule")
+    programs._variants.clear()
+    programs._binaries.clear()
+    return counts

@@ -1,0 +1,137 @@
+"""The disk cache gives back what was stored, or nothing."""
+
+import os
+import stat
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+from runtime_kernels import make_matmul
+
+import emmy
+from emmy.runtime import cache, programs
+
+KEY, ENTRY = cache.digest("one"), {"ptx": "x" * 1000}
+MATRIX = np.zeros((64, 64), np.float16)
+
+
+def test_every_truncation_and_flipped_byte_is_a_miss(tmp_path):
+    cache.store(str(tmp_path), KEY, {"ptx": "abc"})
+    (path,) = tmp_path.iterdir()
+    good = path.read_bytes()
+    for position in range(len(good)):
+        for damaged in (good[:position], good[:position] + bytes([good[position] ^ 1]) + good[position + 1 :]):
+            path.write_bytes(damaged)
+            assert cache.load(str(tmp_path), KEY) is None
+    cache.store(str(tmp_path), KEY, ENTRY)
+    assert cache.load(str(tmp_path), KEY) == ENTRY
+
+
+def test_an_entry_under_another_name_is_a_miss(tmp_path):
+    cache.store(str(tmp_path), KEY, ENTRY)
+    other = cache.digest("two")
+    (tmp_path / f"{KEY}.kernel").rename(tmp_path / f"{other}.kernel")
+    assert cache.load(str(tmp_path), other) is None
+
+
+def test_entries_are_private(tmp_path):
+    folder = tmp_path / "new" / "emmy"
+    cache.store(str(folder), KEY, ENTRY)
+    (path,) = folder.iterdir()
+    assert (stat.S_IMODE(folder.stat().st_mode), stat.S_IMODE(path.stat().st_mode)) == (0o700, 0o600)
+    path.chmod(0o666)
+    assert cache.load(str(folder), KEY) is None
+
+
+def test_eviction_takes_the_least_recently_used_and_nothing_foreign(tmp_path, monkeypatch):
+    monkeypatch.setenv("EMMY_CACHE_BYTES", "3500")
+    keys = [cache.digest(str(number)) for number in range(4)]
+    for age, key in enumerate(keys[:3]):
+        cache.store(str(tmp_path), key, ENTRY)
+        os.utime(tmp_path / f"{key}.kernel", (age, age))
+    for name in ("notes.kernel", f"{KEY}.abandoned.partial"):
+        (tmp_path / name).write_text("x" * 9000)
+        os.utime(tmp_path / name, (0, 0))
+    assert cache.load(str(tmp_path), keys[0]) == ENTRY
+    cache.store(str(tmp_path), keys[3], ENTRY)
+    assert {path.stem for path in tmp_path.iterdir()} == {keys[0], keys[2], keys[3], "notes"}
+
+
+def test_an_unwritable_folder_warns_once(tmp_path):
+    (tmp_path / "file").touch()
+    folder = str(tmp_path / "file" / "cache")
+    with pytest.warns(UserWarning, match="EMMY_CACHE_DIR") as warnings:
+        cache.store(folder, KEY, ENTRY)
+        cache.store(folder, KEY, ENTRY)
+    assert (len(warnings), cache.load(folder, KEY)) == (1, None)
+
+
+def test_a_failed_write_leaves_nothing(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(os, "replace", full)
+    with pytest.warns(UserWarning, match="No space"):
+        cache.store(str(tmp_path), KEY, ENTRY)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_readers_never_see_half_an_entry(tmp_path):
+    big, seen = {"ptx": "x" * 200_000}, []
+    cache.store(str(tmp_path), KEY, big)
+
+    def churn():
+        for _ in range(5):
+            cache.store(str(tmp_path), KEY, big)
+            seen.append(cache.load(str(tmp_path), KEY) == big)
+
+    threads = [threading.Thread(target=churn) for _ in range(8)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert seen == [True] * 40
+
+
+def test_a_changed_compiler_has_other_keys_and_stores_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "_COMPILER", "as it was at import")
+    assert cache.digest("one") != KEY
+    cache.store(str(tmp_path), KEY, ENTRY)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_second_process_does_no_compiler_work(tmp_path):
+    script = """
+import sys, numpy, emmy
+from runtime_kernels import make_matmul
+if sys.argv[1] == "second":
+    emmy.passes.run_passes = None
+compiled = make_matmul(target="sm_90a").compile(*numpy.zeros((3, 64, 64), "float16"))
+assert ("llvmlite" in sys.modules) == (sys.argv[1] == "first")
+print(compiled.ptx, compiled.explain(), compiled.launch)
+"""
+    path = os.pathsep.join([str(Path(__file__).parents[1]), str(Path(emmy.__file__).parents[1])])
+    environment = {**os.environ, "EMMY_CACHE_DIR": str(tmp_path), "PYTHONPATH": path}
+    first, second = (
+        subprocess.check_output([sys.executable, "-c", script, run], env={**environment, "PYTHONHASHSEED": seed})
+        for run, seed in (("first", "1"), ("second", "2"))
+    )
+    assert b".entry" in first and first == second
+
+
+def test_each_setting_has_its_own_entry_and_damage_is_rebuilt(tmp_path):
+    def compile_all():
+        programs._binaries.clear()
+        choices = ({"target": "sm_89"}, {"target": "sm_86"}, {"target": "sm_89", "accumulate": "hybrid"})
+        kernels = [make_matmul(cache_dir=tmp_path, **choice) for choice in choices]
+        return [kernel.compile(MATRIX, MATRIX, MATRIX.copy(), BM=64, BN=32).ptx for kernel in kernels]
+
+    texts = compile_all()
+    assert len(set(texts)) == len(list(tmp_path.iterdir())) == 3
+    for path in tmp_path.iterdir():
+        path.write_bytes(path.read_bytes()[:500])
+    assert compile_all() == texts
+    assert all(cache.load(str(tmp_path), path.stem) for path in tmp_path.iterdir())

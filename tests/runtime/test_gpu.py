@@ -1,0 +1,210 @@
+"""The runtime on a real GPU. Most tests use the simplest kernel, so that a failure points at the runtime."""
+
+import gc
+import os
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from runtime_kernels import make_matmul, make_scale
+
+import emmy
+
+pytestmark = pytest.mark.gpu
+SLEEP_CYCLES = 50_000_000  # long enough for a kernel on the wrong stream to overtake
+
+
+@pytest.fixture
+def torch():
+    module = pytest.importorskip("torch")
+    if not module.cuda.is_available():
+        pytest.skip("needs PyTorch with CUDA")
+    return module
+
+
+@pytest.fixture
+def cupy():
+    return pytest.importorskip("cupy")
+
+
+def through_dlpack(array):
+    return SimpleNamespace(__dlpack__=array.__dlpack__, __dlpack_device__=array.__dlpack_device__)
+
+
+def through_interface(array):
+    return SimpleNamespace(__cuda_array_interface__=array.__cuda_array_interface__, owner=array)
+
+
+def run_script(script, **variables):
+    path = os.pathsep.join([str(Path(__file__).parents[1]), str(Path(emmy.__file__).parents[1]), *sys.path])
+    prelude = "import os, sys, numpy, emmy\nfrom runtime_kernels import make_scale\n"
+    environment = {**os.environ, "PYTHONPATH": path, **variables}
+    subprocess.run([sys.executable, "-c", prelude + script], env=environment, check=True, timeout=120)
+
+
+def small_integers(torch, *shape):
+    return torch.randint(-2, 3, shape, device="cuda").half()
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, emmy.view, through_dlpack, through_interface], ids=list("TVDI"))
+def test_a_side_stream_orders_the_call(torch, wrap):
+    scale, x, out = make_scale(), torch.zeros(5000, device="cuda"), torch.zeros(5000, device="cuda")
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for value in range(1, 5):  # cold, then warm
+            torch.cuda._sleep(SLEEP_CYCLES)
+            x.fill_(value)
+            scale(wrap(x), wrap(out))
+            assert (out == 2 * value).all()
+
+
+def test_a_first_call_in_a_graph(torch):
+    scale, x = make_scale(stages=7), torch.zeros(5000, device="cuda")  # the option makes its module a new one
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        middle, out = emmy.empty(x.shape, like=x), emmy.empty(x.shape, like=x)
+        scale(x, middle, 3)
+        scale(middle, out, 5)
+    del scale
+    gc.collect()
+    for value in (1, 2):
+        x.fill_(value)
+        graph.replay()
+        assert (out == 15 * value).all()
+
+
+def test_a_chain_of_products_in_a_graph(torch):
+    matmul, a, b = make_matmul(), small_integers(torch, 256, 256), torch.eye(256, device="cuda").half()
+    middle, out, graph = torch.zeros_like(a), torch.zeros_like(a), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        matmul(a, b, middle)
+        matmul(middle, b, out)
+    for _ in range(3):
+        a.copy_(small_integers(torch, 256, 256))
+        graph.replay()
+        assert torch.equal(out, a)
+
+
+@pytest.mark.parametrize("is_warm", [False, True])
+def test_new_threads(torch, is_warm):
+    matmul, a, b = make_matmul(), small_integers(torch, 200, 64), small_integers(torch, 64, 136)
+    outs = [torch.zeros(200, 136, device="cuda") for _ in range(4)]
+    for _ in range(3 * is_warm):
+        matmul(a, b, torch.zeros_like(outs[0]))
+    threads = [threading.Thread(target=matmul, args=(a, b, out)) for out in outs]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert all(torch.equal(out, a.float() @ b.float()) for out in outs)
+
+
+def test_other_shapes_at_one_address(torch):
+    matmul, pool = make_matmul(), small_integers(torch, 1 << 16)
+    for m, n, k in [(128, 64, 64), (64, 64, 128), (128, 64, 64), (1, 72, 256), (128, 64, 64), (100, 64, 0)]:
+        a, b = pool[: m * k].view(m, k), pool[1 << 15 :][: k * n].view(k, n)
+        matmul(a, b, out := torch.full((m, n), 7.0, device="cuda"))
+        assert torch.equal(out, a.float() @ b.float())
+
+
+def test_no_leak_over_shapes_and_addresses(torch):
+    scale, pool = make_scale(), torch.ones(1 << 16, device="cuda")
+
+    def free_bytes_after(calls):
+        for number in range(calls):
+            x = pool[4 * number :][: 1 + number % 300]
+            scale(x, emmy.empty(x.shape, like=x), number)
+        torch.cuda.synchronize()
+        return torch.cuda.mem_get_info()[0]
+
+    assert free_bytes_after(300) - free_bytes_after(10_000) <= 0
+
+
+def test_refusals_on_a_warm_kernel(torch):
+    scale, x, out = make_scale(), torch.ones(8, device="cuda"), torch.zeros(8, device="cuda")
+    for _ in range(3):
+        version = out._version
+        scale(x, out)
+        assert out._version > version
+    with pytest.raises(emmy.EmmyError, match="one device"):
+        scale(x, out.cpu())
+    with pytest.raises(emmy.EmmyError, match="device option"), emmy.options(device="cpu"):
+        scale(x, out)
+    with pytest.raises(emmy.EmmyError, match="gradient"):
+        scale(x.requires_grad_(), out)
+
+
+def test_a_warm_call_takes_no_longer_than_torch_mm(torch):
+    matmul, a, b, c = make_matmul(), *(small_integers(torch, 128, 128) for _ in range(3))
+
+    def microseconds(call):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(300):
+            call()
+        return (time.perf_counter() - start) / 300 * 1e6
+
+    rounds = [(microseconds(lambda: matmul(a, b, c)), microseconds(lambda: torch.mm(a, b))) for _ in range(10)]
+    ours, theirs = map(min, zip(*rounds, strict=True))
+    print(f"host time of a warm call: {ours:.2f} us, torch.mm {theirs:.2f} us")
+    assert ours <= theirs
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, through_interface], ids=["cupy", "interface"])
+def test_cupy_on_its_own_stream(cupy, wrap):
+    scale = make_scale()
+    with cupy.cuda.Stream(non_blocking=True):
+        x = cupy.arange(1 << 22, dtype="float32")
+        out = emmy.empty(x.shape, like=x)
+        assert isinstance(out, cupy.ndarray)
+        for _ in range(4):
+            x += 1
+            scale(wrap(x[::-1]), wrap(out))
+            assert bool((out == 2 * x[::-1]).all())
+
+
+def test_torch_and_cupy_on_different_streams(torch, cupy):
+    scale, x = make_scale(), torch.zeros(5000, device="cuda")
+    with cupy.cuda.Stream(non_blocking=True):
+        out = cupy.zeros(5000, "float32")
+        for value in range(1, 4):
+            torch.cuda._sleep(SLEEP_CYCLES)
+            scale(x.fill_(value), out)
+            assert bool((out == 2 * value).all())
+
+
+def test_empty_for_a_foreign_array_goes_back_through_dlpack(torch):
+    x = torch.arange(100, device="cuda").bfloat16()
+    out = emmy.empty(x.shape, like=through_dlpack(x))
+    make_scale()(through_dlpack(x), out)
+    assert torch.equal(torch.from_dlpack(out), 2 * x)
+
+
+def test_empty_with_no_array_library():
+    run_script("""
+from emmy.runtime import arrays, driver
+like = emmy.View(0, (0,), (1,), emmy.f32, "cuda:0", None, arrays.Foreign(0))
+x, out, host = emmy.empty(1000, like=like), emmy.empty(1000, like=like), numpy.ones(1000, "float32")
+with driver.cards()[0].current():
+    driver.call("cuMemcpyHtoD", x.address, host.ctypes.data, 4000)
+    make_scale()(x, out)
+    driver.call("cuMemcpyDtoH", host.ctypes.data, out.address, 4000)
+assert (host == 2).all()
+for _ in range(300):  # more than any card holds, unless each is freed
+    emmy.empty(1 << 28, like=like)
+""")
+
+
+def test_a_forked_child_and_then_a_process_that_needs_no_llvm(tmp_path):
+    work = """
+def work():
+    make_scale(device="cuda")(numpy.ones(100, "float32"), out := numpy.zeros(100, "float32"))
+    return (out == 2).all()
+"""
+    fork = "if (child := os.fork()) == 0: os._exit(0 if work() else 1)\nassert os.waitpid(child, 0)[1] == 0"
+    run_script(work + fork, EMMY_CACHE_DIR=str(tmp_path))
+    run_script(work + "assert work() and 'llvmlite' not in sys.modules", EMMY_CACHE_DIR=str(tmp_path))

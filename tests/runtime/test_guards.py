@@ -1,0 +1,209 @@
+"""A change to anything that a kernel's Python code reads gives the new behaviour."""
+
+import dataclasses
+import enum
+import functools
+import gc
+import math
+import os
+import random
+import tracemalloc
+import types
+from collections import namedtuple
+
+import numpy as np
+import pytest
+
+import emmy
+from emmy.runtime.guards import Snapshot, constants_key
+
+pytestmark = pytest.mark.usefixtures("on_cpu")
+
+KERNEL = """
+@emmy.kernel
+def fill(out):
+    value = float({expression})
+    for span in emmy.grid(out.shape[0], tile=32):
+        out[span] = emmy.full((32,), value, emmy.f32)
+"""
+
+# The set-up, an expression that is 2 after it, and a change that makes it 3.
+CHANGES = {
+    "global": ("x = 2", "x", "x = 3"),
+    "shadowed builtin": ("", "abs(-2)", "abs = lambda v: 3"),
+    "attribute": ("c = types.SimpleNamespace(x=2)", "c.x", "c.x = 3"),
+    "getattr": ("c = types.SimpleNamespace(x=2)", "getattr(c, 'x')", "c.x = 3"),
+    "new attribute": ("c = types.SimpleNamespace()", "getattr(c, 'x', 2)", "c.x = 3"),
+    "item": ("c = {'a': [1, 2]}", "c['a'][1]", "c['a'][1] = 3"),
+    "computed item": ("c = {'a': 2}; k = 'a'", "c[k]", "c['a'] = 3"),
+    "dict method": ("c = {}", "c.get('a', 2)", "c['a'] = 3"),
+    "dict order": ("c = {2: 0, 3: 0}", "next(iter(c))", "c[2] = c.pop(2)"),
+    "list length": ("c = [1, 1]", "sum(c)", "c.append(1)"),
+    "slice": ("c = [1, 1, 5]", "sum(c[:2])", "c[0] = 2"),
+    "set": ("c = {1, 5}", "len(c)", "c.add(7)"),
+    "comprehension": ("x = 2", "[x for _ in 'a'][0]", "x = 3"),
+    "helper": ("f = lambda: 2", "f()", "f = lambda: 3"),
+    "helper's global": ("x = 2\ndef f(): return x", "f()", "x = 3"),
+    "helper's code": ("f = lambda: 2", "f()", "f.__code__ = (lambda: 3).__code__"),
+    "helper's default": ("def f(x=2): return x", "f()", "f.__defaults__ = (3,)"),
+    "keyword default": ("def f(*, x=2): return x", "f()", "f.__kwdefaults__['x'] = 3"),
+    "mutable default": ("c = [2]\ndef f(x=c): return x[0]", "f()", "c[0] = 3"),
+    "function attribute": ("f = lambda: 0\nf.x = 2\ng = lambda h: h.x", "g(f)", "f.x = 3"),
+    "new function attribute": ("f = lambda: 0", "getattr(f, 'x', 2)", "f.x = 3"),
+    "closure": ("f = (lambda x: lambda: x)(2)", "f()", "f.__closure__[0].cell_contents = 3"),
+    "recursion": ("x = 2\nf = lambda n: f(n - 1) if n else x", "f(2)", "x = 3"),
+    "partial": ("c = [2]\nf = functools.partial(max, c)", "f()", "c[0] = 3"),
+    "class attribute": ("class C: x = 2", "C.x", "C.x = 3"),
+    "class attribute by instance": ("class C: x = 2", "C().x", "C.x = 3"),
+    "base class": ("class B: x = 2\nclass C(B): pass\nc = C()\nf = lambda o: o.x", "f(c)", "B.x = 3"),
+    "method": ("class C:\n def f(self): return self.x\nc = C(); c.x = 2", "c.f()", "c.x = 3"),
+    "replaced method": ("class C:\n def f(self): return 2\nc = C()", "c.f()", "C.f = lambda self: 3"),
+    "method hidden by instance": ("class C:\n def f(self): return 2\nc = C()", "c.f()", "c.f = lambda: 3"),
+    "property": ("x = 2\nclass C:\n p = property(lambda self: x + 0.0)\nc = C()", "c.p", "x = 3"),
+    "callable object": ("x = 2\nclass C:\n def __call__(self): return x\nc = C()", "c()", "x = 3"),
+    "slots": ("class C: __slots__ = ('x',)\nc = C(); c.x = 2\nf = lambda o: o.x", "f(c)", "c.x = 3"),
+    "dataclass": ("c = dataclasses.make_dataclass('C', ['x'])(2)\nf = lambda o: o.x", "f(c)", "c.x = 3"),
+    "named tuple": ("c = namedtuple('C', 'x')([2])\nf = lambda o: o.x[0]", "f(c)", "c.x[0] = 3"),
+    "enum": ("E = enum.Enum('E', 'a b c'); e = E.b\nf = lambda o: o.value", "f(e)", "e = E.c"),
+    "module": ("m = types.ModuleType('m'); m.x = 2", "m.x", "m.x = 3"),
+    "whole module": ("m = types.ModuleType('m'); m.x = 2\nf = lambda o: o.x", "f(m)", "m.x = 3"),
+    "numpy": ("c = np.array([2.0])", "c[0]", "c[0] = 3"),
+    "numpy method": ("c = np.ones(2)", "c.sum()", "c[0] = 2"),
+    "large numpy": ("c = np.full(10**5, 2.0)", "c[-1]", "c[-1] = 3"),
+    "large list": ("c = [0] * 10**4 + [2]", "max(c)", "c[0] = 3"),
+    "bytearray": ("c = bytearray([2])", "c[0]", "c[0] = 3"),
+    "globals()": ("x = 2", "globals()['x']", "x = 3"),
+    "eval": ("x = 2", "eval('x')", "x = 3"),
+    "iterator": ("c = iter([2, 3])", "next(c)", ""),
+    "counter": ("n = 1\ndef f():\n global n\n n += 1\n return n", "f()", ""),
+    "environment": ("os.environ['EMMY_TEST'] = '2'", "os.getenv('EMMY_TEST')", "os.environ['EMMY_TEST'] = '3'"),
+    "inner import": (
+        "os.environ['EMMY_TEST'] = '2'\ndef f():\n import os as o\n return o.environ['EMMY_TEST']",
+        "f()",
+        "os.environ['EMMY_TEST'] = '3'",
+    ),
+}
+OPAQUE = {"whole module", "large numpy", "large list", "bytearray", "globals()", "eval", "iterator", "counter"}
+OPAQUE |= {"environment", "inner import"}
+
+
+@pytest.fixture
+def on_cpu(monkeypatch):
+    monkeypatch.setenv("EMMY_TEST", "")
+    with emmy.options(device="cpu"):
+        yield
+
+
+def run(kernel, **constants):
+    out = np.zeros(3, np.float32)
+    kernel(out, **constants)
+    return out[0]
+
+
+@pytest.mark.parametrize("case", CHANGES)
+def test_a_change_is_seen_and_no_change_traces_nothing(case, work):
+    setup, expression, change = CHANGES[case]
+    modules = (dataclasses, enum, functools, os, types, emmy)
+    scope = {module.__name__: module for module in modules} | {"np": np, "namedtuple": namedtuple}
+    exec(setup + KERNEL.format(expression=expression), scope)
+    assert run(scope["fill"]) == 2
+    exec(change, scope)
+    assert run(scope["fill"]) == 3
+    if case not in OPAQUE:
+        assert run(scope["fill"]) == 3
+        assert work["trace"] == 2
+
+
+def make_fill():
+    @emmy.kernel
+    def fill(out, *, value=2.0):
+        number = float(value() if callable(value) else value)
+        for span in emmy.grid(out.shape[0], tile=32):
+            out[span] = emmy.full((32,), number, emmy.f32)
+
+    return fill
+
+
+def test_the_kernels_own_default_is_watched():
+    fill = make_fill()
+    assert run(fill) == 2
+    fill.function.__kwdefaults__ = {"value": 3.0}
+    assert run(fill) == 3
+
+
+def test_going_back_to_an_earlier_value_compiles_nothing(work):
+    box = [2]
+
+    @emmy.kernel
+    def fill(out):
+        for span in emmy.grid(out.shape[0], tile=32):
+            out[span] = emmy.full((32,), box[0], emmy.f32)
+
+    for box[0] in (2, 3, 2, 3):
+        assert run(fill) == box[0]
+    assert work == {"trace": 2, "schedule": 2}
+
+
+def test_what_cannot_be_watched_is_traced_again_but_compiled_once(work):
+    fill, value = make_fill(), lambda: random.random() * 0 + 2
+    assert [run(fill, value=value) for _ in range(3)] == [2, 2, 2]
+    assert work == {"trace": 3, "schedule": 1}
+
+
+def test_a_function_constant_is_watched_too():
+    fill, box = make_fill(), [2]
+    value = lambda: box[0]  # noqa: E731
+    assert run(fill, value=value) == 2
+    box[0] = 3
+    assert run(fill, value=value) == 3
+
+
+def test_fresh_equal_lambdas_cost_no_trace_and_no_memory(work):
+    fill = make_fill()
+
+    def call(times):
+        for _ in range(times):
+            scale = float("2")
+            assert run(fill, value=lambda: math.sqrt(scale * scale)) == 2  # noqa: B023
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    tracemalloc.start()
+    try:
+        before, after = call(20), call(200)
+    finally:
+        tracemalloc.stop()
+    assert work["trace"] == 1
+    assert after - before < 200 * 100
+
+
+def test_constants_that_python_calls_equal_differ():
+    values = [1, 1.0, True, 0.0, -0.0, 0, False, np.float32(1), np.int32(1), np.float32(-0.0), np.float32(0), "1", None]
+    values += [(1,), (1.0,), (True,), [1], {"a": 1}, {"a": 1.0}, lambda: 1, lambda: 1.0, lambda: 0.0, lambda: -0.0]
+    keys = [constants_key({"x": value}) for value in values]
+    assert None not in keys
+    assert len(set(keys)) == len(values)
+    assert constants_key({"x": float("nan")}) == constants_key({"x": float("nan")})
+
+
+def test_the_sign_of_a_zero_constant_reaches_the_result():
+    fill = make_fill()
+    assert [np.signbit(run(fill, value=value)) for value in (0.0, -0.0, 0.0)] == [False, True, False]
+
+
+def test_only_the_attributes_that_are_read_are_watched():
+    model = types.SimpleNamespace(eps=1e-6, weights=iter(()), steps=0)
+    snapshot = Snapshot(lambda: model.eps)
+    model.steps += 1
+    assert snapshot.holds()
+    model.eps = 1e-5
+    assert not snapshot.holds()
+
+
+def test_a_tensor_is_read_again_on_every_call():
+    torch = pytest.importorskip("torch")
+    fill, tensor = make_fill(), torch.tensor([2.0])
+    for value in (lambda: tensor[0], lambda: tensor.item(), lambda: tensor.data.sum()):
+        for number in (2, 3):
+            tensor.fill_(number)
+            assert run(fill, value=value) == number
