@@ -54,6 +54,7 @@ def _words(registers: list[str]) -> str:
 # Where a thread is. `name` is tid.x, ctaid.x, ctaid.y, nctaid.x or cluster_ctarank.
 INSTRUCTIONS["special"] = Instruction(None, effect="none")  # (; name) -> i32
 INSTRUCTIONS["shared_base"] = Instruction(None, effect="none")  # () -> the address of dynamic shared memory
+INSTRUCTIONS["tile"] = Instruction(None)  # (number): tells the simulator that a step of the grid begins
 INSTRUCTIONS["printf"] = Instruction(None)  # (*i64 or f32; format), with %lld and %g
 
 # Pairs of 16-bit values. The first is the low half.

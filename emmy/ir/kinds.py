@@ -51,12 +51,12 @@ from emmy.ir.scalar import ELEMENTWISE
 
 COMPOSED = frozenset({"exp", "log", "log2", "tanh", "erf", "sin", "cos", "pow", "ffloordiv", "fmod"})
 MOVEMENT = frozenset({"broadcast", "reshape", "transpose", "slice", "concat"})
-MEMORY = frozenset({"load", "store", "atomic_add"})
+MEMORY = frozenset({"load", "store", "atomic_add", "stream", "block", "copy"})  # the last three: `scheduled.py`
 
 # The result depends on the operands alone.
 PURE = ELEMENTWISE | COMPOSED | MOVEMENT | {"const", "dim", "iota", "reduce", "all_finite", "dot"}
 # Needed only if a result is. Everything else, but for `for` and `if`, is run for its effect.
-REMOVABLE = PURE | {"load", "to_shared", "from_shared", "block"}
+REMOVABLE = PURE | {"load", "stream", "convert", "to_shared", "from_shared", "block"}
 
 
 def has_effects(op: Op) -> bool:

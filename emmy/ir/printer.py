@@ -55,10 +55,14 @@ class _Printer:
     def op(self, op: Op, indent: str) -> None:
         attrs = dict(op.attrs)
         if op.kind in MEMORY:
-            operands = self.access(Access.of(op), "fill" if op.kind == "load" else "value")
+            operands = self.access(Access.of(op), "value" if op.kind in ("store", "atomic_add") else "fill")
             del attrs["spans"], attrs["shape"]
         else:
             operands = self.use(*op.operands)
+        if attrs.get("renaming"):
+            attrs["renaming"] = "free"
+        for derived in ("extents", "reads"):  # these repeat the spans' ends, and the products' operands
+            attrs.pop(derived, None)
         if "layout" in attrs:
             attrs["layout"] = self.layout(attrs["layout"]).strip()
         text = f"{op.kind} {operands}".rstrip()

@@ -123,7 +123,7 @@ def _memory(op: Op) -> None:
     _require(all(value.shape in ((), access.shape) for value in op.operands[1:]), op, "wrong shape")
     _require(not any(index.is_gather for index in access.indices if index.limit), op, "a span starts at a tile")
     _require(all(value.shape == access.shape for value in op.results), op, "wrong result shape")
-    _require(len(op.results) == (op.kind != "store"), op, "wrong number of results")
+    _require(len(op.results) == (op.kind not in ("store", "copy")), op, "wrong number of results")
 
 
 def _for(op: Op) -> None:

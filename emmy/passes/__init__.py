@@ -3,18 +3,48 @@
 from collections.abc import Callable, Iterator
 
 from emmy.ir.core import Program
+from emmy.passes.allocate import allocate_shared
+from emmy.passes.barriers import place_barriers
+from emmy.passes.chunks import split_chunks
 from emmy.passes.context import Context, Note
+from emmy.passes.expand_math import expand_math
+from emmy.passes.narrow import narrow
+from emmy.passes.pipeline import pipeline
+from emmy.passes.placement import assign_layouts
 from emmy.passes.products import select_products
+from emmy.passes.rescue import rescue_overflow
+from emmy.passes.rings import form_rings
+from emmy.passes.roles import choose_roles
+from emmy.passes.simplify import simplify
+from emmy.passes.transport import select_transport
+from emmy.passes.waits import place_waits
+from emmy.passes.warps import choose_warps
 from emmy.settings import Settings
 
 Pass = Callable[[Program, Context], None]
 
 # These fix a kernel's arithmetic. Every device runs their result, so all agree on it.
 TILE_PASSES: dict[str, Pass] = {
+    "expand_math": expand_math,
+    "simplify": simplify,
     "select_products": select_products,
+    "rescue_overflow": rescue_overflow,
+    "split_chunks": split_chunks,
+    "fold_chunks": simplify,
 }
 # These decide how a GPU does the work, and change no bit of it but for the order within a reduction.
-SCHEDULE_PASSES: dict[str, Pass] = {}
+SCHEDULE_PASSES: dict[str, Pass] = {
+    "select_transport": select_transport,
+    "narrow": narrow,
+    "choose_warps": choose_warps,
+    "assign_layouts": assign_layouts,
+    "choose_roles": choose_roles,
+    "form_rings": form_rings,
+    "allocate_shared": allocate_shared,
+    "pipeline": pipeline,
+    "place_waits": place_waits,
+    "place_barriers": place_barriers,
+}
 
 
 def run_passes(program: Program, context: Context, passes: dict[str, Pass]) -> Iterator[str]:

@@ -1,0 +1,1 @@
+"""Scheduled IR -> thread IR -> LLVM IR -> PTX."""

@@ -1,0 +1,134 @@
+"""Lowers loops, branches and the grid. Each carries the cursors of the rings that move inside it."""
+
+import math
+from collections.abc import Iterator
+from functools import partial, reduce
+
+from emmy.backend.rings import CURSOR_KINDS
+from emmy.backend.state import Lowering, Rule
+from emmy.backend.tma import cluster_positions
+from emmy.ir.core import Op, Region, Value
+from emmy.ir.types import i64
+
+
+class _Carried:
+    """Flattens tiles and cursors into the scalars that cross a region's edge. 16-bit elements cross in pairs."""
+
+    def __init__(self, b: Lowering, op: Op) -> None:
+        self.b = b
+        moved = (inner for inner in op.walk() if inner.kind in CURSOR_KINDS)
+        self.cursors = list(dict.fromkeys((inner.kind, inner.attrs["ring"]) for inner in moved))
+
+    def leaving(self, values: list[Value]) -> list[Value]:
+        b = self.b
+        flat = [x for value in values for x in (b.pack(b.lowered[value]) if _in_pairs(value) else b.lowered[value])]
+        return flat + [x for key in self.cursors for x in b.cursors[key]]
+
+    def arriving(self, values: list[Value], flat: list[Value]) -> list[list[Value]]:
+        b, scalars = self.b, iter(flat)
+        tiles = [self._tile(value, scalars) for value in values]
+        b.cursors.update((key, [next(scalars), next(scalars)]) for key in self.cursors)
+        return tiles
+
+    def _tile(self, value: Value, scalars: Iterator[Value]) -> list[Value]:
+        count = self.b.layout(value).registers
+        if _in_pairs(value):
+            return self.b.unpack([next(scalars) for _ in range(-(-count // 2))], value.dtype, count)
+        return [next(scalars) for _ in range(count)]
+
+
+def _in_pairs(value: Value) -> bool:
+    return value.dtype.bytes == 2 and bool(value.shape)
+
+
+def _for(b: Lowering, op: Op) -> list[list[Value]]:
+    (body,), carried = op.regions, _Carried(b, op)
+
+    def step(index: Value, state: list[Value]) -> list[Value]:
+        b.lowered.update(zip(body.arguments, [[index], *carried.arriving(body.arguments[1:], state)], strict=True))
+        b.run(body)
+        b.location = op.location
+        return carried.leaving(body.results)
+
+    start, stop, stride = map(b.scalar, op.operands[:3])
+    return carried.arriving(op.results, b.loop(start, stop, stride, carried.leaving(op.operands[3:]), step))
+
+
+def _if(b: Lowering, op: Op) -> list[list[Value]]:
+    carried = _Carried(b, op)
+    before = carried.leaving([])
+
+    def branch(region: Region) -> list[Value]:
+        carried.arriving([], before)
+        b.run(region)
+        b.location = op.location
+        return carried.leaving(region.results)
+
+    then, otherwise = (partial(branch, region) for region in op.regions)
+    return carried.arriving(op.results, b.branch(b.scalar(op.operands[0]), then, otherwise, **op.attrs))
+
+
+def _grid(b: Lowering, op: Op) -> None:
+    (body,), carried, cluster = op.regions, _Carried(b, op), b.program.attrs["cluster"]
+    strides = [step * size for step, size in zip(op.attrs["steps"], cluster, strict=True)]
+    # The host launches nothing if an extent is not positive.
+    counts = [
+        b.add(b.apply("udiv", b.add(b.scalar(extent, i64), -1), stride), 1)
+        for extent, stride in zip(op.operands, strides, strict=True)
+    ]
+    total, blocks = reduce(b.mul, counts, b.const(1, i64)), math.prod(cluster)
+    places = cluster_positions(b)
+
+    def tile(number: Value, state: list[Value]) -> list[Value]:
+        carried.arriving([], state)
+        indices = _tile_indices(b, number, counts, _group_height(b, strides))
+        if not b.in_producer:
+            b.emit("tile", [b.add(b.mul(number, blocks), b.cast(b.apply("urem", b.special("ctaid.x"), blocks), i64))])
+        for axis, start in enumerate(body.arguments):
+            index = b.add(
+                b.mul(b.cast(indices[axis], start.dtype), cluster[axis]), b.cast(places[axis][0], start.dtype)
+            )
+            b.lowered[start] = [b.mul(index, op.attrs["steps"][axis])]
+        b.run(body)
+        b.location = op.location
+        return carried.leaving([])
+
+    before = carried.leaving([])
+    x, width = (b.cast(b.apply("udiv", b.special(name), blocks), i64) for name in ("ctaid.x", "nctaid.x"))
+    if b.program.attrs["producer"]:  # persistent: the producer fills the next tile's slots during this one's end
+        carried.arriving([], b.loop(x, total, width, before, tile))
+    else:
+        number = b.add(b.mul(b.cast(b.special("ctaid.y"), i64), width), x)
+        carried.arriving([], b.branch(b.apply("lt", number, total), lambda: tile(number, before), lambda: before))
+
+
+def _group_height(b: Lowering, strides: list[int]) -> int:
+    """Tiles that run at one time should cover a square of the last two axes: it shares the most operands in L2."""
+    if len(strides) < 2 or min(strides[-2:]) == 1 or not b.program.ops("dot"):
+        return 1
+    at_once = b.target.sms // math.prod(b.program.attrs["cluster"])
+    return 1 << max(0, round(math.log2(at_once * strides[-1] / strides[-2]) / 2))
+
+
+def _tile_indices(b: Lowering, number: Value, counts: list[Value], height: int) -> list[Value]:
+    """Row-major, but for the last two axes, which go in bands of `height` rows, column by column and to and fro."""
+    if height > 1:
+        *outer, within = _tile_indices(b, number, [*counts[:-2], b.mul(*counts[-2:])], 1)
+        rows, columns = counts[-2:]
+        band, within = b.divmod(within, b.mul(columns, height))
+        top = b.mul(band, height)
+        column, row = b.divmod(within, b.apply("min", b.apply("sub", rows, top), height))
+        backwards = b.apply("ne", b.apply("and", band, 1), 0)
+        return [
+            *outer,
+            b.add(top, row),
+            b.apply("select", backwards, b.apply("sub", b.add(columns, -1), column), column),
+        ]
+    indices = []
+    for count in reversed(counts[1:]):
+        number, index = b.divmod(number, count)
+        indices.append(index)
+    return [number, *reversed(indices)]
+
+
+RULES: dict[str, Rule] = {"for": _for, "if": _if, "grid": _grid}

@@ -1,0 +1,158 @@
+"""Lowers loads, stores and atomics between global memory and registers."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from emmy.backend.state import Lowering, Position, Rule
+from emmy.ir.access import Access, Index
+from emmy.ir.core import Op, Value
+from emmy.ir.layout import Layout, uniform_layout
+from emmy.ir.types import bf16, bool_, i32, i64
+
+_FAR = 1 << 62  # past any array, and short of overflowing
+
+
+class GlobalTile:
+    """Addresses and bounds for one access."""
+
+    def __init__(self, b: Lowering, access: Access) -> None:
+        self.b, self.access = b, access
+        self.origin = b.parameter("pointer", access.array, i64)
+        self.strides: dict[int, Value] = {}  # in bytes, by the tile's axis
+        # Along each axis of the tile, the positions that take part are first <= position < end.
+        self.first: dict[int, Value] = {}
+        self.end: list[Value] = [b.const(length, i32) for length in access.shape]
+        self.present = b.const(True, bool_) if access.mask.shape else b.scalar(access.mask)
+        for axis, index in enumerate(access.indices):
+            if index.is_gather:
+                continue
+            stride = b.stride_bytes(access.array, axis)
+            self.origin = b.add(self.origin, b.mul(b.scalar(index.start, i64), stride))
+            if index.tile_axis is None:
+                self.present = b.all(self.present, self._within(index.start, b.scalar(index.start), axis))
+            else:
+                self.strides[index.tile_axis] = stride
+                self._bound(index, index.tile_axis, b.length(access.array, axis))
+
+    def _within(self, index: Value, position: Value, axis: int) -> Value:
+        b, length = self.b, self.b.length(self.access.array, axis)
+        dtype = i32 if length.dtype is i32 and b.facts[index].fits(i32) else i64
+        position = b.cast(position, dtype)
+        inside = b.apply("lt", position, b.cast(length, dtype))
+        return inside if b.facts[index].low >= 0 else b.all(inside, b.apply("le", 0, position))
+
+    def _bound(self, index: Index, tile_axis: int, length: Value) -> None:
+        b, size = self.b, self.access.shape[tile_axis]
+        assert index.limit is not None
+        short = length.dtype is i32 and b.facts[index.start].fits(i32) and b.facts[index.limit].fits(i32)
+        dtype = i32 if short else i64
+        start = b.scalar(index.start, dtype)
+        if b.facts[index.start].low < 0:
+            start = b.clamp(start, -size, min(dtype.limits[1], _FAR))
+            self.first[tile_axis] = b.cast(b.apply("max", b.apply("neg", start), 0), i32)
+        end = b.clamp(b.scalar(index.limit, dtype), 0, b.cast(length, dtype))
+        self.end[tile_axis] = b.cast(b.clamp(b.apply("sub", end, start), 0, size), i32)
+
+    def address(self, positions: Sequence[Position], register: int = 0) -> tuple[Value, int]:
+        """An address, and a constant for the instruction to add."""
+        b, address, offset = self.b, self.origin, 0
+        for axis, stride in self.strides.items():
+            address = b.add(address, b.mul(b.cast(positions[axis].dynamic, i64), stride))
+        for axis, index in enumerate(self.access.indices):
+            if index.is_gather:
+                position = b.cast(b.lowered[index.start][register], i64)
+                address = b.add(address, b.mul(position, b.stride_bytes(self.access.array, axis)))
+        for axis, stride in self.strides.items():
+            if stride.constant is None:
+                address = b.add(address, b.mul(stride, positions[axis].constant))
+            else:
+                offset += stride.constant * positions[axis].constant
+        return address, offset
+
+    def takes_part(self, positions: Sequence[Position], register: int = 0) -> Value:
+        b, conditions = self.b, [self.present]
+        for axis, position in enumerate(positions):
+            conditions.append(b.below(position, self.end[axis]))
+            if axis in self.first:
+                conditions.append(b.apply("not", b.below(position, self.first[axis])))
+        for axis, index in enumerate(self.access.indices):
+            if index.is_gather:
+                conditions.append(self._within(index.start, b.lowered[index.start][register], axis))
+        if self.access.mask.shape:
+            conditions.append(b.lowered[self.access.mask][register])
+        return b.all(*conditions)
+
+    def is_whole(self) -> Value:
+        """Whether every position of a plain block takes part."""
+        b = self.b
+        ends = [b.apply("eq", end, size) for end, size in zip(self.end, self.access.shape, strict=True)]
+        return b.all(self.present, *ends, *(b.apply("eq", first, 0) for first in self.first.values()))
+
+    def in_vectors(self, layout: Layout, body: Callable[[int], list[Value]]) -> list[Value]:
+        """Runs `body` with the widest vector that fits, or with single elements where a span cuts one in two."""
+        b, access, index = self.b, self.access, self.access.contiguous_index
+        if index is None or index.tile_axis is None:
+            return body(1)
+        lowest = layout.digits[0]
+        run = lowest.size if (lowest.unit, lowest.axis, lowest.stride) == ("register", index.tile_axis, 1) else 1
+        width = math.gcd(
+            run, access.shape[index.tile_axis], max(1, access.array.type.alignment // access.array.dtype.bytes)
+        )
+        varying = [value for value in (access.mask, *(index.start for index in access.indices)) if value.shape]
+        while any(
+            x is not b.lowered[value][n - n % width] for value in varying for n, x in enumerate(b.lowered[value])
+        ):
+            width //= 2
+        edges = self.end[index.tile_axis]
+        if not b.facts.divides(width, index.start):
+            edges = b.apply("or", edges, b.scalar(index.start, i32))
+        whole = b.apply("eq", b.apply("and", edges, width - 1), 0)
+        return b.branch(whole, lambda: body(width), lambda: body(1), rare=1)
+
+
+def _prepare(b: Lowering, op: Op) -> tuple[GlobalTile, Layout, list[Value], list[list[Position]]]:
+    access, layout = Access.of(op), op.attrs.get("layout") or uniform_layout(b.warps)
+    return GlobalTile(b, access), layout, b.registers(access.value, layout), b.positions(layout)
+
+
+def _load(b: Lowering, op: Op) -> list[list[Value]]:
+    tile, layout, fills, positions = _prepare(b, op)
+
+    def load(width: int) -> list[Value]:
+        loaded = []
+        for n in range(0, layout.registers, width):
+            address, guard = tile.address(positions[n], n), tile.takes_part(positions[n], n)
+            loaded += b.load("global", address, fills[n : n + width], guard)
+        return b.pack(loaded)  # still as words: taking them apart here would wait for the loads
+
+    return [b.unpack(tile.in_vectors(layout, load), op.result.dtype, layout.registers)]
+
+
+def store_from_registers(b: Lowering, op: Op) -> None:
+    tile, layout, values, positions = _prepare(b, op)
+    writer = b.is_first_copy(layout)
+
+    def store(width: int) -> list[Value]:
+        for n in range(0, layout.registers, width):
+            guard = b.all(writer, tile.takes_part(positions[n], n))
+            b.store("global", tile.address(positions[n], n), values[n : n + width], guard)
+        return []
+
+    tile.in_vectors(layout, store)
+
+
+def _atomic_add(b: Lowering, op: Op) -> list[list[Value]]:
+    tile, layout, values, positions = _prepare(b, op)
+    dtype, writer, old = op.result.dtype, b.is_first_copy(layout), []
+    attrs = {"dtype": dtype.name, "native": dtype is not bf16 or b.target.has("atomic_bf16")}
+    for n, value in enumerate(values):
+        address, guard = b.add(*tile.address(positions[n], n)), b.all(writer, tile.takes_part(positions[n], n))
+        old += b.emit("atom.add", [address, value], [dtype], guard=guard, otherwise=[b.const(0, dtype)], **attrs)
+    return [old]
+
+
+RULES: dict[str, Rule] = {
+    "load": _load,
+    "atomic_add": _atomic_add,
+    "block": lambda b, op: [GlobalTile(b, Access.of(op))],
+}

@@ -1,0 +1,211 @@
+"""Thread IR -> LLVM IR, in one mechanical walk. f16 and bf16 travel as i16."""
+
+import struct
+from collections.abc import Sequence
+
+from emmy.backend.instructions import INSTRUCTIONS, Instruction
+from emmy.backend.llvm_scalars import ScalarWriter, llvm_type
+from emmy.ir.core import Op, Program, Region, Value
+from emmy.ir.launch import Launch
+from emmy.ir.scalar import to_bits
+from emmy.ir.types import bool_, f32
+
+_CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "float": "f"}
+_SPECIALS = {"cluster_ctarank": "cluster.ctarank"}
+_ROLLED = frozenset({"mma", "wgmma", "tma.load", "cp.async", "fma"})  # a loop with one of these is long enough already
+_METADATA = """
+!0 = !{!"branch_weights", i32 1, i32 2000}
+!1 = !{!"branch_weights", i32 2000, i32 1}
+!2 = !{!"llvm.loop.unroll.disable"}
+"""
+
+
+def to_llvm(program: Program, launch: Launch) -> str:
+    return _Writer().module(program, launch)
+
+
+class _Writer(ScalarWriter):
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: dict[Value, str] = {}
+        self.block = "entry"
+        self.loops = 0
+        self.hoisted: list[str] = []
+
+    def module(self, program: Program, launch: Launch) -> str:
+        parameters = []
+        for number, (value, parameter) in enumerate(zip(program.parameters, launch.parameters, strict=True)):
+            name = f"%p{number}"
+            if parameter.kind == "tensor_map":
+                # Without grid_constant, LLVM silently copies the map to local memory, where TMA cannot read it.
+                parameters.append(f'ptr byval([128 x i8]) align 64 "nvvm.grid_constant" {name}')
+                name = self.define(f"ptrtoint ptr {name} to i64")
+            elif value.dtype is bool_:
+                parameters.append(f"i8 {name}")
+                name = self.define(f"icmp ne i8 {name}, 0")
+            else:
+                parameters.append(f"{llvm_type(value.dtype)} {name}")
+            self.names[value] = name
+        self.region(program.body)
+        attributes = f'"nvvm.maxntid"="{launch.threads}"'
+        if any(op.kind in ("mma", "wgmma", "setmaxnreg") for op in program.body.walk()):
+            attributes += ' "nvvm.minctasm"="1"'  # use all the registers that one block can have
+        if launch.cluster > 1:
+            attributes += f' "nvvm.cluster_dim"="{launch.cluster}"'
+        loops = [f"!{3 + number} = distinct !{{!{3 + number}, !2}}" for number in range(self.loops)]
+        return "\n".join(
+            [
+                'target triple = "nvptx64-nvidia-cuda"',
+                "@shared = external addrspace(3) global [0 x i8], align 1024",
+                *self.declarations,
+                f"define ptx_kernel void @{launch.entry}({', '.join(parameters)}) convergent nounwind {attributes} {{",
+                "entry:",
+                *self.hoisted,
+                *self.lines,
+                "ret void\n}",
+                _METADATA,
+                *loops,
+            ]
+        )
+
+    def typed(self, value: Value) -> str:
+        return f"{llvm_type(value.dtype)} {self.names[value]}"
+
+    def start(self, block: str) -> None:
+        self.lines.append(f"{block}:")
+        self.block = block
+
+    def region(self, region: Region) -> None:
+        for op in region.ops:
+            if op.kind in INSTRUCTIONS:
+                names = self.instruction(op, INSTRUCTIONS[op.kind])
+            elif op.kind == "const":
+                names = [_constant(op.result)]
+            elif op.kind == "for":
+                names = self.loop(op)
+            elif op.kind == "if":
+                names = self.branch(op)
+            else:
+                names = [self.elementwise(op, [self.names[value] for value in op.operands])]
+            self.names.update(zip(op.results, names, strict=True))
+
+    def branch(self, op: Op) -> list[str]:
+        *blocks, join = (self.fresh("b") for _ in range(3))
+        weights = f", !prof !{op.attrs['rare']}" if "rare" in op.attrs else ""
+        self.lines.append(f"br {self.typed(op.operands[0])}, label %{blocks[0]}, label %{blocks[1]}{weights}")
+        ends = []
+        for block, region in zip(blocks, op.regions, strict=True):
+            self.start(block)
+            self.region(region)
+            self.lines.append(f"br label %{join}")
+            ends.append(self.block)
+        self.start(join)
+        return [self.define(self.phi(pair, ends)) for pair in zip(*(r.results for r in op.regions), strict=True)]
+
+    def phi(self, values: Sequence[Value], blocks: Sequence[str]) -> str:
+        edges = ", ".join(f"[{self.names[value]}, %{block}]" for value, block in zip(values, blocks, strict=True))
+        return f"phi {llvm_type(values[0].dtype)} {edges}"
+
+    def loop(self, op: Op) -> list[str]:
+        (body,), (start, stop, step, *initial) = op.regions, op.operands
+        index, *carried = body.arguments
+        before, (inside, after) = self.block, (self.fresh("b") for _ in range(2))
+        enters = self.define(f"icmp slt {self.typed(start)}, {self.names[stop]}")
+        self.lines.append(f"br i1 {enters}, label %{inside}, label %{after}")
+        self.start(inside)
+        head = len(self.lines)
+        self.names.update((argument, f"%{self.fresh('v')}") for argument in body.arguments)
+        self.region(body)
+        following = Value(index.type)
+        self.names[following] = self.define(f"add {self.typed(index)}, {self.names[step]}")
+        again = self.define(f"icmp slt {self.typed(following)}, {self.names[stop]}")
+        rolled = ""
+        if any(inner.kind in _ROLLED for inner in body.walk()):
+            rolled, self.loops = f", !llvm.loop !{3 + self.loops}", self.loops + 1
+        self.lines.append(f"br i1 {again}, label %{inside}, label %{after}{rolled}")
+        pairs = [(start, following), *zip(initial, body.results, strict=True)]
+        phis = [self.phi(pair, (before, self.block)) for pair in pairs]
+        self.lines[head:head] = [
+            f"{self.names[value]} = {phi}" for value, phi in zip([index, *carried], phis, strict=True)
+        ]
+        self.start(after)
+        return [self.define(phi) for phi in phis[1:]]
+
+    def instruction(self, op: Op, instruction: Instruction) -> list[str]:
+        if instruction.spell is None:
+            return self.builtin(op)
+        results, operands, tied = op.results, op.operands, []
+        guarded = op.attrs.get("guarded", False)
+        if guarded:
+            *operands, guard = operands
+            operands, tied = operands[: len(operands) - len(results)], operands[len(operands) - len(results) :]
+        elif instruction.in_place:
+            tied, operands = operands[: len(results)], operands[len(results) :]
+        outputs = [f"${number}" for number in range(len(results))]
+        if op.attrs.get("scale_d") is False:  # the old accumulator is not read, so nothing need be put into it
+            tied = []
+        inputs = [*tied, *operands, *([guard] if guarded else [])]
+        spelled = [f"${len(results) + number}" for number in range(len(tied), len(inputs))]
+        arguments = [*(outputs if instruction.in_place else ()), *spelled[: len(operands)]]
+        text = _with_guard(instruction.spell(op.attrs, outputs, arguments), spelled[-1] if guarded else None)
+
+        constraints = [f"={_CONSTRAINTS[llvm_type(value.dtype)]}" for value in results]
+        constraints += map(str, range(len(tied)))
+        constraints += [_CONSTRAINTS[llvm_type(value.dtype)] for value in inputs[len(tied) :]]
+        constraints += ["~{memory}"] * (instruction.effect == "memory")
+        types = [llvm_type(value.dtype) for value in results]
+        returned = "void" if not types else types[0] if len(types) == 1 else f"{{{', '.join(types)}}}"
+        kind, traits = (
+            ("", "nounwind willreturn memory(none)") if instruction.effect == "none" else ("sideeffect ", "convergent")
+        )
+        call = f'call {returned} asm {kind}"{text}", "{",".join(constraints)}"({", ".join(map(self.typed, inputs))}) {traits}'
+        if not results:
+            self.lines.append(call)
+            return []
+        name = self.define(call)
+        return (
+            [name]
+            if len(types) == 1
+            else [self.define(f"extractvalue {returned} {name}, {n}") for n in range(len(types))]
+        )
+
+    def builtin(self, op: Op) -> list[str]:
+        if op.kind == "special":
+            return [self.call("i32", f"llvm.nvvm.read.ptx.sreg.{_SPECIALS.get(op.attrs['name'], op.attrs['name'])}")]
+        if op.kind == "shared_base":
+            return [self.define("ptrtoint ptr addrspace(3) @shared to i32")]
+        if op.kind == "printf":
+            self.printf(op)
+        return []
+
+    def printf(self, op: Op) -> None:
+        text, name = op.attrs["format"].encode() + b"\0", f"@{self.fresh('format')}"
+        escaped = "".join(f"\\{byte:02X}" for byte in text)
+        self.declarations[f'{name} = private constant [{len(text)} x i8] c"{escaped}"'] = None
+        buffer = f"%{self.fresh('v')}"
+        self.hoisted.append(f"{buffer} = alloca [{max(1, len(op.operands))} x i64], align 8")
+        for number, value in enumerate(op.operands):
+            field = (
+                f"double {self.define(f'fpext {self.typed(value)} to double')}"
+                if value.dtype is f32
+                else self.typed(value)
+            )
+            self.lines.append(f"store {field}, ptr {self.define(f'getelementptr i64, ptr {buffer}, i32 {number}')}")
+        self.call("i32", "vprintf", f"ptr {name}", f"ptr {buffer}")
+
+
+def _with_guard(text: str, guard: str | None) -> str:
+    """A spelling of several instructions says where its guard goes."""
+    if "<guard>" in text or "<skip>" in text:
+        return text.replace("<guard>", f"@{guard} " if guard else "").replace(
+            "<skip>", f"@!{guard} bra SKIP;" if guard else ""
+        )
+    return f"@{guard} {text}" if guard else text
+
+
+def _constant(value: Value) -> str:
+    if value.dtype is f32:
+        return "0x" + struct.pack(">d", value.constant).hex().upper()
+    if value.dtype is bool_:
+        return str(value.constant).lower()
+    return str(int(to_bits(value.dtype, value.constant).view(f"i{value.dtype.bytes}")))

@@ -1,0 +1,43 @@
+"""LLVM IR -> PTX, through llvmlite."""
+
+import functools
+import threading
+from typing import Any
+
+from emmy.backend.llvm_text import to_llvm
+from emmy.ir.core import Program
+from emmy.ir.launch import Launch
+from emmy.targets import Target
+
+_LOWEST_VERSIONS = {"sm_80": 70, "sm_86": 71, "sm_89": 78, "sm_90": 80, "sm_90a": 80, "sm_120": 87}
+_TMA_INTO_OWN_BLOCK = 86  # the version that brought .shared::cta
+_LOCK = threading.Lock()  # a target machine serves one thread at a time
+
+
+def to_ptx(program: Program, launch: Launch, target: Target) -> str:
+    import llvmlite.binding as llvm
+
+    version = _LOWEST_VERSIONS[target.arch]  # the lower, the older the drivers that can load it
+    if any(op.attrs["space"] == "cta" for op in program.ops("tma.load")):
+        version = max(version, _TMA_INTO_OWN_BLOCK)
+    text = to_llvm(program, launch)
+    with _LOCK:
+        machine = _target_machine(target.arch, version)
+        module = llvm.parse_assembly(text)
+        module.data_layout = str(machine.target_data)
+        module.verify()
+        tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+        tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
+        builder = llvm.create_pass_builder(machine, tuning)
+        builder.getModulePassManager().run(module, builder)
+        return machine.emit_assembly(module)
+
+
+@functools.cache
+def _target_machine(arch: str, version: int) -> Any:
+    import llvmlite.binding as llvm
+
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    nvptx = llvm.Target.from_triple("nvptx64-nvidia-cuda")
+    return nvptx.create_target_machine(cpu=arch, features=f"+ptx{version}", opt=2)

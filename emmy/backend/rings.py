@@ -1,0 +1,130 @@
+"""Lowers rings: mbarriers around TMA, and groups and barriers around `cp.async`."""
+
+from contextlib import ExitStack
+
+from emmy.backend.global_memory import GlobalTile
+from emmy.backend.shared_memory import SharedTile
+from emmy.backend.state import Lowering, Rule
+from emmy.backend.tma import load_by_tma
+from emmy.ir.access import Access
+from emmy.ir.core import Op, Value
+from emmy.ir.layout import coalesced_layout
+from emmy.ir.scheduled import BARRIER_BYTES, Ring
+from emmy.ir.types import i32
+
+CURSOR_KINDS = ("fill", "ring_wait", "ring_release")  # each goes round a ring at its own pace
+
+
+def first_cursor(b: Lowering, kind: str) -> list[Value]:
+    # A wait for parity 1 passes at once on a fresh mbarrier, which is how every slot starts out free.
+    return [b.const(0, i32), b.const(kind == "fill", i32)]
+
+
+def _advance(b: Lowering, op: Op) -> tuple[Value, Value]:
+    """The slot and phase for this operation. The next one of its kind gets those that follow."""
+    key = op.kind, op.attrs["ring"]
+    slot, phase = b.cursors[key]
+    wraps = b.apply("eq", slot, key[1].stages - 1)
+    b.cursors[key] = [b.apply("select", wraps, 0, b.add(slot, 1), dtype=i32), b.apply("xor", phase, b.cast(wraps, i32))]
+    return slot, phase
+
+
+def _tiles(b: Lowering, ring: Ring, slot: Value) -> list[SharedTile]:
+    base = b.add(b.shared, b.mul(slot, ring.slot_bytes))
+    return [SharedTile(type, base, ring.offset + ring.tile_offset(number)) for number, type in enumerate(ring.tiles)]
+
+
+def _full(b: Lowering, ring: Ring, slot: Value) -> Value:
+    return b.add(b.add(b.shared, b.mul(slot, BARRIER_BYTES)), ring.barriers)
+
+
+def _empty(b: Lowering, ring: Ring, slot: Value) -> Value:
+    return b.add(_full(b, ring, slot), ring.stages * BARRIER_BYTES)
+
+
+def initialise_barriers(b: Lowering, ring: Ring) -> None:
+    for stage in range(ring.stages):
+        slot = b.const(stage, i32)
+        b.emit("mbarrier.init", [_full(b, ring, slot)], count=1)
+        b.emit("mbarrier.init", [_empty(b, ring, slot)], count=b.warps * ring.blocks)
+
+
+def _fill(b: Lowering, op: Op) -> None:
+    ring, copies = op.attrs["ring"], op.regions[0].ops
+    slot, phase = _advance(b, op)
+    if ring.transport == "cp_async":
+        _copy_asynchronously(b, copies, _tiles(b, ring, slot))
+        return
+    with ExitStack() as one_thread:
+        if not b.in_producer:
+            one_thread.enter_context(b.when(b.apply("eq", b.warp, 0)))
+            one_thread.enter_context(b.in_one_lane())
+        b.emit("mbarrier.wait", [_empty(b, ring, slot), phase])
+        # A box counts in full even where it hangs over the array, and so do the parts that other blocks send.
+        expected = sum(type.shape[0] * type.shape[1] * type.dtype.bytes for type in ring.tiles)
+        b.emit("mbarrier.arrive.expect_tx", [_full(b, ring, slot)], bytes=expected)
+        for copy, tile in zip(copies, _tiles(b, ring, slot), strict=True):
+            b.location = copy.location
+            load_by_tma(b, copy, tile, _full(b, ring, slot))
+
+
+def _copy_asynchronously(b: Lowering, copies: list[Op], tiles: list[SharedTile]) -> None:
+    """A copy that may be cut short takes several more instructions, so tiles inside the array have their own path."""
+    sources = [GlobalTile(b, Access.of(copy)) for copy in copies]
+
+    def copy_all(at_edge: bool) -> list[Value]:
+        for copy, source, tile in zip(copies, sources, tiles, strict=True):
+            b.location = copy.location
+            _copy_tile(b, source, tile, copy.attrs["bytes"], at_edge)
+        return []
+
+    b.branch(b.all(*(source.is_whole() for source in sources)), lambda: copy_all(False), lambda: copy_all(True), rare=1)
+
+
+def _copy_tile(b: Lowering, source: GlobalTile, tile: SharedTile, size: int, at_edge: bool) -> None:
+    type = tile.type
+    run = size // type.dtype.bytes
+    layout = coalesced_layout(type.shape, type.inner_axis, run, b.warps)
+    for positions in b.positions(layout)[::run]:
+        count: Value | int = size
+        if at_edge:
+            left = b.apply("sub", source.end[type.inner_axis], b.whole(positions[type.inner_axis]))
+            count = b.apply(
+                "select", source.takes_part(positions), b.mul(b.apply("min", left, run), type.dtype.bytes), 0
+            )
+        address, offset = tile.address(b, positions, run)
+        guard = b.all(b.is_first_copy(layout), b.is_live(positions, type.shape))
+        b.emit("cp.async", [address, b.add(*source.address(positions)), count], guard=guard, offset=offset, bytes=size)
+
+
+def _wait(b: Lowering, op: Op) -> list[SharedTile]:
+    ring = op.attrs["ring"]
+    slot, phase = _advance(b, op)
+    if ring.transport == "tma":
+        b.emit("mbarrier.wait", [_full(b, ring, slot), phase])
+    else:
+        b.emit("cp.async.wait", pending=max(ring.stages - 2, 0))
+        if any(dot.attrs["engine"] == "wgmma" for dot in b.program.ops("dot")):
+            b.emit("fence.proxy.async")
+        b.barrier()
+    return _tiles(b, ring, slot)
+
+
+def _release(b: Lowering, op: Op) -> None:
+    ring = op.attrs["ring"]
+    slot, _ = _advance(b, op)
+    if op.attrs["read_by_threads"]:
+        b.emit("fence.proxy.async")  # or TMA's next write could overtake an ordinary read
+        b.emit("bar.warp")
+    signals = b.apply("lt", b.lane, ring.blocks)
+    if ring.blocks == 1:
+        b.emit("mbarrier.arrive", [_empty(b, ring, slot)], guard=signals)
+    else:
+        b.emit("mbarrier.arrive.remote", [_empty(b, ring, slot), b.lane], guard=signals)
+
+
+def _commit(b: Lowering, op: Op) -> None:
+    b.emit("cp.async.commit")
+
+
+RULES: dict[str, Rule] = {"fill": _fill, "commit_copies": _commit, "ring_wait": _wait, "ring_release": _release}

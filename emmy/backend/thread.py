@@ -1,0 +1,184 @@
+"""Builds thread-level IR: scalar arithmetic, the table's instructions, and control flow."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import reduce
+from typing import Any
+
+from emmy.backend.instructions import INSTRUCTIONS
+from emmy.ir.core import Region, Value
+from emmy.ir.fold import FoldingBuilder
+from emmy.ir.scalar import to_bits
+from emmy.ir.types import DType, TileType, bool_, f16, f32, i32, i64, u8, u32
+from emmy.targets import Target
+
+Operand = Value | int
+
+
+class ThreadBuilder(FoldingBuilder):
+    def __init__(self, target: Target) -> None:
+        super().__init__()
+        self.target = target
+
+    def elementwise(self, kind: str, operands: list[Value], dtype: DType) -> Value:
+        if kind == "add" and dtype is f32 and self.target.has("mixed_add"):
+            for widened, other in (operands, operands[::-1]):
+                if (cast := widened.made_by("cast")) and cast.operands[0].dtype is f16:
+                    return self.emit("add.mixed", [cast.operands[0], other], [f32])[0]
+        return super().elementwise(kind, operands, dtype)
+
+    def add(self, *terms: Operand) -> Value:
+        return self.apply("add", terms[0], self.add(*terms[1:]) if len(terms) > 2 else terms[1])
+
+    def mul(self, x: Value, y: Operand) -> Value:
+        return self.apply("mul", x, y)
+
+    def all(self, *conditions: Value) -> Value:
+        return reduce(lambda x, y: self.apply("and", x, y), conditions, self.const(True, bool_))
+
+    def clamp(self, x: Value, low: Operand, high: Operand) -> Value:
+        return self.apply("min", self.apply("max", x, low), high)
+
+    def digit(self, number: Value, below: int, size: int) -> Value:
+        return self.apply("urem", self.apply("udiv", number, below), size)
+
+    def divmod(self, x: Value, y: Value) -> list[Value]:
+        """For x >= 0 and y > 0. ptxas calls a routine for 64 bits, and a call costs a wgmma kernel its overlap."""
+        if x.dtype is not i64 or y.constant is not None:
+            return [self.apply("udiv", x, y), self.apply("urem", x, y)]
+
+        def short() -> list[Value]:
+            return [self.cast(self.apply(kind, self.cast(x, i32), self.cast(y, i32)), i64) for kind in ("udiv", "urem")]
+
+        def next_bit(step: Value, state: list[Value]) -> list[Value]:
+            quotient, rest = state
+            shift = self.cast(self.apply("sub", 62, step), i64)
+            fits = self.apply("le", y, self.apply("shr", rest, shift))
+            less = self.apply("sub", rest, self.apply("shl", y, shift))
+            return [self.add(quotient, quotient, self.cast(fits, i64)), self.apply("select", fits, less, rest)]
+
+        small = self.apply("le", self.apply("or", x, y), i32.limits[1])
+        return self.branch(small, short, lambda: self.loop(0, 63, 1, [self.const(0, i64), x], next_bit), rare=1)
+
+    def emit(
+        self,
+        name: str,
+        operands: Sequence[Operand] = (),
+        results: Sequence[DType] = (),
+        /,
+        *,
+        guard: Value | None = None,
+        otherwise: Sequence[Value] = (),
+        **attrs: Any,
+    ) -> list[Value]:
+        """An instruction of the table. Threads where `guard` is false skip it, and get `otherwise` for results."""
+        instruction = INSTRUCTIONS[name]
+        assert instruction.needs is None or self.target.has(instruction.needs), name
+        values = [operand if isinstance(operand, Value) else self.const(operand, i32) for operand in operands]
+        if guard is not None and guard.constant is False:
+            return list(otherwise)
+        if guard is not None and guard.constant is None:
+            values, attrs = [*values, *otherwise, guard], {**attrs, "guarded": True}
+        if instruction.effect != "none":
+            return self.op(name, values, map(TileType, results), **attrs).results
+        key = (name, tuple(values), tuple(results), repr(attrs))
+        if key not in self.built:
+            self.built[key] = self.op(name, values, map(TileType, results), **attrs).results
+            self.scopes[-1].append(key)
+        return self.built[key]
+
+    def special(self, name: str) -> Value:
+        return self.emit("special", (), [i32], name=name)[0]
+
+    def pack(self, values: Sequence[Value]) -> list[Value]:
+        """Elements as the words that memory holds. A last word may be partly filled."""
+        dtype = values[0].dtype
+        if dtype.bytes == 8:
+            return [self.cast(half, i32) for value in values for half in (value, self.apply("shr", value, 32))]
+        if dtype.bytes == 4:
+            return [self.apply("bitcast", value, dtype=i32) for value in values]
+        if dtype.bytes == 2:
+            return [self._pair(values[n], values[min(n + 1, len(values) - 1)]) for n in range(0, len(values), 2)]
+        placed = [self.apply("shl", self.cast(self.cast(value, u8), i32), n % 4 * 8) for n, value in enumerate(values)]
+        return [reduce(lambda x, y: self.apply("or", x, y), placed[n : n + 4]) for n in range(0, len(values), 4)]
+
+    def _pair(self, low: Value, high: Value) -> Value:
+        if (origin := low.made_by("unpack")) and origin.results == [low, high]:
+            return origin.operands[0]
+        if low.constant is not None and high.constant is not None:
+            bits = to_bits(low.dtype, [low.constant, high.constant]).tolist()
+            return self.const(bits[0] | bits[1] << 16, i32)
+        sources = [op.operands[0] for value in (low, high) if (op := value.made_by("cast"))]
+        if [source.dtype for source in sources] == [f32, f32]:
+            return self.emit("cvt.pack", sources, [i32], dtype=low.dtype.name)[0]
+        return self.emit("pack", [low, high], [i32])[0]
+
+    def unpack(self, words: Sequence[Value], dtype: DType, count: int) -> list[Value]:
+        if dtype.bytes == 8:
+            halves = zip(words[::2], words[1::2], strict=True)
+            return [
+                self.apply("or", self.cast(self.cast(low, u32), i64), self.apply("shl", self.cast(high, i64), 32))
+                for low, high in halves
+            ]
+        if dtype.bytes == 4:
+            return [self.apply("bitcast", word, dtype=dtype) for word in words]
+        if dtype.bytes == 2:
+            return [half for word in words for half in self.emit("unpack", [word], [dtype, dtype])][:count]
+        return [self.cast(self.cast(self.apply("shr", words[n // 4], n % 4 * 8), u8), dtype) for n in range(count)]
+
+    def load(
+        self, space: str, address: tuple[Value, int], fills: Sequence[Value], guard: Value | None = None
+    ) -> list[Value]:
+        """Neighbouring elements in one instruction, as many as `fills`, which is what a thread left out gets."""
+        words, size = self.pack(fills), len(fills) * fills[0].dtype.bytes
+        attrs = {"offset": address[1], "bytes": size}
+        loaded = self.emit(f"ld.{space}", address[:1], [i32] * len(words), guard=guard, otherwise=words, **attrs)
+        return self.unpack(loaded, fills[0].dtype, len(fills))
+
+    def store(
+        self, space: str, address: tuple[Value, int], values: Sequence[Value], guard: Value | None = None
+    ) -> None:
+        size = len(values) * values[0].dtype.bytes
+        self.emit(f"st.{space}", [address[0], *self.pack(values)], guard=guard, offset=address[1], bytes=size)
+
+    def shuffle(self, value: Value, mode: str, lane: int) -> Value:
+        words = [self.emit("shfl", [word], [i32], mode=mode, lane=lane)[0] for word in self.pack([value])]
+        return self.unpack(words, value.dtype, 1)[0]
+
+    @contextmanager
+    def when(self, condition: Value, **attrs: Any) -> Iterator[Region]:
+        with self.inside(Region()) as taken:
+            yield taken
+        self.op("if", [condition], (), [taken, Region()], **attrs)
+
+    @contextmanager
+    def in_one_lane(self) -> Iterator[Region]:
+        # Unlike a test of the lane's number, elect tells ptxas that TMA's operands need no loop over lanes.
+        with self.when(self.emit("elect", (), [bool_])[0]) as region:
+            yield region
+
+    def branch(
+        self, condition: Value, then: Callable[[], list[Value]], otherwise: Callable[[], list[Value]], **attrs: Any
+    ) -> list[Value]:
+        if condition.constant is not None:
+            return then() if condition.constant else otherwise()
+        regions = [Region(), Region()]
+        for region, body in zip(regions, (then, otherwise), strict=True):
+            with self.inside(region):
+                region.results = body()
+        return self.op("if", [condition], [value.type for value in regions[0].results], regions, **attrs).results
+
+    def loop(
+        self,
+        start: Operand,
+        stop: Operand,
+        step: Operand,
+        initial: Sequence[Value],
+        body: Callable[[Value, list[Value]], list[Value]],
+    ) -> list[Value]:
+        dtype = next((bound.dtype for bound in (start, stop, step) if isinstance(bound, Value)), i32)
+        bounds = [bound if isinstance(bound, Value) else self.const(bound, dtype) for bound in (start, stop, step)]
+        types = [value.type for value in initial]
+        with self.inside(Region(map(Value, [TileType(dtype), *types]))) as region:
+            region.results = body(region.arguments[0], region.arguments[1:])
+        return self.op("for", [*bounds, *initial], types, [region]).results

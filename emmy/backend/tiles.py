@@ -1,0 +1,196 @@
+"""Lowers work on tiles in registers: element-wise operations, movement and reductions."""
+
+import math
+from functools import reduce
+
+import numpy as np
+
+from emmy.backend.state import Lowering, Rule
+from emmy.ir.core import Op, Value
+from emmy.ir.kinds import MOVEMENT
+from emmy.ir.layout import Layout, uniform_layout
+from emmy.ir.movement import Movement, Placement
+from emmy.ir.scalar import ELEMENTWISE
+from emmy.ir.types import DType, SharedType, f32, i32, i64
+
+
+def _elementwise(b: Lowering, op: Op) -> list[list[Value]]:
+    layout, dtype = b.layout(op.result), op.result.dtype
+    if op.kind in ("udiv", "urem") and not op.result.shape:
+        return [[b.divmod(*map(b.scalar, op.operands))[op.kind == "urem"]]]
+    columns = zip(*(b.registers(value, layout) for value in op.operands), strict=True)
+    return [[b.elementwise(op.kind, list(operands), dtype) for operands in columns]]
+
+
+def _iota(b: Lowering, op: Op) -> list[list[Value]]:
+    return [[b.cast(b.whole(position), op.result.dtype) for (position,) in b.positions(op.result.type.layout)]]
+
+
+def _movement(b: Lowering, op: Op) -> list[object]:
+    source = op.operands[0]
+    if isinstance(source.type, SharedType):
+        return [b.lowered[source].transposed()]
+    if "renaming" not in op.attrs:
+        return [b.registers(source, b.layout(op.result))]
+    if op.attrs["renaming"] is None:
+        return [_exchange(b, op, Movement.of(op, b.warps))]
+    registers = [register for value in op.operands for register in b.lowered[value]]
+    return [[registers[number] for number in op.attrs["renaming"]]]
+
+
+def _exchange(b: Lowering, op: Op, movement: Movement) -> list[Value]:
+    """Through the scratch area, one window of the line at a time."""
+    dtype, scratch = op.result.dtype, b.program.attrs["scratch"]
+    window = scratch.bytes // dtype.bytes
+    result = [b.const(0, dtype)] * movement.result.layout.registers
+    for start in range(0, movement.length, window):
+        places = range(start, start + window)
+        if start:
+            b.barrier()
+        for value, source in zip(op.operands, movement.sources, strict=True):
+            writer = b.is_first_copy(source.layout)
+            for registers, address, guard in _vectors(b, source, dtype, places):
+                b.store("shared", address, b.lowered[value][registers], b.all(writer, guard))
+        b.barrier()
+        for registers, address, guard in _vectors(b, movement.result, dtype, places):
+            result[registers] = b.load("shared", address, result[registers], guard)
+    return result
+
+
+def _vectors(b: Lowering, side: Placement, dtype: DType, window: range) -> list[tuple[slice, tuple[Value, int], Value]]:
+    """The runs of registers that can fall into the window: each with its address, and whether it does."""
+    positions = b.positions(side.layout)
+    first = b.add(b.const(0, i32), 0, *(b.mul(p.dynamic, n) for p, n in zip(positions[0], side.strides, strict=True)))
+    address = b.add(b.shared, b.mul(first, dtype.bytes))
+    width, vectors = _widest_run(side, 16 // dtype.bytes), []
+    for register in range(0, side.layout.registers, width):
+        places = side.places[register][side.places[register] >= 0]
+        inside = (places >= window.start) & (places < window.stop)
+        if not inside.any():
+            continue
+        offset = int(side.register_places[register]) - window.start
+        guard = b.is_live(positions[register], side.shape)
+        if not inside.all():
+            guard = b.all(guard, b.apply("le", -offset, first), b.apply("lt", first, len(window) - offset))
+        constant = b.program.attrs["scratch"].offset + offset * dtype.bytes
+        vectors.append((slice(register, register + width), (address, constant), guard))
+    return vectors
+
+
+def _widest_run(side: Placement, width: int) -> int:
+    while width > 1:
+        if side.layout.registers % width == 0:
+            runs = side.places.reshape(-1, width, side.places.shape[1])
+            steps = np.arange(width)[:, None]
+            aligned = (runs == runs[:, :1] + steps) & (runs[:, :1] % width == 0)
+            if np.where(runs[:, :1] < 0, runs < 0, aligned).all():
+                break
+        width //= 2
+    return width
+
+
+def _identity(combine: str, dtype: DType) -> float:
+    if combine == "add":
+        return -0.0 if dtype.is_float else 0
+    return ((-math.inf, math.inf) if dtype.is_float else dtype.limits)[combine == "min"]
+
+
+def _live_registers(b: Lowering, tile: Value, axes: list[int], filler: float) -> list[Value]:
+    """With `filler` wherever a position is dead along one of these axes."""
+    return [
+        b.apply("select", b.all(*(b.below(position[axis], tile.shape[axis]) for axis in axes)), register, filler)
+        for register, position in zip(b.lowered[tile], b.positions(b.layout(tile)), strict=True)
+    ]
+
+
+def _tree(b: Lowering, combine: str, values: list[Value]) -> Value:
+    """Pairwise, which is both more accurate than a chain and has less latency."""
+    while len(values) > 1:
+        pairs = [b.apply(combine, x, y) for x, y in zip(values[::2], values[1::2], strict=False)]
+        values = pairs + values[2 * len(pairs) :]
+    return values[0]
+
+
+def _reduce(b: Lowering, op: Op) -> list[list[Value]]:
+    (tile,), axis, combine = op.operands, op.attrs["axis"], op.attrs["combine"]
+    layout: Layout = tile.type.layout
+    kept = layout.without_axis(axis)
+    groups: dict[tuple[int, ...], list[Value]] = {tuple(row): [] for row in kept.register_positions.tolist()}
+    registers = _live_registers(b, tile, [axis], _identity(combine, tile.dtype))
+    for register, row in zip(registers, layout.register_positions.tolist(), strict=True):
+        groups[(*row[:axis], *row[axis + 1 :])].append(register)
+    results = [_tree(b, combine, group) for group in groups.values()]
+
+    below = 1
+    for digit in layout.unit("lane"):
+        for bit in range(digit.size.bit_length() - 1) if digit.axis == axis else ():
+            results = [b.apply(combine, value, b.shuffle(value, "bfly", below << bit)) for value in results]
+        below *= digit.size
+    return [_across_warps(b, layout, axis, combine, results) if layout.count("warp", axis) > 1 else results]
+
+
+def _across_warps(b: Lowering, layout: Layout, axis: int, combine: str, partials: list[Value]) -> list[Value]:
+    """The warps along the axis write side by side. Each reads them all, in one order, so all get the same bits."""
+    dtype, scratch = partials[0].dtype, b.program.attrs["scratch"]
+    digits = b.thread_digits(layout)
+    partners = [(digit.size, value) for digit, value in digits if digit.unit == "warp" and digit.axis == axis]
+    others = [(digit.size, value) for digit, value in digits if digit.axis not in (axis, None)]
+    count, row_bytes = (math.prod(size for size, _ in part) for part in (partners, partners + others))
+    row_bytes *= dtype.bytes
+
+    def number(part: list[tuple[int, Value]]) -> Value:
+        return reduce(lambda high, digit: b.add(b.mul(high, digit[0]), digit[1]), reversed(part), b.const(0, i32))
+
+    first = b.add(b.shared, b.mul(number(others), count * dtype.bytes))
+    own = b.add(first, b.mul(number(partners), dtype.bytes))
+    idle = [value for digit, value in digits if digit.axis is None or (digit.unit == "lane" and digit.axis == axis)]
+    writer = b.all(*(b.apply("eq", value, 0) for value in idle))
+    width, at_once, results = math.gcd(count, 16 // dtype.bytes), scratch.bytes // row_bytes, []
+    for start in range(0, len(partials), at_once):
+        rows = [scratch.offset + row * row_bytes for row in range(min(at_once, len(partials) - start))]
+        if start:
+            b.barrier()
+        for row, partial in zip(rows, partials[start:], strict=False):
+            b.store("shared", (own, row), [partial], writer)
+        b.barrier()
+        for row in rows:
+            addresses = [(first, row + partner * dtype.bytes) for partner in range(0, count, width)]
+            loaded = [x for address in addresses for x in b.load("shared", address, [b.const(0, dtype)] * width)]
+            results.append(_tree(b, combine, loaded))
+    return results
+
+
+def _all_finite(b: Lowering, op: Op) -> list[list[Value]]:
+    (tile,) = op.operands
+    zero = b.const(0, f32)
+    sums = [zero] * 4  # x × 0 is NaN for Inf and NaN alike, so one FMA tests an element
+    for number, register in enumerate(_live_registers(b, tile, list(range(len(tile.shape))), 0)):
+        sums[number % 4] = b.apply("fma", b.cast(register, f32), zero, sums[number % 4])
+    return [[b.everywhere(b.apply("eq", _tree(b, "add", sums), zero))]]
+
+
+def _print(b: Lowering, op: Op) -> None:
+    widest = max(op.operands, key=lambda value: len(value.shape), default=None)
+    layout = b.layout(widest) if widest else uniform_layout(b.warps)
+    labels = [label.replace("%", "%%") for label in op.attrs["labels"]]
+    fields = ["%g" if value.dtype.is_float else "%lld" for value in op.operands]
+    text = "".join(label + field for label, field in zip(labels, [*fields, "\n"], strict=True))
+    if layout.rank:
+        text = f"[{', '.join(['%lld'] * layout.rank)}] {text}"
+    columns = [b.registers(value, layout) for value in op.operands]
+    for register, position in enumerate(b.positions(layout)):
+        values = [*map(b.whole, position), *(column[register] for column in columns)]
+        with b.when(b.all(b.is_first_copy(layout), b.is_live(position, widest.shape if widest else ()))):
+            b.emit("printf", [b.cast(value, f32 if value.dtype.is_float else i64) for value in values], format=text)
+
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(ELEMENTWISE, _elementwise),
+    **dict.fromkeys(MOVEMENT | {"convert"}, _movement),
+    "const": lambda b, op: [[b.const(op.attrs["value"], op.result.dtype)]],
+    "dim": lambda b, op: [[b.cast(b.length(op.operands[0], op.attrs["axis"]), op.result.dtype)]],
+    "iota": _iota,
+    "reduce": _reduce,
+    "all_finite": _all_finite,
+    "print": _print,
+}

@@ -1,0 +1,110 @@
+"""What the scheduled level adds to the tile level (`kinds.py`). Every tile now has a layout.
+
+Registers and shared memory
+    convert(x; scratch_only)         the same tile in another layout
+    to_shared(x; buffer, for_wgmma)  writes a tile to shared memory
+    from_shared(shared)              reads one back
+    transpose(shared)                the same bytes, with the axes swapped
+    block(access)                    a product's operand that stays in global memory, read a fragment at a time
+    dot(...; engine)                 "wgmma", "mma" or "fma". x may be in registers, and either may be shared or a block
+    Movement kinds and `convert` have `renaming`: for each register of the result, the register of the operands that
+    holds it. Without one, they exchange elements through the scratch area.
+
+Asynchronous copies
+    stream(access; transport, extents)    a load into shared memory, until `form_rings` splits it into:
+    fill(; ring) {copy(access; tile, ...)}    waits for the ring's next slot to be free, and starts copies into it
+    commit_copies()                  closes a `cp.async` group
+    ring_wait(; ring) -> shared...   waits for the oldest slot to be full
+    patch(shared, count; axis)       zeroes all from `count` on, where a span ends sooner than its tensor map
+    ring_release(; ring)             frees the oldest slot
+    store(access; extents, staging)  goes through shared memory and TMA
+
+Synchronisation
+    dot_wait(*values; pending, reads) -> values    at most `pending` wgmma products are still in flight
+    barrier()                        among the warps that compute
+    roles() {producer} {consumer}    one thread runs the first region, and the warps that compute run the second
+
+`Program.attrs` has `warps`, `cluster` (blocks along each grid axis), `producer`, `scratch` and `shared_bytes`.
+"""
+
+from dataclasses import dataclass
+
+from emmy.ir.core import Op, Value
+from emmy.ir.types import SharedType
+
+BARRIER_BYTES = 8
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A range of shared memory. `allocate` sets its offset."""
+
+    bytes: int
+    offset: int = 0
+
+    def overlaps(self, other: "Buffer") -> bool:
+        return self.offset < other.offset + other.bytes and other.offset < self.offset + self.bytes
+
+    def __str__(self) -> str:
+        return f"bytes {self.offset}..{self.offset + self.bytes}"
+
+
+@dataclass(eq=False)
+class Ring:
+    """Slots that copies fill in turn. A slot holds one of each of `tiles`."""
+
+    name: str
+    transport: str  # "tma" or "cp_async"
+    tiles: list[SharedType]
+    runs_ahead: bool  # copies can start before the step that needs them
+    blocks: int = 1  # how many of a cluster must release a slot before it is free
+    stages: int = 1
+    offset: int = 0
+    barriers: int = 0  # the offset of `stages` "full" mbarriers, and as many "empty" ones after them
+
+    def tile_offset(self, number: int) -> int:
+        return sum(aligned(tile.bytes, self.alignment) for tile in self.tiles[:number])
+
+    @property
+    def alignment(self) -> int:
+        return max(map(alignment_of, self.tiles))
+
+    @property
+    def slot_bytes(self) -> int:
+        return self.tile_offset(len(self.tiles))
+
+    def __str__(self) -> str:
+        return f"{self.name}({self.transport} × {self.stages})"
+
+
+def aligned(number: int, alignment: int) -> int:
+    return -(-number // alignment) * alignment
+
+
+def alignment_of(tile: SharedType) -> int:
+    """The swizzle works on address bits, so a tile starts where its pattern does."""
+    return 8 * tile.width
+
+
+def shared_type(like: Value, inner_axis: int) -> SharedType:
+    row_bytes = like.shape[inner_axis] * like.dtype.bytes
+    width = next((width for width in (128, 64, 32) if row_bytes % width == 0), 16)
+    return SharedType(like.dtype, like.shape, inner_axis, width)
+
+
+def shared_source(value: Value) -> Op | None:
+    """The operation that put a value into shared memory, if it is there."""
+    if not isinstance(value.type, SharedType):
+        return None
+    while op := value.made_by("transpose"):
+        value = op.operands[0]
+    return value.op
+
+
+def box_rows(rows: int) -> int | None:
+    """Rows for one TMA box: at most 256, and whole swizzle patterns where there are several boxes."""
+    return rows if rows <= 256 else next((part for part in range(256, 0, -8) if rows % part == 0), None)
+
+
+# A TMA store goes out in slabs of one warp's 16 rows, and each warp takes turns between two buffers.
+SLAB_ROWS, SLAB_BYTES, SLABS_PER_WARP = 16, 16 * 128, 2

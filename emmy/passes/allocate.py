@@ -1,0 +1,138 @@
+"""Lays out shared memory, and gives the rings as many stages as the rest leaves room for."""
+
+import math
+
+from emmy.errors import EmmyError
+from emmy.ir.access import Access
+from emmy.ir.core import Op, Program
+from emmy.ir.kinds import MOVEMENT
+from emmy.ir.layout import WarpTiling
+from emmy.ir.movement import Movement
+from emmy.ir.scheduled import BARRIER_BYTES, SLAB_BYTES, SLABS_PER_WARP, Buffer, Ring, aligned, shared_source
+from emmy.passes.context import Context
+from emmy.passes.tma_rules import inner_span
+
+_ALIGNMENT = 1024  # that of the widest swizzle
+# Larger exchanges go in rounds. Beside products, the rings have better use for the room.
+_SCRATCH_BYTES, _SCRATCH_BYTES_BESIDE_PRODUCTS, _LEAST_SCRATCH_BYTES = 40 << 10, 18 << 10, 1 << 10
+_STAGES_WITH_PRODUCER, _STAGES = 8, 4
+_STAGES_WORTH_KEEPING = 4  # a TMA store's buffers may cost a ring its stages beyond these
+
+
+def scratch_bytes(op: Op, warps: int) -> int:
+    """What an operation would use of the scratch area, if it had no limit."""
+    if (op.kind in MOVEMENT or op.kind == "convert") and op.attrs.get("renaming", ()) is None:
+        return aligned(Movement.of(op, warps).length * op.result.dtype.bytes, 16)
+    if op.kind == "reduce" and op.operands[0].type.layout.count("warp", op.attrs["axis"]) > 1:
+        layout = op.operands[0].type.layout.without_axis(op.attrs["axis"])
+        lanes = math.prod(digit.size for digit in layout.unit("lane") if digit.axis is not None)
+        return layout.registers * warps * lanes * op.result.dtype.bytes
+    return 0
+
+
+def allocate_shared(program: Program, context: Context) -> None:
+    warps, available = program.attrs["warps"], context.target.shared_bytes
+    rings: list[Ring] = [op.attrs["ring"] for op in program.ops("fill")]
+    staged = _pack_staged_tiles(program)
+
+    def size(stages: int, extra: int) -> int:
+        total = staged + extra
+        for ring in rings:
+            slots = stages if ring.runs_ahead else 1
+            total += aligned(slots * ring.slot_bytes, _ALIGNMENT) + 2 * slots * BARRIER_BYTES * (
+                ring.transport == "tma"
+            )
+        return total
+
+    wanted = context.settings.stages
+    most = wanted or (_STAGES_WITH_PRODUCER if program.attrs["producer"] else _STAGES)
+    scratch = _scratch_size(program, available - size(wanted or 2, 0))
+
+    def deepest(extra: int) -> int:
+        return max((stages for stages in range(1, most + 1) if size(stages, scratch + extra) <= available), default=0)
+
+    stages = deepest(0)
+    if stages < (wanted or 1):
+        culprit = max(program.ops("ring_wait", "to_shared"), key=lambda op: sum(v.type.bytes for v in op.results))
+        raise EmmyError(
+            f"these tiles need {size(wanted or 1, scratch):,} bytes of shared memory"
+            + (f" with stages={wanted}" if wanted else "")
+            + f", and {context.target.name} has {available:,}. Use smaller tiles{' or fewer stages' * bool(wanted)}.",
+            culprit.location,
+        )
+    stores = [op for op in program.ops("store") if _suits_tma(op)]
+    staging = Buffer(warps * SLABS_PER_WARP * SLAB_BYTES if stores else 0)
+    if deepest(staging.bytes) < (wanted or min(stages, _STAGES_WORTH_KEEPING)):
+        stores, staging = [], Buffer(0)
+    stages = deepest(staging.bytes)
+
+    end = staging.offset = staged
+    end += staging.bytes
+    for ring in rings:
+        ring.stages, ring.offset = stages if ring.runs_ahead else 1, end
+        end += aligned(ring.stages * ring.slot_bytes, _ALIGNMENT)
+    program.attrs["scratch"] = Buffer(scratch, end)
+    end += scratch
+    for ring in rings:
+        if ring.transport == "tma":
+            ring.barriers, end = end, end + 2 * ring.stages * BARRIER_BYTES
+    program.attrs["shared_bytes"] = end
+
+    for op in stores:
+        op.attrs["staging"] = staging
+        context.note(op.location, f"store to `{op.operands[0].name}`: through shared memory, by TMA")
+    for fill in program.ops("fill"):
+        ring = fill.attrs["ring"]
+        names = " and ".join(f"`{copy.operands[0].name}`" for copy in fill.regions[0].ops)
+        issuer = (
+            "a producer warp" if ring.transport == "tma" and program.attrs["producer"] else "the warps that compute"
+        )
+        depth = f"{ring.stages} stages" if ring.stages > 1 else "one stage"
+        context.note(fill.location, f"ring for {names}: {depth} of {ring.slot_bytes:,} bytes, filled by {issuer}")
+
+
+def _scratch_size(program: Program, room: int) -> int:
+    warps = program.attrs["warps"]
+    limit = _SCRATCH_BYTES_BESIDE_PRODUCTS if program.ops("dot") else _SCRATCH_BYTES
+    least = max(_LEAST_SCRATCH_BYTES, warps * 32 * 8)  # one register of every thread
+    wanted = max((scratch_bytes(op, warps) for op in program.body.walk()), default=0)
+    return aligned(min(wanted, max(least, min(limit, room - 16))), 16)
+
+
+def _suits_tma(store: Op) -> bool:
+    """An accumulator's fragments make poor global stores, 4 or 8 bytes to a thread."""
+    if "extents" not in store.attrs:
+        return False
+    access, layout = Access.of(store), store.attrs["layout"]
+    tiling, inner, size = WarpTiling.of(layout), inner_span(access), access.array.dtype.bytes
+    return (
+        tiling is not None
+        and inner is not None
+        and inner.tile_axis == 1
+        and layout.extents == access.shape
+        and size in (2, 4)
+        and 8 * tiling.fragments_n * size % 32 == 0
+        and layout.registers >= 16
+    )
+
+
+def _pack_staged_tiles(program: Program) -> int:
+    """Tiles written by `to_shared` share bytes where their lives do not meet. Returns the bytes that they take."""
+    ops = list(program.body.walk())
+    position = {op: number for number, op in enumerate(ops)}
+    loops = [(position[loop], position[list(loop.walk())[-1]]) for loop in program.ops("for", "grid")]
+    lives = {op: position[op] for op in program.ops("to_shared")}  # the end of each
+    for op in program.ops("dot"):
+        for source in map(shared_source, op.operands[:2]):
+            if source in lives:
+                entered = [last for first, last in loops if position[source] < first <= position[op] <= last]
+                lives[source] = max(lives[source], position[op], *entered)
+    placed: list[Op] = []
+    for op in lives:
+        buffer = op.attrs["buffer"]
+        alive = [other.attrs["buffer"] for other in placed if lives[other] >= position[op]]
+        for other in sorted(alive, key=lambda other: other.offset):
+            if buffer.overlaps(other):
+                buffer.offset = aligned(other.offset + other.bytes, _ALIGNMENT)
+        placed.append(op)
+    return aligned(max((op.attrs["buffer"].offset + op.attrs["buffer"].bytes for op in placed), default=0), _ALIGNMENT)

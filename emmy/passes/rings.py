@@ -1,0 +1,101 @@
+"""Splits each streaming load into the filling of a ring's slot, a wait for it, and its release."""
+
+import math
+from collections import defaultdict
+
+from emmy.ir.core import Op, Program, Region, Value
+from emmy.ir.scheduled import Ring, shared_source
+from emmy.passes.context import Context
+from emmy.passes.roles import can_run_early
+
+
+def form_rings(program: Program, context: Context) -> None:
+    owners = {region: op for op in program.body.walk() for region in op.regions}
+    count = 0
+    for region in list(program.body.regions()):
+        in_loop = region in owners and owners[region].kind == "for"
+        for streams in _groups(region, _gather_early_copies(program, region) if in_loop else []):
+            _form_ring(program, region, in_loop, streams, f"ring{count}")
+            count += 1
+
+
+def _readers(region: Region, shared: Value) -> list[Op]:
+    """The region's own operations that touch a shared tile, or hold one that does."""
+    views, readers = {shared}, []
+    for op in region.ops:
+        for inner in op.walk():
+            if views.intersection(inner.operands):
+                readers.append(op)
+                if inner.kind == "transpose":
+                    views.add(inner.result)
+    return readers
+
+
+def _gather_early_copies(program: Program, body: Region) -> list[Op]:
+    """Moves the `cp.async` loads that can run ahead to the top of a loop. Their groups end in order: one ring is best."""
+    streams = [op for op in body.ops if op.kind == "stream" and op.attrs["transport"] == "cp_async"]
+    streams = [op for op in streams if address_slice(program, body, op.operands) is not None]
+    addresses = address_slice(program, body, [value for op in streams for value in op.operands]) or []
+    body.ops = list(dict.fromkeys([*addresses, *streams, *body.ops]))
+    return streams
+
+
+def _groups(region: Region, together: list[Op]) -> list[list[Op]]:
+    """Loads that one operation is the first to need share a slot, and so one wait."""
+    groups: dict[tuple[str, Op | None], list[Op]] = defaultdict(list)
+    for op in region.ops:
+        if op.kind == "stream" and op not in together:
+            readers = (reader for reader in _readers(region, op.result) if reader.kind not in ("transpose", "patch"))
+            groups[op.attrs["transport"], next(readers, None)].append(op)
+    return [streams for streams in (together, *groups.values()) if streams]
+
+
+def address_slice(program: Program, body: Region, needed: list[Value]) -> list[Op] | None:
+    """The operations of a loop's body that `needed` comes from, if they can be run for a later step."""
+    wanted, ops = set(needed), []
+    for op in reversed(body.ops):
+        if wanted.intersection(op.results):
+            if any(not can_run_early(inner, program) or inner.kind == "stream" for inner in op.walk()):
+                return None
+            wanted.update(op.inputs())
+            ops.append(op)
+    return None if wanted.intersection(body.arguments[1:]) else ops[::-1]
+
+
+def _form_ring(program: Program, region: Region, in_loop: bool, streams: list[Op], name: str) -> None:
+    transport, location = streams[0].attrs["transport"], streams[0].location
+    if transport == "tma" and program.attrs["producer"]:
+        runs_ahead = any(streams[0] in loop.walk() for loop in program.ops("for"))
+    else:
+        needed = [value for stream in streams for value in stream.operands]
+        runs_ahead = in_loop and address_slice(program, region, needed) is not None
+    tiles = [stream.result for stream in streams]
+    ring = Ring(name, transport, [tile.type for tile in tiles], runs_ahead)
+    if any("multicast" in stream.attrs for stream in streams):
+        ring.blocks = math.prod(program.attrs["cluster"])
+
+    # The fill stands where the last load did. Views and patches of the earlier ones move down behind the wait.
+    filled = region.ops.index(streams[-1])
+    readers = {reader for tile in tiles for reader in _readers(region, tile)}
+    first = min(n for n, op in enumerate(region.ops) if op in readers and op.kind not in ("transpose", "patch"))
+    last = max(n for n, op in enumerate(region.ops) if op in readers)
+    early = [op for op in region.ops[:first] if op in readers]
+
+    by_threads = any(
+        op.kind == "from_shared" or op.attrs["engine"] != "wgmma"
+        for op in program.ops("dot", "from_shared")
+        if any(shared_source(value) in streams for value in op.operands)
+    )
+
+    wait = Op("ring_wait", (), {"ring": ring}, (), (), location)
+    wait.results = tiles
+    for number, (stream, tile) in enumerate(zip(streams, tiles, strict=True)):
+        stream.kind, stream.results, stream.attrs["tile"], tile.op = "copy", [], number, wait
+        del stream.attrs["transport"]
+    fill = [Op("fill", (), {"ring": ring}, (), [Region(ops=streams)], location)]
+    release = [Op("ring_release", (), {"ring": ring, "read_by_threads": by_threads}, (), (), location)]
+    if transport == "cp_async":  # its slots are freed by the barrier in the next wait
+        fill, release = [*fill, Op("commit_copies", location=location)], []
+    ops = region.ops
+    before = [op for op in (*ops[:filled], *fill, *ops[filled:first]) if op not in early and op not in streams]
+    region.ops = [*before, wait, *early, *ops[first : last + 1], *release, *ops[last + 1 :]]

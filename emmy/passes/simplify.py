@@ -1,0 +1,141 @@
+"""Folds constants, merges equal operations, hoists scalars out of loops and removes dead code."""
+
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any
+
+from emmy.ir.access import Access, Index
+from emmy.ir.core import Op, Program, Region, Value
+from emmy.ir.dead_code import carried, remove_dead_code
+from emmy.ir.fold import FoldingBuilder
+from emmy.ir.kinds import MEMORY, MOVEMENT, PURE
+from emmy.ir.scalar import ELEMENTWISE
+from emmy.ir.types import TileType, Type
+from emmy.passes.context import Context
+
+
+def simplify(program: Program, context: Context) -> None:
+    remove_dead_code(program.body)
+    Simplifier(program).run()
+    remove_dead_code(program.body)
+
+
+class Simplifier(FoldingBuilder):
+    """Builds the program again, operation by operation. A subclass adds rules by overriding `rewrite`."""
+
+    def __init__(self, program: Program) -> None:
+        super().__init__(program.body)
+        self.open_regions = [program.body]
+        self.depth: dict[Value, int] = {}  # of the region that defines a value
+        self.replaced: dict[Value, Value] = {}
+        self.uses = Counter({value: len(users) for value, users in program.users().items()})
+
+    def run(self) -> None:
+        ops, self.region.ops = self.region.ops, []
+        self.visit(ops)
+
+    def place(self, key: Hashable, kind: str, operands: tuple[Value, ...], type: Type, attrs: dict[str, Any]) -> Value:
+        # A scalar rises to the outermost region that has its operands. A tile stays, as it would hold registers.
+        depth = len(self.open_regions) - 1
+        if not type.shape:
+            depth = max((self.depth.get(operand, 0) for operand in operands), default=0)
+        op = Op(kind, operands, attrs, [type], (), self.location)
+        self.open_regions[depth].ops.append(op)
+        self.scopes[depth].append(key)
+        self.depth[op.result] = depth
+        return op.result
+
+    def visit(self, ops: list[Op]) -> None:
+        for op in ops:
+            self.location = op.location
+            op.operands = self.current(op.operands)
+            for old, new in zip(op.results, self.rewrite(op), strict=True):
+                if new is not old:
+                    self.replaced[old] = new
+                    self.uses[new] += self.uses[old]
+                    new.name = new.name or (old.name if new.constant is None else None)
+
+    def current(self, values: list[Value]) -> list[Value]:
+        return [self.replaced.get(value, value) for value in values]
+
+    def rewrite(self, op: Op) -> list[Value]:
+        """Emits what stands for `op`, and returns its results."""
+        if op.kind in ELEMENTWISE:
+            value = self.elementwise(op.kind, [_unsplat(operand) for operand in op.operands], op.result.dtype)
+            return [self.spread(value, op.result.type)]
+        if op.kind in MOVEMENT and isinstance(op.result.type, TileType) and (moved := self.movement(op)):
+            return [moved]
+        if op.kind in PURE:
+            return [self.value(op.kind, op.operands, op.result.type, **op.attrs)]
+        if op.kind == "if" and op.operands[0].constant is not None:
+            taken = op.regions[0 if op.operands[0].constant else 1]
+            self.visit(taken.ops)
+            return self.current(taken.results)
+        if op.kind in MEMORY:
+            op.operands[1:3] = map(_unsplat, op.operands[1:3])
+        if op.kind == "for":
+            unchanged = {argument: initial for initial, argument, last, _ in carried(op) if last is argument}
+            self.replaced.update(unchanged)
+            self.keep(op)
+            return [unchanged.get(argument, result) for _, argument, _, result in carried(op)]
+        self.keep(op)
+        return op.results
+
+    def keep(self, op: Op) -> None:
+        for region in op.regions:
+            ops, region.ops = region.ops, []
+            self.depth.update(dict.fromkeys(region.arguments, len(self.open_regions)))
+            self.open_regions.append(region)
+            with self.inside(region):
+                self.enter(op, region)
+                self.visit(ops)
+            self.open_regions.pop()
+            region.results = self.current(region.results)
+        self.region.ops.append(op)
+        self.depth.update(dict.fromkeys(op.results, len(self.open_regions) - 1))
+
+    def enter(self, op: Op, region: Region) -> None:
+        """Called at the start of each region."""
+
+    def spread(self, value: Value, type: TileType) -> Value:
+        return value if value.shape == type.shape else self.value("broadcast", [value], type)
+
+    def movement(self, op: Op) -> Value | None:
+        source, type = op.operands[0], op.result.type
+        if op.kind == "concat":
+            return source if len(op.operands) == 1 else None
+        if not _unsplat(source).shape:
+            return self.spread(_unsplat(source), type)
+        if op.kind == "transpose":
+            return self.transpose(source, op.attrs["axes"], type)
+        if source.type == type and (op.kind != "slice" or set(op.attrs["steps"]) == {1}):
+            return source
+        if op.kind != "slice" and (inner := source.made_by(op.kind)):
+            origin = inner.operands[0]
+            return origin if origin.type == type else self.value(op.kind, [origin], type)
+        return None
+
+    def transpose(self, source: Value, axes: tuple[int, ...], type: TileType) -> Value:
+        if inner := source.made_by("transpose"):
+            source, axes = inner.operands[0], tuple(inner.attrs["axes"][axis] for axis in axes)
+        if axes == tuple(range(len(axes))):
+            return source
+        load = source.made_by("load")
+        if load and self.uses[source] == 1 and not inner and not any(value.shape for value in load.operands[1:]):
+            # Nothing else reads the load, so its spans can lie along the new axes from the start.
+            access = Access.of(load)
+            indices = [
+                index if index.tile_axis is None else Index(index.start, index.limit, axes.index(index.tile_axis))
+                for index in access.indices
+            ]
+            load.attrs.update(replace(access, indices=tuple(indices), shape=type.shape).attrs())
+            source.type = type
+            self.uses[source] = 0
+            return source
+        return self.value("transpose", [source], type, axes=axes)
+
+
+def _unsplat(value: Value) -> Value:
+    op = value.made_by("broadcast")
+    return op.operands[0] if op is not None and not op.operands[0].shape else value

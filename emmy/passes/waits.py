@@ -1,0 +1,141 @@
+"""Places the waits for `wgmma`, as late as it can: other work runs while a product is in flight."""
+
+from emmy.ir.builder import Builder
+from emmy.ir.core import Op, Program, Region, Value
+from emmy.ir.dead_code import carried
+from emmy.ir.scheduled import Buffer, Ring, shared_source
+from emmy.passes.context import Context
+
+
+def place_waits(program: Program, context: Context) -> None:
+    if any(map(_is_asynchronous, program.ops("dot"))):
+        _visit(program, program.body)
+
+
+def _is_asynchronous(op: Op) -> bool:
+    return op.kind == "dot" and op.attrs["engine"] == "wgmma"
+
+
+def _sources(dot: Op) -> list[Op]:
+    return [source for source in map(shared_source, dot.operands[:2]) if source is not None]
+
+
+def _rings(dot: Op) -> list[Ring]:
+    return [source.attrs["ring"] for source in _sources(dot) if source.kind == "ring_wait"]
+
+
+def _buffers(dots: list[Op]) -> tuple[Ring | Buffer, ...]:
+    return tuple(source.attrs.get("ring") or source.attrs["buffer"] for dot in dots for source in _sources(dot))
+
+
+def _visit(program: Program, region: Region) -> None:
+    for op in list(region.ops):
+        if op.kind == "for" and _only_accumulates(program, op):
+            _keep_in_flight(region, op)
+        else:
+            for inner in op.regions:
+                _visit(program, inner)
+    if any(map(_is_asynchronous, region.ops)):
+        _InFlight(region).run()
+
+
+class _InFlight(Builder):
+    """Walks one region with the queue of products that have been started. They end in that order."""
+
+    def __init__(self, region: Region) -> None:
+        super().__init__(region)
+        self.queue: list[Op] = []
+        self.releases: list[Op] = []  # held back while a product in flight reads their ring
+        self.landed: dict[Value, Value] = {}
+
+    def run(self) -> None:
+        ops, self.region.ops = self.region.ops, []
+        for op in ops:
+            if op.kind == "ring_release":
+                self.releases.append(op)
+            else:
+                self.wait_for([dot for dot in self.queue if self.conflicts(op, dot)])
+                Region(ops=[op]).substitute(self.landed)
+                self.region.ops.append(op)
+                if _is_asynchronous(op):
+                    self.queue.append(op)
+            self.release()
+        self.wait_for(self.queue)
+        self.region.results = [self.landed.get(value, value) for value in self.region.results]
+
+    def conflicts(self, op: Op, dot: Op) -> bool:
+        if _is_asynchronous(op):
+            return dot.result in op.operands[:2]
+        if op.kind == "to_shared":
+            return dot.result in op.operands or any(source.kind == "to_shared" for source in _sources(dot))
+        # ptxas gives up on overlap where a product is in flight across a loop, or across a call such as printf.
+        if any(inner.kind in ("dot", "for", "print", "to_shared") for inner in op.walk()):
+            return True
+        return dot.result in op.inputs()
+
+    def wait_for(self, dots: list[Op]) -> None:
+        if not dots:
+            return
+        count = self.queue.index(dots[-1]) + 1
+        ended, self.queue = self.queue[:count], self.queue[count:]
+        taken_on = {dot.operands[2] for dot in ended + self.queue}
+        values = [dot.result for dot in ended if dot.result not in taken_on]
+        self.location = ended[-1].location
+        reads = _buffers(ended)
+        wait = self.op("dot_wait", values, [value.type for value in values], pending=len(self.queue), reads=reads)
+        self.landed.update(zip(values, wait.results, strict=True))
+        self.release()
+
+    def release(self) -> None:
+        busy = [ring for dot in self.queue for ring in _rings(dot)]
+        self.region.ops += [op for op in self.releases if op.attrs["ring"] not in busy]
+        self.releases = [op for op in self.releases if op.attrs["ring"] in busy]
+
+
+def _only_accumulates(program: Program, loop: Op) -> bool:
+    """Whether the loop's products only add tiles from a producer's rings into sums that nothing else reads."""
+    (body,) = loop.regions
+    dots = [op for op in body.walk() if op.kind == "dot"]
+    if not program.attrs["producer"] or not dots or not all(_is_asynchronous(dot) and dot in body.ops for dot in dots):
+        return False
+    if any(op.kind in ("for", "print", "to_shared") for op in body.walk()):
+        return False
+    for dot in dots:
+        inside = [source for source in _sources(dot) if source in body.ops]
+        if len(_sources(dot)) < 2 or any(
+            op.attrs["ring"].transport != "tma" or op.attrs["ring"].stages < 2 for op in inside
+        ):
+            return False
+    users, chained = program.users(), set()
+    for _, value, last, _ in carried(loop):
+        while len(users[value]) == 1 and users[value][0] in dots and users[value][0].operands[2] is value:
+            chained.add(users[value][0])
+            value = users[value][0].result
+        if value.op in dots and (value is not last or len(users[value]) > 1):
+            return False
+    return len(chained) == len(dots)
+
+
+def _keep_in_flight(outer: Region, loop: Op) -> None:
+    """Each step starts its products, and only then waits for the last step's and frees that step's slots."""
+    (body,) = loop.regions
+    start, stop = loop.operands[:2]
+    dots = [op for op in body.ops if op.kind == "dot"]
+    rings = [ring for dot in dots for ring in _rings(dot)]
+    releases = [op for op in body.ops if op.kind == "ring_release" and op.attrs["ring"] in rings]
+    body.ops = [op for op in body.ops if op not in releases]
+
+    def release_if(build: Builder, condition: Value) -> None:
+        build.op("if", [condition], (), [Region(ops=[op.clone({}) for op in releases]), Region()])
+
+    within = Builder(body, dots[-1].location)
+    within.op("dot_wait", pending=len(dots), reads=())
+    release_if(within, within.apply("ne", body.arguments[0], start))
+
+    after = Builder(location=dots[-1].location)
+    sums = [result for _, _, last, result in carried(loop) if last.op in dots]
+    wait = after.op("dot_wait", sums, [value.type for value in sums], pending=0, reads=_buffers(dots))
+    release_if(after, after.apply("lt", start, stop))
+    outer.substitute(dict(zip(sums, wait.results, strict=True)))
+    position = outer.ops.index(loop) + 1
+    outer.ops[position:position] = after.region.ops
