@@ -53,17 +53,17 @@ def as_kind_of(like: View, values: np.ndarray) -> Any:
 
 def _download(array: View, ordinal: int) -> np.ndarray:
     api, (low, high) = driver.api(), array.bounds()
-    buffer, stream = np.empty(high - low, np.uint8), api.CUstream(array.library.stream(ordinal))
+    buffer = np.empty(high - low, np.uint8)
     with driver.cards()[ordinal].current():
-        driver.call("cuMemcpyDtoHAsync", buffer.ctypes.data, api.CUdeviceptr(array.address + low), high - low, stream)
-        driver.call("cuStreamSynchronize", stream)
+        driver.call("cuStreamSynchronize", api.CUstream(array.library.stream(ordinal)))
+        driver.call("cuMemcpyDtoH", buffer.ctypes.data, api.CUdeviceptr(array.address + low), high - low)
     strides = [stride * array.dtype.bytes for stride in array.strides]
     return np.ndarray(array.shape, storage_dtype(array.dtype), buffer, -low, strides)
 
 
 def _upload(values: np.ndarray, array: View, ordinal: int) -> None:
     api = driver.api()
-    stream = api.CUstream(array.library.stream(ordinal))
     with driver.cards()[ordinal].current():
-        driver.call("cuMemcpyHtoDAsync", api.CUdeviceptr(array.address), values.ctypes.data, values.nbytes, stream)
-        driver.call("cuStreamSynchronize", stream)
+        driver.call("cuStreamSynchronize", api.CUstream(array.library.stream(ordinal)))  # the memory's last user
+        driver.call("cuMemcpyHtoD", api.CUdeviceptr(array.address), values.ctypes.data, values.nbytes)
+        driver.call("cuStreamSynchronize", api.CUstream(0))  # the copy may return before it has landed
