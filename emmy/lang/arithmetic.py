@@ -25,10 +25,10 @@ def _emit(kind: str, dtype: DType, *operands: Operand) -> Value:
     return result
 
 
-def as_condition(x: Operand, what: str) -> Operand:
+def as_condition(x: Operand, what: str) -> Value:
     if dtype_of(x) is not bool_:
         raise error(f"{what} must be a bool, not {dtype_of(x)}: write a comparison, such as `x != 0`")
-    return x
+    return convert(x, bool_)
 
 
 def unary(kind: str, x: Operand) -> Value:

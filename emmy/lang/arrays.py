@@ -12,7 +12,7 @@ from emmy.ir.formula import evaluate_formula, formula_of
 from emmy.ir.types import DType, TileType, bool_, i64
 from emmy.lang import movement
 from emmy.lang.arithmetic import as_condition
-from emmy.lang.promotion import as_value, assign, dtype_of
+from emmy.lang.promotion import assign, convert, dtype_of
 from emmy.lang.spans import Span, span
 from emmy.lang.tile import Tile, TileLike, operand
 from emmy.lang.traced import Opaque
@@ -70,10 +70,10 @@ class Array(Opaque):
         return math.prod(self.shape)
 
     def __getitem__(self, index: Any) -> Tile:
-        return load(self, *(index if isinstance(index, tuple) else (index,)))
+        return load(self, index)
 
     def __setitem__(self, index: Any, value: TileLike) -> None:
-        store(self, *(index if isinstance(index, tuple) else (index,)), value=value)
+        store(self, index, value=value)
 
     def __repr__(self) -> str:
         return f"`{self._value.name}`"
@@ -147,7 +147,7 @@ def _as_position(array: Array, axis: int, item: Any) -> Span | Value:
         raise error(f"an index into {array} must be a span or an integer, not {dtype_of(position)}: {fix}")
     if not isinstance(item, Tile):
         _refuse_negative(array, axis, int(item))
-    return as_value(position)
+    return convert(position, dtype_of(position))
 
 
 def _place_axes(items: list[Span | Value | None]) -> list[Span | int | None]:
@@ -168,6 +168,7 @@ def _access(kind: str, array: Any, index: tuple[Any, ...], value: TileLike, wher
     if kind != "load" and tracer.grid not in tracer.open_scopes():
         raise error(f"{array} is written outside the grid: move this line into a `for ... in emmy.grid(...)` loop")
 
+    index = index[0] if len(index) == 1 and isinstance(index[0], tuple) else index
     counter = iter(range(array.ndim))
     written_out = movement.expand_ellipsis(index, array.ndim, repr(array))
     items = [None if item is None else _as_position(array, next(counter), item) for item in written_out]
@@ -193,7 +194,7 @@ def _access(kind: str, array: Any, index: tuple[Any, ...], value: TileLike, wher
         return movement.reshape(x, shape) if x.shape else x
 
     data = fit(assign(operand(value), array.dtype, repr(array)))
-    mask = fit(as_value(as_condition(operand(where), "where=")))
+    mask = fit(as_condition(operand(where), "where="))
     access = Access(array._value, data, mask, tuple(indices), shape)
     types = [] if kind == "store" else [TileType(array.dtype, shape)]
     op = tracer.op(kind, access.operands(), types, **access.attrs(), **attrs)

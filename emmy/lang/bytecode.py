@@ -186,30 +186,45 @@ class Bytecode:
         return next((line for line in lines if line not in (None, self._line(exit))), self._line(exit))
 
     def written_name(self, offset: int) -> str | None:
-        """The local that the running `v += x` or `v[...] = x` goes through, if it is that simple."""
+        """The local that the running `v += x` or `v[...] = x` goes through.
+
+        It is "" where the write goes through an attribute or an item, and None where the form is another.
+        """
         number = self._running(offset)
         opname = self._instructions[number].opname
         if opname == "BINARY_OP":
-            return next((name for verb, name in self._accesses[number + 1][:1] if verb == "STORE"), None)
+            return next((name for verb, name in self._accesses[number + 1][:1] if verb == "STORE"), "")
         if opname == "STORE_SUBSCR" and self._instructions[number - 1].opname == "LOAD_CONST":
-            return next((name for verb, name in self._accesses[number - 2][-1:] if verb == "LOAD"), None)
+            return next((name for verb, name in self._accesses[number - 2][-1:] if verb == "LOAD"), "")
         return None
+
+    @cached_property
+    def fetched_names(self) -> frozenset[str]:
+        """The locals that are assigned an attribute or an item, as in `old = state.m`."""
+        return frozenset(
+            name
+            for before, accesses in zip(self._instructions, self._accesses[1:], strict=False)
+            if before.opname in ("LOAD_ATTR", "BINARY_SUBSCR") or before.argrepr == "[]"
+            for verb, name in accesses[:1]
+            if verb == "STORE"
+        )
 
     def line_that_changes(self, name: str, root: str, offsets: range) -> int | None:
         """The first line among `offsets` that assigns to `name`, or else the likeliest one that mentions `root`."""
-        assigns, mentions, stores = [], [], set()
+        assigns, mentions, effects = [], [], set()
         for number in range(self._target(offsets.start), self._target(offsets.stop)):
-            each, line = self._instructions[number], self._line(number)
-            accesses = self._accesses[number]
+            each, accesses = self._instructions[number], self._accesses[number]
+            start = self._line(number), each.positions.col_offset if each.positions else None
             if each.opname.endswith(("_GLOBAL", "_ATTR")):
                 accesses = [(each.opname.partition("_")[0], each.argval)]
             if ("STORE", name) in accesses or ("DELETE", name) in accesses:
-                assigns.append(line)
+                assigns.append(start)
             if ("LOAD", root) in accesses:
-                mentions.append(line)
-            if each.opname in ("STORE_SUBSCR", "POP_TOP"):
-                stores.add(line)
-        return next(iter(assigns or [line for line in reversed(mentions) if line in stores] or mentions), None)
+                mentions.append(start)
+            if each.opname in ("STORE_SUBSCR", "POP_TOP"):  # `root[...] = x`, or the statement `root.append(x)`
+                effects.add(start)
+        candidates = assigns or [start for start in mentions if start in effects] or mentions
+        return candidates[0][0] if candidates else None
 
 
 @lru_cache(maxsize=1024)

@@ -16,7 +16,6 @@ from emmy.lang.arithmetic import as_condition
 from emmy.lang.bytecode import bytecode_of
 from emmy.lang.functions import cdiv
 from emmy.lang.movement import as_tuple, constant_size
-from emmy.lang.promotion import as_value, shape_of
 from emmy.lang.rebinding import Snapshot
 from emmy.lang.spans import Span, as_position
 from emmy.lang.tile import Tile, TileLike, operand
@@ -200,7 +199,7 @@ class Branch:
             first = tracer.last_branch
             if first is None:
                 raise error("`with emmy.otherwise():` must come straight after a `with emmy.when(...):` block")
-            tracer.region.ops.remove(first.op)
+            tracer.region.ops.pop()  # its `if`, which is written again with both arms
             tracer.scope.values = first.outer_values
         self._open.append((tracer.enter("branch"), Snapshot(tracer.user_frames()), frame.f_lasti, first))
 
@@ -249,9 +248,9 @@ def _emit_if(condition: Value, *arms: Scope) -> Op:
 
 def _scalar_condition(condition: TileLike, what: str, fix: str) -> Value:
     value = as_condition(operand(condition), f"the condition of {what}")
-    if shape_of(value):
-        raise error(f"{what} needs a scalar condition, not a tile of shape {shape_of(value)}: {fix}")
-    return as_value(value)
+    if value.shape:
+        raise error(f"{what} needs a scalar condition, not a tile of shape {value.shape}: {fix}")
+    return value
 
 
 def when(condition: TileLike) -> Branch:
@@ -269,7 +268,10 @@ def check(condition: TileLike, message: str = "a check in the kernel failed") ->
     """Refuses any launch for which `condition`, on shapes and scalar arguments, is false."""
     tracer = current()
     if any(scope.kind == "branch" for scope in tracer.open_scopes()):
-        raise error("emmy.check is tested before the launch, so it cannot be under emmy.when: write `~when | check`")
+        raise error(
+            "emmy.check is tested before the launch, so it cannot be under `emmy.when(c)`: "
+            "move it out, and check `~c | condition`"
+        )
     if condition is True:
         return
     if condition is False:

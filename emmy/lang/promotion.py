@@ -65,7 +65,9 @@ def convert(x: Operand, dtype: DType) -> Value:
         if dtype.is_integer and not holds(dtype, int(x), int(x)):
             raise error(f"{x} does not fit {dtype}, which holds {_range_and_fix(dtype)}")
         return tracer.const(x, dtype)
-    if x in tracer.weak and x.dtype is i64 and dtype.is_integer and dtype is not i64:
+    is_narrowed = x in tracer.weak and x.dtype is i64 and dtype.is_integer and dtype is not i64
+    if is_narrowed and (x, dtype) not in tracer.known_to_fit:
+        tracer.known_to_fit.add((x, dtype))
         low, high = dtype.limits
         fits = tracer.apply("and", tracer.apply("le", low, x), tracer.apply("le", x, high))
         name = f"`{x.name}`" if x.name else "a Python int"

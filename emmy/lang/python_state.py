@@ -90,6 +90,9 @@ def parts_of(thing: Any) -> Parts:
         return {}
     if isinstance(thing, type):
         return _class_parts(thing)
+    if isinstance(thing, FunctionType) and globals_of(thing) is None:
+        # A library's decorator: the function that it wraps matters, and its caches do not.
+        return _states(getattr(thing, "__wrapped__", None))
     parts = _contents(thing)
     if _package(type(thing).__module__) not in _SERVICES:
         parts.update(_attributes(thing))
@@ -146,8 +149,6 @@ def _closure(function: FunctionType) -> Parts:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # the cell is still empty
             parts["name", name] = cell.cell_contents
-    if globals_of(function) is None:  # a library's decorator: the function that it wraps matters, its caches do not
-        return {key: value for key, value in parts.items() if callable(value)}
     return parts
 
 

@@ -122,7 +122,10 @@ def _explain(change: _Change, scope: Scope) -> str:
     if hasattr(type(change.old), "_cell"):
         return f"{cause} Write the variable in place: `{path}[...] = value`"
     if isinstance(change.old, Traced | int | float) and change.key[0] != "state":
-        return f"{cause} Make it a variable first, `{path} = emmy.var(...)`, and write it with `{path}[...] = value`"
+        return (
+            f"{cause} Make it a variable first, `{path} = emmy.var(...)`, and write it with `{path}[...] = value`; "
+            "or, if it is only a temporary, give it a name of its own"
+        )
     return f"{cause} Keep what changes in a variable from emmy.var or in an array, or unroll with Python's range and if"
 
 
@@ -130,16 +133,16 @@ def refuse_alias(variable: Traced) -> None:
     """Refuses a write that a second name for the variable, made to keep its old value, would see as well."""
     for depth, frame in enumerate(current().user_frames()):
         names = [name for name, value in frame.f_locals.items() if value is variable]
-        if len(names) < 2:
+        if not names:
             continue
         code = bytecode_of(frame.f_code)
         names = [name for name in names if name not in code.loop_targets]  # `for v in (a, b): v += 1` means both
         written = code.written_name(frame.f_lasti) if depth == 0 else None
-        readers = [name for name in names if name != written and name in code.live_names(frame.f_lasti)]
-        if len(names) > 1 and readers:
-            alias = readers[-1]
-            original = written or next(name for name in names if name != alias)
-            raise error(
-                f"`{alias}` and `{original}` are one variable, so this write changes both. To keep the old value, "
-                f"write `{alias} = {original}.copy()`; for a second variable, emmy.var({original})"
-            )
+        for alias in reversed(names):
+            is_second = len(names) > 1 or (written == "" and alias in code.fetched_names)
+            if is_second and alias != written and alias in code.live_names(frame.f_lasti):
+                original = written or next((name for name in names if name != alias), "v")
+                raise error(
+                    f"`{alias}` is another name for the variable that this line writes, so it changes too. To keep "
+                    f"the old value, write `{alias} = {original}.copy()`; for a second variable, emmy.var({original})"
+                )

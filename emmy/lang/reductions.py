@@ -30,7 +30,7 @@ def _identity(combine: str, dtype: DType) -> int | float:
 
 
 def _mask(where: Operand, x: Value) -> Value:
-    return spread(as_value(as_condition(where, "where=")), x.shape)
+    return spread(as_condition(where, "where="), x.shape)
 
 
 def reduce(combine: str, x: Value, axis: Any, keepdims: bool, where: Operand = True) -> Value:

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
 
+from emmy.errors import Location
 from emmy.ir.core import Value
 from emmy.ir.types import DTYPES, DType, TileType, bf16, bool_, f32
 from emmy.lang import arithmetic, movement, reductions
 from emmy.lang.promotion import Operand, as_dtype, as_value, assign
 from emmy.lang.rebinding import refuse_alias
 from emmy.lang.traced import Opaque, Traced
-from emmy.lang.tracer import Cell, current, error
+from emmy.lang.tracer import Cell, current, error, user_location
 
 Axis = int | tuple[int, ...] | None
 _NUMPY_DTYPES = {dtype.carrier: dtype for dtype in DTYPES.values() if dtype is not bf16}
@@ -234,22 +236,27 @@ class Product(Tile):
     __slots__ = ()
 
 
-def _in_place(operator: Callable[[Any, Any], Tile]) -> Callable[[Variable, Any], Variable]:
+def _in_place(operation: Callable[[Any, Any], Tile]) -> Callable[[Variable, Any], Variable]:
     def method(self: Variable, other: Any) -> Variable:
-        self[...] = operator(self, other)
+        self[...] = operation(self, other)
         return self
 
     return method
 
 
+def _is_earlier_in_line(first: tuple[Location, int], second: tuple[Location, int]) -> bool:
+    return first[0] == second[0] and first[1] < second[1]
+
+
 class Variable(Tile):
     """A tile that can be written, and that carries its value across loops and branches."""
 
-    __slots__ = ("_cell",)
+    __slots__ = ("_cell", "_last_write")
 
     def __init__(self, value: Value) -> None:
         super().__init__(value)
         self._cell = Cell(value.type, self._scope)
+        self._last_write: tuple[Location, int] | None = None  # the line, and the offset in its function
         self._scope.values[self._cell] = value
 
     def _read(self) -> Value:
@@ -272,11 +279,21 @@ class Variable(Tile):
                 "write it. Make it inside the grid, or combine the steps' results with emmy.atomic_add"
             )
         refuse_alias(self)
+        self._last_write = user_location(), tracer.user_frames()[0].f_lasti
+        if (
+            isinstance(value, Variable)
+            and value._last_write
+            and _is_earlier_in_line(value._last_write, self._last_write)
+        ):
+            raise error(
+                f"this line writes {value._name('a variable')} before it assigns it elsewhere, so the old value is "
+                "lost. To swap, write `a[...], b[...] = b.copy(), a.copy()`"
+            )
         new = assign(operand(value), self.dtype, self._name("the variable"))
         tracer.scope.values[self._cell] = movement.broadcast(new, self.shape)
 
-    __iadd__, __isub__, __imul__ = _in_place(Tile.__iadd__), _in_place(Tile.__sub__), _in_place(Tile.__mul__)
-    __itruediv__, __ifloordiv__ = _in_place(Tile.__truediv__), _in_place(Tile.__floordiv__)
-    __imod__, __ipow__, __imatmul__ = _in_place(Tile.__mod__), _in_place(Tile.__pow__), _in_place(Tile.__matmul__)
-    __iand__, __ior__, __ixor__ = _in_place(Tile.__and__), _in_place(Tile.__or__), _in_place(Tile.__xor__)
-    __ilshift__, __irshift__ = _in_place(Tile.__lshift__), _in_place(Tile.__rshift__)
+    __iadd__, __isub__, __imul__ = _in_place(Tile.__iadd__), _in_place(operator.sub), _in_place(operator.mul)
+    __itruediv__, __ifloordiv__ = _in_place(operator.truediv), _in_place(operator.floordiv)
+    __imod__, __ipow__, __imatmul__ = _in_place(operator.mod), _in_place(operator.pow), _in_place(operator.matmul)
+    __iand__, __ior__, __ixor__ = _in_place(operator.and_), _in_place(operator.or_), _in_place(operator.xor)
+    __ilshift__, __irshift__ = _in_place(operator.lshift), _in_place(operator.rshift)

@@ -16,7 +16,7 @@ from emmy.errors import EmmyError, Location
 from emmy.ir.builder import Builder
 from emmy.ir.core import Op, Program, Region, Value
 from emmy.ir.formula import formula_of
-from emmy.ir.types import TileType, Type
+from emmy.ir.types import DType, TileType, Type
 
 MAX_OPERATIONS = 50_000
 MAX_TILE_ELEMENTS = 1 << 22
@@ -92,6 +92,7 @@ class Tracer(Builder):
         self.root = self.scope = Scope("kernel", None, location, program.body)
         self.lengths: dict[Value, tuple[int, ...]] = {}  # of each array, in the call that is being traced
         self.weak: set[Value] = set()  # scalars that stand for Python numbers
+        self.known_to_fit: set[tuple[Value, DType]] = set()  # weak ints that a launch check holds to a dtype's range
         self.steps = 0
         self.grid: Scope | None = None
         self.last_branch: Any = None  # what an `otherwise` would continue

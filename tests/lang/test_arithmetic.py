@@ -1,0 +1,236 @@
+"""Operators, conversions and type promotion."""
+
+import itertools
+
+import numpy as np
+import pytest
+from lang.checks import DTYPE_NAMES, assert_gives, assert_like_numpy, evaluate
+from samples import BF16, F16, F32, normal
+
+import emmy
+
+INTEGERS = [np.int8, np.uint8, np.int32, np.uint32, np.int64]
+FLOATS = [F16, BF16, F32]
+
+
+def edge_pairs(dtype):
+    limits = np.iinfo(dtype)
+    numbers = [n for n in (limits.min, -7, -2, -1, 0, 1, 2, 7, 100, limits.max) if n >= limits.min]
+    return np.array(list(itertools.product(numbers, numbers)), dtype).T.copy()
+
+
+def comparisons(x, y):
+    return [x < y, x <= y, x > y, x >= y, x == y, x != y]
+
+
+@pytest.mark.parametrize("dtype", INTEGERS)
+def test_integers_wrap_and_floor(device, dtype):
+    def operators(xp, x, y):
+        arithmetic = [x + y, x - y, x * y, x // y, x % y, -x, abs(x), x**3, 100 - x, x // 4, x % 4, x // 7, x % 7]
+        bitwise = [x & y, x | y, x ^ y, ~x, x << y, x >> y, x >> 3, 1 << (y & 3)]
+        return [*arithmetic, *bitwise, *comparisons(x, y), xp.minimum(x, y), xp.maximum(x, y)]
+
+    assert_like_numpy(operators, *edge_pairs(dtype))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_floats_round_each_operation_once(device, dtype):
+    def operators(xp, x, y):
+        arithmetic = [x + y, x - y, x * y, x / y, x * y + x, -x, abs(x), xp.sqrt(x), xp.floor(x), xp.ceil(x)]
+        tests = [xp.isnan(x), xp.isinf(x), xp.isfinite(x), *comparisons(x, y)]
+        return [*arithmetic, *tests, xp.minimum(x, y), xp.maximum(x, y), xp.where(x < y, x, y)]
+
+    numbers = [0.0, 1.0, -1.5, 0.1, 3.3, -700.0, 6e4, 1e-7, np.inf, -np.inf, np.nan]
+    assert_like_numpy(operators, *np.array(list(itertools.product(numbers, numbers))).T.astype(dtype, order="C"))
+
+
+def test_bools(device):
+    def operators(xp, x, y):
+        logic = [x & y, x | y, x ^ y, ~x, x + y, x * y, xp.maximum(x, y), xp.minimum(x, y), xp.where(x, y, ~y)]
+        return [*logic, *comparisons(x, y), x + 1, x & True, abs(x)]
+
+    assert_like_numpy(operators, np.array([0, 0, 1, 1], bool), np.array([0, 1, 0, 1], bool))
+
+
+def test_broadcasting(device):
+    def operators(xp, cube, column, row, scalar):
+        return [cube + row, column * row, cube - column, scalar * cube, xp.where(column > 0, row, scalar), 2 / column]
+
+    shapes = [(2, 5, 12), (5, 1), (12,), ()]
+    assert_like_numpy(operators, *(np.asarray(normal(*shape, dtype=F32)) for shape in shapes))
+
+
+def test_division_floors_on_tiles_scalars_and_constants(device):
+    def divide(tile, two, scalar):
+        pairs = [(tile, 2), (tile, two), (scalar, 2), (scalar, two), (-7, two), (tile.to(emmy.i64), 2)]
+        results = [result for x, y in pairs for result in (x // y, x % y, emmy.cdiv(x, y))]
+        return [emmy.stack([result.sum() for result in results])]
+
+    assert_gives(divide, [np.array([-7], np.int32), 2, -7], [np.array([-4, 1, -3] * 6)])
+    assert (emmy.cdiv(-7, 2), emmy.cdiv(7, 2), emmy.cdiv(7, -2), emmy.cdiv(8, 2)) == (-3, 4, -3, 4)
+
+
+def test_cdiv_does_not_wrap_in_a_narrow_type(device):
+    x = np.array([0, 1, 250, 255], np.uint8)
+    assert_gives(lambda x: [emmy.cdiv(x, 16)], [x], [np.array([0, 1, 16, 16], np.uint8)])
+
+
+def test_integer_powers(device):
+    x, y = np.array([2, 3, -2, 0, 7, -1], np.int32), np.array([10, 4, 3, 0, 13, 5], np.int32)
+    assert_like_numpy(lambda xp, x, y: [x**y, 2**y, x**0, x**1, x**11], x, y)
+
+
+@pytest.mark.parametrize("source", [*INTEGERS, *FLOATS, np.bool_])
+def test_every_conversion(device, source):
+    x = np.array([0, 1, 2.75, 100, 127]).astype(source)
+    dtypes = [getattr(emmy, name) for name in DTYPE_NAMES.values()]
+    assert_gives(lambda x: [x.to(dtype) for dtype in dtypes], [x], [x.astype(name) for name in DTYPE_NAMES])
+
+
+def test_conversions_at_the_edges(device):
+    def convert(x, n):
+        return [x.to(emmy.f16), x.to(emmy.i8), x.to(emmy.u8), x.to(emmy.bool), n.to(emmy.u8), n.to(emmy.u32)]
+
+    x, n = np.array([1e5, -1e5, -2.9, np.nan], F32), np.array([-1, 256, 2**40 + 3, 7])
+    saturated = np.array([127, -128, -2, 0], np.int8), np.array([255, 0, 0, 0], np.uint8)
+    halves = np.array([np.inf, -np.inf, -2.9, np.nan], F16)
+    assert_gives(convert, [x, n], [halves, *saturated, x != 0, n.astype(np.uint8), n.astype(np.uint32)])
+
+
+def test_bitcast(device):
+    def cast(x, half, byte):
+        return [
+            x.bitcast(emmy.u32),
+            (x.bitcast(emmy.i32) + 1).bitcast(emmy.f32),
+            half.bitcast(emmy.bf16),
+            byte.bitcast(emmy.u8),
+        ]
+
+    x, half, byte = normal(9, dtype=F32), normal(9), np.array([-1, 5], np.int8)
+    expected = [x.view(np.uint32), (x.view(np.int32) + 1).view(F32), half.view(BF16), byte.view(np.uint8)]
+    assert_gives(cast, [x, half, byte], expected)
+
+
+def test_fma_rounds_once(device):
+    x = np.array([1 + 2.0**-12], F32)
+    assert_gives(lambda x: [emmy.fma(x, x, -(x * x)), x * x - x * x], [x], [np.array([2.0**-24], F32), 0 * x])
+
+
+def test_clip(device):
+    assert_like_numpy(lambda xp, x: [xp.clip(x, -0.5, 1)], normal(20, dtype=F32))
+
+
+PROMOTIONS = """
+    f16 f16 f16    f16 bf16 f32   f16 f32 f32   bf16 f32 f32   i64 f16 f16   i32 bf16 bf16   u8 f32 f32
+    i8 u8 i32      i8 i32 i32     u8 i32 i32    u8 u32 u32     i8 u32 i64    i32 u32 i64     u32 i64 i64
+    bool i8 i8     bool f16 f16   bool bool bool
+"""
+
+
+def dtypes_of(function, *scalars):
+    found = []
+    emmy.kernel(lambda *values: found.extend(tile.dtype for tile in function(*values)), device="cpu")(*scalars)
+    return [dtype.name for dtype in found]
+
+
+def tile_of(name):
+    return emmy.zeros(2, getattr(emmy, name))
+
+
+@pytest.mark.parametrize(("a", "b", "result"), np.reshape(PROMOTIONS.split(), (-1, 3)).tolist())
+def test_promotion(a, b, result):
+    def mix():
+        x, y = tile_of(a), tile_of(b)
+        return [x + y, y * x, emmy.maximum(x, y), emmy.where(True, x, y), emmy.concatenate([x, y])]
+
+    assert dtypes_of(mix) == [result] * 5
+
+
+@pytest.mark.parametrize("name", ["f16", "bf16", "f32", "i8", "u8", "i32", "u32", "i64"])
+def test_python_scalars_are_weak(name):
+    def mix(count, scale):
+        x = tile_of(name)
+        return [
+            x + 1,
+            x + count,
+            x * (count + 1),
+            x + True,
+            x * 0.5,
+            x * scale,
+            x * (scale / count),
+            x / x,
+            emmy.exp(x),
+        ]
+
+    assert dtypes_of(mix, 3, 0.5) == [name] * 4 + [name if "f" in name else "f32"] * 5
+
+
+def test_numpy_scalars_variables_shapes_and_indices_are_strong():
+    def mix(a, count, scale):
+        half, byte = tile_of("f16"), tile_of("i8")
+        wide = [byte + emmy.var(count), byte + count.to(emmy.i64), byte + a.shape[0], byte + emmy.arange(2)]
+        return [half * scale, np.float32(2) * half, *wide]
+
+    assert dtypes_of(mix, np.zeros(3, F32), 3, np.float32(0.5)) == ["f32"] * 2 + ["i64"] * 4
+
+
+def test_comparisons_with_python_ints_are_exact(device):
+    x = np.array([0, 44, 255], np.uint8)
+    assert_like_numpy(lambda xp, x, n: [x < 300, x == 300, x > -1, x == n, x < n], x, 300)
+
+
+def test_a_python_int_argument_must_fit_the_tile_that_it_meets(device):
+    @emmy.kernel
+    def add(x, amount):
+        for s in emmy.grid(x.shape[0], tile=4):
+            x[s] += amount
+
+    x = np.arange(3, dtype=np.int32)
+    add(x, 5)
+    with pytest.raises(emmy.EmmyError, match="`amount` does not fit i32"):
+        add(x, 2**40)
+    assert x.tolist() == [5, 6, 7]
+
+
+def test_one_kernel_takes_scalars_of_each_kind(device):
+    @emmy.kernel
+    def scale(x, factor, out):
+        for s in emmy.grid(x.shape[0], tile=4):
+            out[s] = x[s] * factor
+
+    x, out = np.arange(6), np.zeros(6, F32)
+    for factor in (1, 16, 17, 2**40, True, 1.5):
+        scale(x, factor, out)
+        np.testing.assert_array_equal(out, x * factor)
+
+
+def test_scalars_of_mixed_widths_keep_their_values(device):
+    scalars = [np.int8(-3), 2**40 + 1, np.float16(1.5), True, np.uint32(2**32 - 1), 0.25, np.uint8(200), np.int32(-9)]
+    expected = [F32.type(x) if type(x) is float else x for x in scalars]
+    assert_gives(lambda *values: values, scalars, expected)
+
+
+def test_random_is_uniform_and_depends_on_seed_and_index_alone(device):
+    @emmy.kernel
+    def draw(out, seed, *, size):
+        for s in emmy.grid(out.shape[0], tile=size):
+            out[s] = emmy.random(seed, s.index)
+
+    first, retiled, reseeded = np.zeros((3, 4000), F32)
+    draw(first, 7, size=1024), draw(retiled, 7, size=600), draw(reseeded, 8, size=1024)
+    np.testing.assert_array_equal(first, retiled)
+    assert 0 <= first.min() < first.max() < 1
+    assert np.abs(np.histogram(first, 10, (0, 1))[0] - 400).max() < 70
+    assert np.abs(np.corrcoef([first[1:], first[:-1], reseeded[1:], reseeded[:-1]]) - np.eye(4)).max() < 0.06
+
+
+def test_random_is_splitmix64(device):
+    def scramble(z):
+        z %= 2**64
+        z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        z = (z ^ z >> 27) * 0x94D049BB133111EB % 2**64
+        return z ^ z >> 31
+
+    index, step = np.array([0, 1, -1, 2**40]), 0x9E3779B97F4A7C15
+    (drawn,) = evaluate(lambda index: [emmy.random(-5, index)], [index], [np.zeros(4, F32)])
+    assert drawn.tolist() == [(scramble(i * step + scramble(step - 5)) >> 40) / 2**24 for i in index.tolist()]

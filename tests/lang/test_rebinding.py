@@ -1,0 +1,501 @@
+"""Python that would mean something else under a tracer is refused at its line. Each test is a kernel's function."""
+
+import contextlib
+import itertools
+import random
+import sys
+import types
+
+import numpy as np
+from lang.checks import refused
+
+import emmy
+
+counter = 0
+history = []
+settings = types.ModuleType("settings")
+settings.calls = 0
+
+
+@refused("`m`", "`m[...] = value`")
+def test_rebinding_a_variable(x, out):
+    for row in emmy.grid(1):
+        m = emmy.full(8, -np.inf)
+        for s in emmy.tiles(x.shape[0], 8):
+            m = emmy.maximum(m, x[s])  # here
+        out[row] = m.max()
+
+
+@refused("`total`", "emmy.var")
+def test_augmenting_a_tile(x, out):
+    for row in emmy.grid(1):
+        total = x[0]
+        for i in emmy.range(4):
+            total += x[i]  # here
+        out[row] = total
+
+
+@refused("`offset`", "emmy.var")
+def test_advancing_a_python_int(x, out):
+    for _ in emmy.grid(1):
+        offset = 0
+        for i in emmy.range(4):
+            out[i] = x[offset]
+            offset += 8  # here
+
+
+@refused("`a`")
+def test_swapping(x, out):
+    for _ in emmy.grid(1):
+        a, b = emmy.var(1.0), emmy.var(2.0)
+        for i in emmy.range(3):
+            out[i] = a
+            a, b = b, a  # here
+
+
+@refused("`first`")
+def test_a_flag_for_the_first_step(x, out):
+    for _ in emmy.grid(1):
+        first = True
+        for i in emmy.range(3):
+            out[i] = 1 if first else 2
+            first = False  # here
+
+
+@refused("`previous`")
+def test_a_name_that_starts_as_none(x, out):
+    for _ in emmy.grid(1):
+        previous = None
+        for i in emmy.range(3):
+            if previous is not None:
+                out[i] = previous
+            previous = x[i]  # here
+
+
+@refused("`found`")
+def test_a_result_that_a_loop_of_no_steps_would_not_set(x, out):
+    for row in emmy.grid(1):
+        found = 0
+        for _ in emmy.range(x.shape[0] - 40):
+            found = 1  # here
+        out[row] = found
+
+
+@refused("`zero`")
+def test_a_zero_that_changes_sign(x, out):
+    for _ in emmy.grid(1):
+        zero = 0.0
+        for i in emmy.range(2):
+            out[i] = 1 / (x[i] * zero)
+            zero = -zero  # here
+
+
+@refused("`scale`", "grid")
+def test_rebinding_in_the_grid(x, out):
+    scale = 1.0
+    for i in emmy.grid(4):
+        scale = scale * 2  # here
+        out[i] = scale
+
+
+@refused("`y`", "branch")
+def test_rebinding_in_a_branch(x, out):
+    for i in emmy.grid(4):
+        y = x[i]
+        with emmy.when(i > 1):
+            y = -y  # here
+        out[i] = y
+
+
+@refused("`y`")
+def test_a_constant_from_each_branch(x, out):
+    for i in emmy.grid(4):
+        with emmy.when(i > 1):
+            y = 1.0
+        with emmy.otherwise():
+            y = 2.0  # here
+        out[i] = y
+
+
+@refused("`y`")
+def test_a_tile_from_one_branch_and_a_constant_from_the_other(x, out):
+    for i in emmy.grid(4):
+        with emmy.when(i > 1):
+            y = x[i]
+        with emmy.otherwise():
+            y = 0.0  # here
+        out[i] = y
+
+
+@refused("`y`", "emmy.var")
+def test_a_tile_from_each_branch(x, out):
+    for i in emmy.grid(4):
+        with emmy.when(i > 1):
+            y = x[i]
+        with emmy.otherwise():
+            y = -x[i]
+        out[i] = y  # here
+
+
+@refused("`last`", "loop")
+def test_a_tile_that_leaves_its_loop(x, out):
+    for row in emmy.grid(1):
+        for i in emmy.range(4):
+            last = x[i]
+        out[row] = last  # here
+
+
+@refused("`s`", "loop")
+def test_a_span_that_leaves_its_loop(x, out):
+    for _ in emmy.grid(1):
+        for s in emmy.tiles(40, 8):
+            out[s] = 0
+        out[s] = 1  # here
+
+
+@refused("`parts`")
+def test_appending_to_a_list(x, out):
+    for row in emmy.grid(1):
+        parts = []
+        for _ in emmy.range(4):
+            parts.append(1.0)  # here
+        out[row] = sum(parts)
+
+
+@refused("`state['offsets'][0]`")
+def test_an_item_deep_in_containers(x, out):
+    for _ in emmy.grid(1):
+        state = {"offsets": [0]}
+        for i in emmy.range(4):
+            state["offsets"][0] += 1  # here
+            out[i] = state["offsets"][0]
+
+
+@refused("`seen`")
+def test_adding_to_a_set(x, out):
+    for _ in emmy.grid(1):
+        seen = set()
+        for i in emmy.range(4):
+            out[i] = len(seen)
+            seen.add(len(seen))  # here
+
+
+@refused("`counts`")
+def test_writing_a_numpy_array(x, out):
+    for _ in emmy.grid(1):
+        counts = np.zeros(1)
+        for i in emmy.range(4):
+            counts[0] += 1  # here
+            out[i] = counts[0]
+
+
+@refused("`state.offset`")
+def test_an_attribute(x, out):
+    for _ in emmy.grid(1):
+        state = types.SimpleNamespace(offset=0)
+        for i in emmy.range(4):
+            out[i] = state.offset
+            state.offset += 1  # here
+
+
+class Cursor:
+    __slots__ = ("position",)
+    made = 0
+
+    def __init__(self):
+        self.position = 0
+        Cursor.made += 1
+
+    def advance(self):
+        self.position += 1
+        return self.position
+
+
+@refused("`cursor.position`")
+def test_a_slot_that_a_method_writes(x, out):
+    cursor = Cursor()
+    for i in emmy.grid(4):
+        out[i] = cursor.advance()  # here
+
+
+@refused("`Cursor.made`")
+def test_a_class_attribute(x, out):
+    for i in emmy.grid(4):
+        out[i] = Cursor().made  # here
+
+
+@refused("`counter`")
+def test_a_global(x, out):
+    global counter
+    for i in emmy.grid(4):
+        counter += 1  # here
+        out[i] = counter
+
+
+def count():
+    global counter
+    counter += 1
+    return counter
+
+
+@refused("`counter`")
+def test_a_global_that_a_helper_writes(x, out):
+    for i in emmy.grid(4):
+        out[i] = count()  # here
+
+
+def remember():
+    history.append(0)
+    return len(history)
+
+
+@refused("`history`")
+def test_a_global_list_that_a_helper_fills(x, out):
+    for i in emmy.grid(4):
+        out[i] = remember()  # here
+
+
+@refused("`settings.calls`")
+def test_an_attribute_of_a_module(x, out):
+    for i in emmy.grid(4):
+        settings.calls += 1  # here
+        out[i] = settings.calls
+
+
+@refused("`offset`")
+def test_a_nonlocal_that_a_callback_writes(x, out):
+    def repeat(body):
+        for i in emmy.range(4):
+            body(i)  # here
+
+    def step(i):
+        nonlocal offset
+        out[i] = offset
+        offset += 1
+
+    for _ in emmy.grid(1):
+        offset = 0
+        repeat(step)
+
+
+@refused("`shift`")
+def test_a_name_that_only_a_closure_reads(x, out):
+    def shifted(i):
+        return x[i] + shift
+
+    for _ in emmy.grid(1):
+        shift = 0
+        for i in emmy.range(4):
+            out[i] = shifted(i)
+            shift = 1  # here
+
+
+@refused("`total`")
+def test_rebinding_in_a_helper(x, out):
+    def add_up():
+        total = 0.0
+        for i in emmy.range(4):
+            total = total + x[i]  # here
+        return total
+
+    for row in emmy.grid(1):
+        out[row] = add_up()
+
+
+def numbers():
+    yield from range(9)
+
+
+def test_drawing_from_an_iterator():
+    def started(iterator):
+        next(iterator)
+        return iterator
+
+    sources = [iter([1, 2, 3]), itertools.count(), itertools.cycle([1, 2]), map(abs, range(5)), started(numbers())]
+    for source in sources:
+
+        def draw(x, out, *, source=source):
+            for i in emmy.grid(4):
+                out[i] = next(source)  # here
+
+        refused("`source")(draw)()
+
+
+@refused("`random`")
+def test_pythons_random_numbers(x, out):
+    for i in emmy.grid(4):
+        out[i] = random.random()  # here
+
+
+@refused("`rng`")
+def test_numpys_random_numbers(x, out):
+    rng = np.random.default_rng(0)
+    for i in emmy.grid(4):
+        out[i] = rng.random()  # here
+
+
+@refused("`break`", "emmy.when")
+def test_break(x, out):
+    for _ in emmy.grid(1):
+        for i in emmy.range(4):
+            out[i] = 1
+            break  # here
+        out[5] = 2
+
+
+@refused("`return`", "grid")
+def test_return_from_the_grid(x, out):
+    for i in emmy.grid(4):
+        out[i] = 1
+        return  # here
+
+
+@refused("`break`", "branch")
+def test_break_under_a_branch(x, out):
+    for _ in emmy.grid(1):
+        for i in range(4):
+            with emmy.when(x[i] > 1):
+                break  # here
+            out[i] = 1
+
+
+@refused("`continue`", "emmy.otherwise")
+def test_continue_under_a_branch(x, out):
+    for i in emmy.grid(4):
+        with emmy.when(i > 1):
+            out[i] = 2
+            continue  # here
+        out[i] = 1
+
+
+@refused("`return`", "emmy.where")
+def test_return_under_a_branch(x, out):
+    def sign(value):
+        with emmy.when(value < 0):
+            return -1  # here
+        return 1
+
+    for i in emmy.grid(4):
+        out[i] = sign(x[i])
+
+
+@refused("exception")
+def test_an_exception_caught_outside_its_branch(x, out):
+    for i in emmy.grid(4):
+        with contextlib.suppress(KeyError), emmy.when(i > 1):  # here
+            raise KeyError
+        out[i] = 1
+
+
+@refused("`for` statement")
+def test_zip(x, out):
+    for _ in emmy.grid(1):
+        for i, weight in zip(emmy.range(3), [1, 2, 3], strict=False):  # here
+            out[i] = weight
+
+
+@refused("`for` statement")
+def test_enumerate(x, out):
+    for number, s in enumerate(emmy.grid(40, tile=8)):  # here
+        out[s] = number
+
+
+@refused("`for` statement")
+def test_a_comprehension(x, out):
+    for row in emmy.grid(1):
+        out[row] = len([1 for _ in emmy.range(4)])  # here
+
+
+@refused("`for` statement")
+def test_the_inner_loop_of_a_comprehension(x, out):
+    for row in emmy.grid(1):
+        out[row] = len([1 for _ in range(2) for _ in emmy.range(4) for _ in range(2)])  # here
+
+
+@refused()
+def test_a_generator_expression(x, out):
+    for row in emmy.grid(1):
+        out[row] = sum(1 for _ in emmy.range(4))  # here
+
+
+@refused("generator")
+def test_a_generator_around_a_loop(x, out):
+    def steps():
+        for i in emmy.range(4):  # here
+            yield i * 2
+
+    for _ in emmy.grid(1):
+        for number, i in enumerate(steps()):
+            out[i] = number
+
+
+@refused("`with` statement")
+def test_a_branch_entered_by_hand(x, out):
+    for i in emmy.grid(4):
+        emmy.when(i > 1).__enter__()  # here
+
+
+@refused("`old`", "`old = m.copy()`")
+def test_a_second_name_for_a_variable(x, out):
+    for row in emmy.grid(1):
+        m = emmy.var(0.0)
+        old = m
+        m[...] = x[0]  # here
+        out[row] = old
+
+
+@refused("`old`", ".copy()")
+def test_a_second_name_for_a_variable_in_an_object(x, out):
+    for row in emmy.grid(1):
+        state = types.SimpleNamespace(m=emmy.var(0.0))
+        old = state.m
+        state.m[...] = emmy.maximum(old, x[0])  # here
+        out[row] = old
+
+
+@refused("`old`", ".copy()")
+def test_a_second_name_for_a_variable_in_a_list(x, out):
+    for row in emmy.grid(1):
+        totals = [emmy.var(0.0)]
+        old = totals[0]
+        totals[0] += 1  # here
+        out[row] = old
+
+
+@refused("`a`", "b.copy(), a.copy()")
+def test_swapping_in_place_without_copies(x, out):
+    for row in emmy.grid(1):
+        a, b = emmy.var(1.0), emmy.var(2.0)
+        a[...], b[...] = b, a  # here
+        out[row] = b
+
+
+@refused(".copy()")
+def test_a_second_name_while_a_helper_writes(x, out):
+    def bump(v):
+        v += 1  # here
+
+    for row in emmy.grid(1):
+        m = emmy.var(0.0)
+        old = m
+        bump(m)
+        out[row] = old
+
+
+@refused("`total`", "outside the grid", "emmy.atomic_add")
+def test_writing_a_variable_from_outside_the_grid(x, out):
+    total = emmy.var(0.0)
+    for i in emmy.grid(4):
+        total += x[i]  # here
+
+
+def test_the_checks_hold_under_a_debugger():
+    def watch(frame, event, argument):
+        return watch
+
+    before = sys.gettrace()
+    sys.settrace(watch)
+    try:
+        test_advancing_a_python_int(), test_break(), test_continue_under_a_branch()
+    finally:
+        sys.settrace(before)
