@@ -20,9 +20,10 @@ INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE, INVALID_CONTEXT, INVALID_PTX, INVALID_H
 CAPTURE_UNSUPPORTED, RELAXED = 900, 2
 
 SHIM = """
+#include <string.h>
 void *(*resolve)(const char *);
 int cuGetProcAddress_v2(const char *name, void **function, int version, unsigned long flags, int *status) {
-    *function = resolve(name);
+    *function = strcmp(name, "cuGetProcAddress") ? resolve(name) : (void *)cuGetProcAddress_v2;
     return 0;
 }
 """

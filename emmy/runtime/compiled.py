@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from emmy import passes
 from emmy.errors import EmmyError
 from emmy.ir.printer import format_program
-from emmy.passes.context import Context
-from emmy.runtime.programs import Variant
+from emmy.runtime.programs import Variant, pass_names
 from emmy.runtime.tracebacks import for_user
 
 
@@ -32,22 +30,14 @@ class CompiledKernel:
     @property
     def stages(self) -> list[str]:
         """The names that `ir` takes, in order."""
-        return ["trace", *passes.TILE_PASSES, *passes.SCHEDULE_PASSES, "lower"]
+        return ["trace", *pass_names(), "lower"]
 
     def ir(self, after: str | None = None, *, locations: bool = False) -> str:
         """The program as text after a pass; by default the scheduled program, just before it is lowered."""
         after = after or self.stages[-2]
         if after not in self.stages:
             raise for_user(EmmyError(f"there is no pass {after!r}: use one of {', '.join(self.stages)}."))
-        if after == "lower":
-            return format_program(self._variant.lowered[0], locations=locations)
-        program = self._variant.traced.clone()
-        if after != "trace":
-            context = Context(self._variant.settings)
-            for name in passes.run_passes(program, context, passes.TILE_PASSES | passes.SCHEDULE_PASSES):
-                if name == after:
-                    break
-        return format_program(program, locations=locations)
+        return format_program(self._variant.after(after), locations=locations)
 
     def explain(self) -> str:
         """What was chosen for each load and product, and why anything faster was refused."""

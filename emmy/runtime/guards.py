@@ -27,6 +27,7 @@ MAX_ARRAY_BYTES = 1 << 16
 
 # The values of these types equal one another only where they mean the same.
 ATOMS = frozenset({int, bool, str, bytes, range, DType, types.NoneType, types.EllipsisType, types.CodeType})
+ATOMS |= {types.NotImplementedType}
 # The code of these packages does not change, and what it returns depends only on what it is given.
 _PURE_PACKAGES = frozenset(
     "abc builtins cmath collections contextlib copy dataclasses emmy enum fractions functools itertools math "  # noqa: SIM905

@@ -1,4 +1,4 @@
-"""One trace of a kernel, and each later form of it. Nothing is made before it is needed."""
+"""One trace of a kernel, and each later form of it. Nothing is made, or even imported, before it is needed."""
 
 from __future__ import annotations
 
@@ -6,19 +6,20 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from emmy import passes
 from emmy.errors import EmmyError
 from emmy.ir.core import Program, Value
 from emmy.ir.formula import Formula, evaluate_formula, formula_of
 from emmy.ir.launch import Launch
 from emmy.ir.printer import format_program
 from emmy.ir.types import ArrayType
-from emmy.passes.context import Note
 from emmy.runtime import cache
 from emmy.runtime.memo import Memo
 from emmy.settings import Settings
+
+if TYPE_CHECKING:
+    from emmy.passes.context import Note
 
 
 class Trace:
@@ -65,7 +66,7 @@ class Trace:
             if isinstance(parameter.type, ArrayType) and parameter.type.alias_group not in written_groups:
                 parameter.type = replace(parameter.type, alias_group=index)
         # Kernels that must be traced on every call, or are defined again and again, meet their earlier work here.
-        key = format_program(self.program, locations=True), self.settings, _pipeline()
+        key = format_program(self.program, locations=True), self.settings, pass_names()
         return _variants.get(key) or _variants.remember(key, Variant(self.program, self.settings))
 
 
@@ -85,11 +86,15 @@ class Variant:
 
     @cached_property
     def tile_program(self) -> Program:
-        return passes.fix_arithmetic(self.traced, self.settings)
+        from emmy.passes import fix_arithmetic
+
+        return fix_arithmetic(self.traced, self.settings)
 
     @cached_property
     def scheduled(self) -> tuple[Program, list[Note]]:
-        return passes.schedule(self.traced, self.settings)
+        from emmy.passes import schedule
+
+        return schedule(self.traced, self.settings)
 
     @cached_property
     def lowered(self) -> tuple[Program, Launch]:
@@ -100,7 +105,7 @@ class Variant:
     @cached_property
     def digest(self) -> str:
         settings = json.dumps(asdict(self.settings), default=sorted)
-        return cache.digest(format_program(self.traced), settings, *_pipeline())
+        return cache.digest(format_program(self.traced), settings, *pass_names())
 
     def binary(self, folder: str | None) -> Binary:
         if known := _binaries.get((self.digest, folder)):
@@ -120,7 +125,22 @@ class Variant:
         notes = [(numbers.get(note.location), note.text) for note in self.scheduled[1]]  # type: ignore[arg-type]
         return Binary(to_ptx(thread_program, launch, self.settings.target), launch, notes)
 
+    def after(self, stage: str) -> Program:
+        """The program after a pass, or at either end: "trace" or "lower"."""
+        from emmy.passes import SCHEDULE_PASSES, TILE_PASSES, Context, run_passes
+
+        if stage == "lower":
+            return self.lowered[0]
+        program = self.traced.clone()
+        if stage != "trace":
+            for name in run_passes(program, Context(self.settings), TILE_PASSES | SCHEDULE_PASSES):
+                if name == stage:
+                    break
+        return program
+
     def notes(self, binary: Binary) -> list[Note]:
+        from emmy.passes.context import Note
+
         ops = self._located_ops()
         return [Note(None if number is None else ops[number].location, text) for number, text in binary.notes]
 
@@ -129,8 +149,10 @@ class Variant:
         return [op for op in self.traced.body.walk() if op.kind != "const"]
 
 
-def _pipeline() -> tuple[str, ...]:
-    return (*passes.TILE_PASSES, *passes.SCHEDULE_PASSES)
+def pass_names() -> tuple[str, ...]:
+    from emmy.passes import SCHEDULE_PASSES, TILE_PASSES
+
+    return (*TILE_PASSES, *SCHEDULE_PASSES)
 
 
 _variants: Memo[Any, Variant] = Memo(256)

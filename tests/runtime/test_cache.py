@@ -105,7 +105,7 @@ def test_a_changed_compiler_has_other_keys_and_stores_nothing(tmp_path, monkeypa
 
 def test_a_second_process_does_no_compiler_work(tmp_path):
     script = """
-import sys, numpy, emmy
+import sys, numpy, emmy.passes
 from runtime_kernels import make_matmul
 if sys.argv[1] == "second":
     emmy.passes.run_passes = None

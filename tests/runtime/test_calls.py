@@ -1,9 +1,11 @@
 """Arguments, signatures and errors, as a caller meets them."""
 
+import gc
 import subprocess
 import sys
 import threading
 import traceback
+import weakref
 from pathlib import Path
 
 import ml_dtypes
@@ -288,7 +290,7 @@ def test_importing_and_defining_load_nothing_heavy():
     script = """
 import sys, emmy
 emmy.kernel(lambda x: None)
-assert not {"llvmlite", "cuda", "torch", "cupy", "emmy.ops"} & set(sys.modules)
+assert not {"llvmlite", "cuda", "torch", "cupy", "emmy.ops", "emmy.passes"} & set(sys.modules)
 assert emmy.ops.matmul and emmy.numerics.error_bound and emmy.testing and "ops" in dir(emmy)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
@@ -300,3 +302,15 @@ def test_a_kernel_inside_a_kernel(on_cpu):
         emmy.kernel(lambda x, out: scale(x, out))(ZEROS + 1, out)
     emmy.kernel(lambda x, out: scale.function(x, out, 3))(ZEROS + 1, out)
     assert (out == 3).all()
+
+
+def test_a_call_keeps_no_array_alive(on_cpu):
+    x = np.ones(4, np.float32)
+    alive = weakref.ref(x)
+    gc.disable()
+    try:
+        make_scale()(x, x)
+        del x
+        assert alive() is None
+    finally:
+        gc.enable()
