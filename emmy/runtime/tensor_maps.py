@@ -15,7 +15,8 @@ from emmy.runtime.driver import Card
 from emmy.runtime.views import Shape
 
 _ELEMENTS = {"f16": "FLOAT16", "bf16": "BFLOAT16", "f32": "FLOAT32", "i32": "INT32", "u32": "UINT32", "i64": "INT64"}
-_UNUSED_STRIDE = 16
+_PITCH_UNIT = 16
+_MAX_PITCH = (1 << 40) - _PITCH_UNIT
 # On Blackwell the driver sets a bit in maps of small arrays that makes the hardware read past their allocation.
 _SMALL_BYTES = 1 << 17
 _READ_AHEAD_BIT = 1 << 21
@@ -33,7 +34,7 @@ class Encoder:
         )
         self.tail = (
             [api.cuuint64_t(length) for length in lengths],
-            [api.cuuint64_t(pitch) for pitch in pitches or (_UNUSED_STRIDE,)],  # rank 1 needs a list all the same
+            [api.cuuint64_t(pitch) for pitch in pitches or (_PITCH_UNIT,)],  # rank 1 needs a list all the same
             [api.cuuint32_t(size) for size in box],
             [api.cuuint32_t(1) for _ in box],
             api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
@@ -65,7 +66,9 @@ def encoder_for(
     card: Card, spec: TensorMap, dtype: DType, shape: Sequence[int], strides: Sequence[int], facts: Sequence[Any]
 ) -> Encoder:
     lengths = tuple([max(1, evaluate_formula(extent, facts)) for extent in spec.extents])
-    pitches = [
-        strides[axis] * dtype.bytes if shape[axis] > 1 and 0 not in shape else _UNUSED_STRIDE for axis in spec.axes[1:]
-    ]
-    return _encoder(card, dtype, lengths, tuple(pitches), tuple(spec.box), spec.swizzle)
+    pitches = [lengths[0] * dtype.bytes]
+    for axis, inner_length in zip(spec.axes[1:], (1, *lengths[1:]), strict=False):
+        # Nothing is reached through the stride of an axis of length 1, so a dense array's stands in for it.
+        dense = min(-(-pitches[-1] * inner_length // _PITCH_UNIT) * _PITCH_UNIT, _MAX_PITCH)
+        pitches.append(strides[axis] * dtype.bytes if shape[axis] > 1 and 0 not in shape else dense)
+    return _encoder(card, dtype, lengths, tuple(pitches[1:]), tuple(spec.box), spec.swizzle)

@@ -30,8 +30,8 @@ def fake(fake_library, monkeypatch):
 
 
 @pytest.fixture
-def work(monkeypatch):
-    """Counts the traces and the schedules, starting with no kernel in memory."""
+def work(monkeypatch, tmp_path):
+    """Counts the traces and the schedules, starting with no kernel in memory or on disk."""
     from emmy import passes
     from emmy.runtime import tracing
 
@@ -46,6 +46,7 @@ def work(monkeypatch):
 
         monkeypatch.setattr(module, name, counted)
 
+    monkeypatch.setenv("EMMY_CACHE_DIR", str(tmp_path))
     count(tracing, "trace")
     count(passes, "schedule")
     programs._variants.clear()

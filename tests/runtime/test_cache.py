@@ -18,6 +18,12 @@ KEY, ENTRY = cache.digest("one"), {"ptx": "x" * 1000}
 MATRIX = np.zeros((64, 64), np.float16)
 
 
+@pytest.fixture(autouse=True)
+def unedited_compiler(monkeypatch):
+    """Saving a source file while these tests run would otherwise turn the cache off."""
+    monkeypatch.setattr(cache, "_hash_compiler", lambda at_import=cache._COMPILER: at_import)
+
+
 def test_every_truncation_and_flipped_byte_is_a_miss(tmp_path):
     cache.store(str(tmp_path), KEY, {"ptx": "abc"})
     (path,) = tmp_path.iterdir()

@@ -154,7 +154,7 @@ def test_tensor_maps_follow_the_array_at_one_address(fake, compiles_to):
         matmul(fake.array((m, k), np.float16, at=address), b, c)
         (found,) = fake.launches[-1].maps
         assert (found.address, found.lengths, found.promotion) == (address, [k, m], 3)
-        assert found.pitches == [2 * k] or m == 1
+        assert found.pitches == [2 * k]
         assert found.reads_ahead and fake.launches[-1].dependent
     assert len(fake.maps) == 3
 
