@@ -50,14 +50,13 @@ def product(
         out[*outer, rows, cols] = _finish(acc, rows, cols, bias, epilogue).to(out.dtype)
 
 
-@emmy.kernel
+@emmy.kernel(warps=4)
 def sum_splits(partials: Array, out: Array, bias: Array | None, *, splits: int, epilogue: Epilogue | None) -> None:
     """out = partials[0] + partials[1] + ..., in that order, so that every run gives the same bits."""
     tile = (4, 128)  # small, so that even the few rows of a decode step spread over many SMs
     for *batch, rows, cols in _tiles_of(out, *tile):
-        acc = emmy.zeros(tile, emmy.f32)
-        for split in range(splits):
-            acc += partials[split, *batch, rows, cols]
+        shares = [partials[split, *batch, rows, cols] for split in range(splits)]  # all in flight at once
+        acc = sum(shares, start=emmy.zeros(tile, emmy.f32))
         out[*batch, rows, cols] = _finish(acc, rows, cols, bias, epilogue).to(out.dtype)
 
 

@@ -6,7 +6,7 @@ import numbers
 from typing import Any
 
 import emmy
-from emmy import Array, Span, Tile
+from emmy import Array, Tile
 from emmy.ops.arguments import as_matrices, floats, output
 
 TILE = 4096  # elements: 16-byte loads, several in flight for each thread
@@ -18,9 +18,9 @@ def normalise_rows(x: Array, weight: Array | None, out: Array, eps: Tile, *, ROW
     """Reads each row once, and holds it in registers."""
     for *outer, rows in emmy.grid(x.shape[:-1], tile=(*[None] * (x.ndim - 2), ROWS)):
         values = x[*outer, rows, :].to(emmy.f32)
-        mean_square = (values * values).mean(1, keepdims=True)
-        scaled = values * emmy.rsqrt(mean_square + eps)
-        out[*outer, rows, :] = _weighted(scaled, weight, slice(None)).to(out.dtype)
+        weights = 1.0 if weight is None else weight[:]
+        mean_square = (values * values).sum(1, keepdims=True) * (1 / values.shape[1])
+        out[*outer, rows, :] = (values * emmy.rsqrt(mean_square + eps) * weights).to(out.dtype)
 
 
 @emmy.kernel
@@ -34,11 +34,8 @@ def normalise_long_rows(x: Array, weight: Array | None, out: Array, eps: Tile) -
             squares += values * values
         scale = emmy.rsqrt(squares.sum(0) / length + eps)
         for cols in emmy.tiles(length, TILE):
-            out[*row, cols] = _weighted(x[*row, cols].to(emmy.f32) * scale, weight, cols).to(out.dtype)
-
-
-def _weighted(values: Tile, weight: Array | None, cols: Span | slice) -> Tile:
-    return values if weight is None else values * weight[cols].to(emmy.f32)
+            values, weights = x[*row, cols], 1.0 if weight is None else weight[cols]
+            out[*row, cols] = (values.to(emmy.f32) * scale * weights).to(out.dtype)
 
 
 def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6, *, out: Any = None) -> Any:

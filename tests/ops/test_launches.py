@@ -69,7 +69,7 @@ def test_split_k_replays_in_a_graph_and_leaks_nothing():
     torch = pytest.importorskip("torch")
     if not torch.cuda.is_available():
         pytest.skip("needs a CUDA build of PyTorch")
-    x, weight = (torch.from_numpy(integers(rows, 16384)).cuda() for rows in (16, 64))
+    x, weight = (torch.from_numpy(integers(rows, 32768)).cuda() for rows in (64, 128))
     assert len(emmy.compile(linear, x, weight)) == 2
     linear(x, weight)
     in_use = torch.cuda.memory_allocated()

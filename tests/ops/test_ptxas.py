@@ -48,6 +48,12 @@ def epilogues():
     yield "f32 result", emmy.compile(linear, *operands, out_dtype=emmy.f32)
 
 
+def split_k():
+    kernels = emmy.compile(linear, blank(64, 32768), blank(128, 32768), blank(128))
+    assert [kernel.name for kernel in kernels] == ["product", "sum_splits"]
+    yield "few tiles and a long K", kernels
+
+
 def norms():
     for length in (256, 1001, HIDDEN, LONGEST_IN_REGISTERS, 262144):
         yield f"rows of {length}", emmy.compile(rms_norm, blank(64, length), blank(length))
@@ -55,7 +61,7 @@ def norms():
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("family", [gemma, gemma_hybrid, layouts, dtypes, epilogues, norms])
+@pytest.mark.parametrize("family", [gemma, gemma_hybrid, layouts, dtypes, epilogues, split_k, norms])
 def test_library_kernels_assemble_cleanly(family, target):
     with emmy.options(device="cpu", target=target):
         distinct = {kernel.ptx: name for name, kernels in family() for kernel in kernels}
