@@ -9,9 +9,9 @@ TILE = (32, 32)
 
 
 @emmy.kernel
-def _plain(a, b, c, *, BK):
-    for rows, cols in emmy.grid(c.shape, tile=TILE):
-        acc = emmy.zeros(TILE, emmy.f32)
+def _plain(a, b, c, *, BK, tile):
+    for rows, cols in emmy.grid(c.shape, tile=tile):
+        acc = emmy.zeros(tile, emmy.f32)
         for ks in emmy.tiles(a.shape[1], BK):
             acc += a[rows, ks] @ b[ks, cols]
         c[rows, cols] = acc
@@ -23,8 +23,8 @@ def run(kernel, a, b, *others, **constants):
     return c
 
 
-def plain(a, b, BK=64):
-    return run(_plain, a, b, BK=BK)
+def plain(a, b, BK=64, tile=TILE):
+    return run(_plain, a, b, BK=BK, tile=tile)
 
 
 def library(a, b):

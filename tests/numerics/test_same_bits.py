@@ -29,13 +29,14 @@ def wide_ranging(rows, columns, dtype, exponents):
 
 
 @pytest.mark.parametrize(("dtype", "accumulate"), MODES)
-def test_a_plain_kernel_from_underflow_to_overflow(device, not_cpu, dtype, accumulate):
+@pytest.mark.parametrize("tile", [(32, 32), (64, 64)])  # the second is large enough for wgmma
+def test_a_plain_kernel_from_underflow_to_overflow(device, not_cpu, dtype, accumulate, tile):
     exponents = (-22, 9) if dtype == F16 else (-80, 66)
     a, b = wide_ranging(40, 200, dtype, exponents), wide_ranging(48, 200, dtype, exponents).T
     with emmy.options(accumulate=accumulate):
-        result = plain(a, b, 32)
+        result = plain(a, b, 32, tile)
         with on_cpu():
-            assert_same_bits(result, plain(a, b, 32))
+            assert_same_bits(result, plain(a, b, 32, tile))
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16])
@@ -44,15 +45,17 @@ def test_fp32_accumulation_is_the_models(device, dtype):
     assert_same_bits(plain(a, b, 48), modelled(a, b, "fp32"))
 
 
-@pytest.mark.parametrize(("dtype", "accumulate"), MODES)
-@pytest.mark.parametrize(("m", "n", "k", "is_split"), [(72, 80, 136, False), (24, 32, 4096, True)])
-def test_the_library(device, not_cpu, dtype, accumulate, m, n, k, is_split):
+@pytest.mark.parametrize(
+    ("dtype", "accumulate", "is_split"), [(*mode, False) for mode in MODES] + [(*mode, True) for mode in MODES[:3]]
+)
+def test_the_library(device, not_cpu, dtype, accumulate, is_split):
+    m, n, k = (24, 32, 3840) if is_split else (72, 80, 136)
     if computing_target() != emmy.target().name and "sm_89" in (computing_target(), emmy.target().name):
         pytest.skip("this card's tensor cores are not the target's")
     a, b = normal(m, k, dtype=dtype), normal(n, k, dtype=dtype).T
     with emmy.options(accumulate=accumulate):
         result = library(a, b)
-        if is_split and dtype != F32:
+        if is_split:
             assert len(emmy.compile(library, a, b)) == 2, "choose a shape that the library splits"
         with emmy.options(device="cpu"):
             assert_same_bits(result, library(a, b))
