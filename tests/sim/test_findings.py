@@ -257,10 +257,11 @@ def test_a_tma_ring(cluster, fault, finding):
     other_lane_waits="overwritten while it is being read",
     no_last_wait="early exit",
     loaded_back="nothing waits for a TMA store",
+    ragged_rows="8 bytes past the end of each row",
 )
 def test_a_tma_store(fault, finding):
     k, target = Kernel(), numbered(2, 32)
-    tensor_map, one = k.tensor_map(target, [32, 1]), k.elect()
+    tensor_map, one = k.tensor_map(target[:, : 30 if fault == "ragged_rows" else 32], [32, 1]), k.elect()
 
     def step(i):
         k.do(

@@ -36,7 +36,7 @@ def legal_forms(source):
             yield "bitcast", dtype, 1
     kinds = {"eq", "ne"} | ({"and", "or", "xor", "not"} if not source.is_float else {"div", "sqrt", "floor"})
     kinds |= {"neg", "abs", "add", "sub", "mul", "min", "max", "lt", "le"} if source is not bool_ else set()
-    kinds |= {"floordiv", "mod", "udiv", "urem", "shl", "shr"} if source.is_integer else set()
+    kinds |= {"floordiv", "mod", "shl", "shr"} if source.is_integer else set()
     for kind in sorted(kinds):
         yield kind, bool_ if kind in COMPARISONS else source, getattr(SCALAR_MEANINGS[kind], "nin", 2)
     if source is f32:
@@ -55,6 +55,12 @@ def test_short_cuts_agree_with_evaluate(source):
                 assert actual.dtype == dtype.carrier, (kind, dtype)
                 same = (to_bits(dtype, actual) == to_bits(dtype, wanted)) | (actual != actual) & (wanted != wanted)
                 assert same.all(), (kind, dtype)
+
+
+def test_udiv_and_urem_are_unsigned():
+    x, y = np.array([7, -7], np.int32), np.int32(4)
+    assert elementwise("udiv", i32, i32)(x, y).tolist() == [1, (2**32 - 7) // 4]
+    assert elementwise("urem", i32, i32)(x, y).tolist() == [3, 1]
 
 
 def test_fma_rounds_once():
@@ -210,7 +216,7 @@ def test_tma_swizzles_fills_and_clips(width):
     k.tma_load(k.base, tensor_map, full, 40 - columns, -2, guard=one)
     k.do("mbarrier.wait", full, 0)
     out = k.output(*(k.load(k.at(k.base, k.tid), offset=128 * n) for n in range(columns // 2)))
-    k.do("tma.store", k.base, k.tensor_map(target[:9, :33], [columns, 16], width), 4, 1, guard=one)
+    k.do("tma.store", k.base, k.tensor_map(target[:9, :32], [columns, 16], width), 4, 1, guard=one)
     k.do("tma.commit", guard=one)
     k.do("tma.wait_read", pending=0, guard=one)
     k.run()
@@ -221,7 +227,7 @@ def test_tma_swizzles_fills_and_clips(width):
         twist = {0: 0, 32: row // 4 % 2, 64: row // 2 % 4, 128: row % 8}[width]
         assert np.array_equal(physical[row, chunk ^ twist], box[row, 4 * chunk : 4 * chunk + 4])
     expected = np.zeros_like(target)
-    expected[1:9, 4 : min(4 + columns, 33)] = box[:8, :29]
+    expected[1:9, 4 : min(4 + columns, 32)] = box[:8, :28]
     assert np.array_equal(target, expected)
 
 

@@ -25,9 +25,7 @@ _ON_INTEGERS: _Table = {
     "shl": operator.lshift,
     "shr": operator.rshift,
     "floordiv": operator.floordiv,
-    "udiv": operator.floordiv,
     "mod": operator.mod,
-    "urem": operator.mod,
     "min": np.minimum,
     "max": np.maximum,
 }
@@ -52,6 +50,9 @@ def elementwise(kind: str, dtype: DType, source: DType) -> Function:
         return lambda x: x.astype(carrier)
     if kind == "bitcast" and bf16 not in (source, dtype):
         return lambda x: x.view(carrier)
+    if kind in ("udiv", "urem"):  # undefined below zero, where the GPU's answer is the one that shows a misuse
+        divide, bits = operator.floordiv if kind == "udiv" else operator.mod, np.dtype(f"u{dtype.bytes}")
+        return lambda x, y: divide(x.view(bits), y.view(bits)).view(carrier)
     if not source.is_float:
         return (_ON_INTEGERS if source.is_integer else _ON_BITS).get(kind, exact) if dtype is source else exact
     if source is f32 and kind in ("min", "max"):

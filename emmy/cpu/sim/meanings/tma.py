@@ -87,16 +87,21 @@ def _store(event: Event, *operands: Register) -> None:
         chunks = _chunks(store, address, tensor_map)
         event.block.must_outlive[engine] = store.time
         if overlap := tensor_map.overlap(store, coordinates):
-            used = np.zeros(tensor_map.box[::-1], bool)
-            used[overlap.in_box] = True
-            cells = shared.space.cells(chunks, CHUNK).reshape(-1)
-            cell_of_element = np.flatnonzero(used) * tensor_map.itemsize // shared.space.cell_bytes
-            shared.shadow.read_asynchronously(store, cells[cell_of_element], thread, engine)
+            if ragged := overlap.elements.shape[-1] * tensor_map.itemsize % CHUNK:
+                # Not in the specification, but seen on the hardware: Triton's issue 11583.
+                raise store.finding(
+                    "out of bounds",
+                    f"a TMA store writes whole 16-byte pieces, and so {CHUNK - ragged} bytes past the end of each row "
+                    f"of its map of {tensor_map.array.name}",
+                )
+            rows = chunks.reshape(*tensor_map.box[:0:-1], -1)[overlap.in_box[:-1]]
+            used = rows[..., : overlap.elements.shape[-1] * tensor_map.itemsize // CHUNK]
+            shared.shadow.read_asynchronously(store, shared.space.cells(used, CHUNK), thread, engine)
             targets = tensor_map.array.cells(overlap.addresses(), tensor_map.itemsize)
             shadow = require_writable(store, tensor_map.array)
             shadow.write(store, targets, thread, stamp(thread, store.time) | UNFINISHED, asynchronous=True)
-            box = shared.units(CHUNK)[chunks // CHUNK].view(overlap.elements.dtype).reshape(used.shape)
-            overlap.elements[...] = box[overlap.in_box]
+            data = shared.units(CHUNK)[used // CHUNK].view(overlap.elements.dtype)
+            overlap.elements[...] = data.reshape(overlap.elements.shape)
             event.counts.shared_read += overlap.elements.nbytes
             event.counts.global_written += overlap.elements.nbytes
 
