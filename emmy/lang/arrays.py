@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 
 from emmy.ir.access import Access, Index
 from emmy.ir.core import Value
-from emmy.ir.formula import evaluate_formula, formula_of
 from emmy.ir.types import DType, TileType, bool_, i64
 from emmy.lang import movement
 from emmy.lang.arithmetic import as_condition
@@ -104,14 +103,13 @@ def static(x: Any) -> Any:
     value = operand(x) if isinstance(x, Tile | Opaque) else x
     if not isinstance(value, Value):
         return value
-    tracer = current()
-    formula = formula_of(tracer.program, value)
-    if formula is None or any(step[0] == "scalar" for step in formula):
+    known = current().from_lengths(value)
+    if known is None:
         raise error("emmy.static takes arrays' lengths only. To make a scalar constant, pass it as a keyword-only one")
-    for step in formula:
-        if step[0] == "dim":
-            _make_static(tracer.program.parameters[step[2]], step[3])
-    return evaluate_formula(formula, [tracer.lengths.get(parameter) for parameter in tracer.program.parameters])
+    number, axes = known
+    for array, axis in axes:
+        _make_static(array, axis)
+    return number
 
 
 def _refuse_negative(array: Array, axis: int, position: int) -> None:

@@ -168,7 +168,7 @@ class Bytecode:
                 return True
             a, b = (self._instructions[number] for number in numbers)
             same_kind = len({re.sub("_CHECK|_BORROW", "", each.opname) for each in (a, b)}) == 1
-            if not same_kind or a.argrepr != b.argrepr:
+            if not same_kind or a.argrepr != b.argrepr or a.opcode in _JUMPS:
                 return False
         return True
 

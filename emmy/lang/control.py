@@ -272,10 +272,10 @@ def check(condition: TileLike, message: str = "a check in the kernel failed") ->
             "emmy.check is tested before the launch, so it cannot be under `emmy.when(c)`: "
             "move it out, and check `~c | condition`"
         )
-    if condition is True:
-        return
-    if condition is False:
-        raise error(str(message))
     fix = "it can test only shapes and scalar arguments"
-    if not tracer.check_at_launch(_scalar_condition(condition, "emmy.check", fix), str(message)):
+    value = _scalar_condition(condition, "emmy.check", fix)
+    known = tracer.from_lengths(value)
+    if known is not None and not known[0]:  # now, before the wrong shapes cause an error that says less
+        raise error(str(message))
+    if value.constant is None and not tracer.check_at_launch(value, str(message)):
         raise error(f"emmy.check runs before the launch, so {fix}. Guard against loaded values with emmy.when")

@@ -92,7 +92,8 @@ def parts_of(thing: Any) -> Parts:
         return _class_parts(thing)
     if isinstance(thing, FunctionType) and globals_of(thing) is None:
         # A library's decorator: the function that it wraps matters, and its caches do not.
-        return _states(getattr(thing, "__wrapped__", None))
+        inner = [each for each in _closure(thing).values() if isinstance(each, FunctionType)]
+        return _states(getattr(thing, "__wrapped__", None), *inner)
     parts = _contents(thing)
     if _package(type(thing).__module__) not in _SERVICES:
         parts.update(_attributes(thing))

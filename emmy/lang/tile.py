@@ -244,10 +244,6 @@ def _in_place(operation: Callable[[Any, Any], Tile]) -> Callable[[Variable, Any]
     return method
 
 
-def _is_earlier_in_line(first: tuple[Location, int], second: tuple[Location, int]) -> bool:
-    return first[0] == second[0] and first[1] < second[1]
-
-
 class Variable(Tile):
     """A tile that can be written, and that carries its value across loops and branches."""
 
@@ -280,17 +276,17 @@ class Variable(Tile):
             )
         refuse_alias(self)
         self._last_write = user_location(), tracer.user_frames()[0].f_lasti
-        if (
-            isinstance(value, Variable)
-            and value._last_write
-            and _is_earlier_in_line(value._last_write, self._last_write)
-        ):
-            raise error(
-                f"this line writes {value._name('a variable')} before it assigns it elsewhere, so the old value is "
-                "lost. To swap, write `a[...], b[...] = b.copy(), a.copy()`"
-            )
+        if isinstance(value, Variable):
+            value._refuse_if_just_written(*self._last_write)
         new = assign(operand(value), self.dtype, self._name("the variable"))
         tracer.scope.values[self._cell] = movement.broadcast(new, self.shape)
+
+    def _refuse_if_just_written(self, line: Location, offset: int) -> None:
+        if self._last_write is not None and self._last_write[0] == line and self._last_write[1] < offset:
+            raise error(
+                f"this line writes {self._name('a variable')} before it assigns it elsewhere, so the old value is "
+                "lost. To swap, write `a[...], b[...] = b.copy(), a.copy()`"
+            )
 
     __iadd__, __isub__, __imul__ = _in_place(Tile.__iadd__), _in_place(operator.sub), _in_place(operator.mul)
     __itruediv__, __ifloordiv__ = _in_place(operator.truediv), _in_place(operator.floordiv)

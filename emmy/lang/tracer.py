@@ -15,7 +15,7 @@ from typing import Any
 from emmy.errors import EmmyError, Location
 from emmy.ir.builder import Builder
 from emmy.ir.core import Op, Program, Region, Value
-from emmy.ir.formula import formula_of
+from emmy.ir.formula import evaluate_formula, formula_of
 from emmy.ir.types import DType, TileType, Type
 
 MAX_OPERATIONS = 50_000
@@ -184,6 +184,14 @@ class Tracer(Builder):
         for scope in reversed(self.open_scopes()[:-1]):
             self.root.region.ops += [op.clone(copies) for op in scope.region.ops if op in needed]
         return copies.get(value, value)
+
+    def from_lengths(self, value: Value) -> tuple[Any, list[tuple[Value, int]]] | None:
+        """A scalar's value in this call, with the arrays and axes that it reads. None unless lengths alone give it."""
+        formula, parameters = formula_of(self.program, value), self.program.parameters
+        if formula is None or any(step[0] == "scalar" for step in formula):
+            return None
+        axes = [(parameters[step[2]], step[3]) for step in formula if step[0] == "dim"]
+        return evaluate_formula(formula, [self.lengths.get(parameter) for parameter in parameters]), axes
 
     def check_at_launch(self, condition: Value, message: str) -> bool:
         """False if the condition is not known at launch."""

@@ -138,6 +138,13 @@ def test_otherwise_apart_from_its_when(x, out):
             out[i] = 2
 
 
+@refused("the lengths differ", arguments=(np.ones(4, np.float32), np.zeros(5, np.float32)))
+def test_a_check_speaks_before_the_error_that_it_guards_against(x, out):
+    emmy.check(x.shape == out.shape, "the lengths differ")  # here
+    for _ in emmy.grid(1):
+        out[:] = x[:]
+
+
 @refused("before the launch")
 def test_a_check_under_a_branch(x, out):
     with emmy.when(x.shape[0] > 50):
