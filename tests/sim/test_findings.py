@@ -222,6 +222,7 @@ def test_a_tma_ring(cluster, fault, finding):
     def producer():
         with k.when(k.elect()):
             k.loop(3, produce)
+            k.do("mbarrier.wait", empty, 0)
         return [k.const(0)]
 
     def release():
@@ -244,7 +245,6 @@ def test_a_tma_ring(cluster, fault, finding):
 
     is_producer = k.calc("eq", k.get("shfl", k.warp, mode="idx", lane=0), 2)
     out = k.output(*k.branch(is_producer, producer, lambda: k.loop(3, consume, 0)))
-    k.do("cluster.sync")
     k.expect(finding)
     assert finding or np.array_equal(out[:32, 0], source[cluster - 1 :: 2].sum(axis=0))
 
@@ -323,7 +323,8 @@ def test_the_rules_of_tma(change, finding):
     no_fence="before its init is visible.*fence.mbarrier_init",
     no_first_sync="before its init is visible",
     every_thread_inits="initialised twice",
-    no_last_sync="early exit",
+    no_wait="early exit",
+    sync_for_wait="early exit",
     no_such_block="no block of rank 2",
 )
 def test_the_life_of_a_remote_mbarrier(fault, finding):
@@ -336,9 +337,19 @@ def test_the_life_of_a_remote_mbarrier(fault, finding):
         k.do("cluster.sync")
     peer = 2 if fault == "no_such_block" else k.calc("xor", k.special("cluster_ctarank"), 1)
     k.do("mbarrier.arrive.remote", k.base, peer, guard=k.only(3))
-    if fault != "no_last_sync":
+    if fault == "sync_for_wait":
         k.do("cluster.sync")
+    elif fault != "no_wait":
+        k.do("mbarrier.wait", k.base, 0)
     k.expect(finding)
+
+
+def test_the_relaxed_cluster_barrier_orders_no_data():
+    k = Kernel(blocks=2, cluster=2)
+    k.store(k.at(k.base, k.tid), 1)
+    k.do("cluster.sync")
+    k.load(k.base)
+    k.expect("data race")
 
 
 @pytest.mark.parametrize("waiter", [0, 1])

@@ -6,7 +6,8 @@ time up to which its work is known to be over. The agents are, in order:
 - the *actors*: each thread, then each warp as a whole (for `ldmatrix`, and for a word that several lanes read);
 - each actor again, counting only work that a proxy fence has since ordered before TMA and `wgmma`;
 - the grid that ran before this one;
-- *engines*, made on demand: the loads that signal one mbarrier, a thread's TMA stores, a warpgroup's `wgmma`s.
+- *engines*, made on demand: the loads that signal one mbarrier, a thread's TMA stores, a thread's fenced
+  `mbarrier.init`s, a warpgroup's `wgmma`s.
 
 The lanes of a warp nearly always know the same about others, so they share the warp's clock. A lane that learns
 something alone gets a clock of its own, until the next barrier that its warp passes.

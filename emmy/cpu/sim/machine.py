@@ -54,7 +54,7 @@ class Cluster(_HasUnits):
         super().__init__()
         size, threads = machine.launch.cluster, machine.launch.threads
         self.number = number
-        self.clocks = Clocks(size * threads, engines=size * (MAX_MBARRIERS + threads + threads // 128))
+        self.clocks = Clocks(size * threads, engines=size * (2 * MAX_MBARRIERS + threads + threads // 128))
         self.blocks = [Block(machine, self, rank) for rank in range(size)]
         self.running_threads = size * threads
 

@@ -87,6 +87,7 @@ def _follows(event: Event, earlier: Event) -> bool:
 
 @meaning("cluster.sync")
 def _cluster_barrier(event: Event) -> Waiting:
+    """Its arrive is relaxed: it orders no access but the inits that fence.mbarrier_init has released."""
     cluster = event.block.cluster
     barrier = cluster.unit(_ClusterBarrier)
     if barrier.latest is None or barrier.latest.over:
@@ -96,10 +97,10 @@ def _cluster_barrier(event: Event) -> Waiting:
     while not meeting.over and meeting.arrived < cluster.running_threads:
         yield Wait(event, f"waits for the cluster: {meeting.arrived} of {cluster.running_threads} threads have arrived")
     meeting.over = True
-    event.clocks.pass_barrier(event.threads, meeting.clock)
+    for agent in {event.clocks.previous_grid}.union(*map(mbarriers.publishers, cluster.blocks)):
+        event.clocks.learn(event.threads, agent, meeting.clock[agent])
 
 
 @meaning("fence.proxy.async")
 def _proxy_fence(event: Event) -> None:
     event.clocks.fence_proxies(event.threads, event.time)
-    mbarriers.publish_inits(event)

@@ -27,7 +27,7 @@ class MBarrier:
         self.block = init.block
         self.engine = clocks.engine((init.block.rank, address))
         self.init = init
-        self.published_at = 0  # the time of the fence that shows the init to TMA and to other blocks
+        self.publisher = clocks.engine(("inits", int(init.threads.ids[0])))  # advanced by fence.mbarrier_init
         self.count = self.pending = init.attrs["count"]
         self.expected_bytes = self.landed_bytes = 0  # in this phase
         self.completions: list[int] = []  # the time at which each phase ended
@@ -38,15 +38,12 @@ class MBarrier:
 
     def require_visible(self, event: Event, *, from_afar: bool) -> None:
         thread, ids = self.init.threads.ids[0], event.threads.ids
-        if not (known := event.clocks.knows(ids, stamp(thread, self.init.time))).all():
-            reason = "no barrier stands between its init and this use"
-        elif from_afar and not (self.published_at and event.clocks.knows(ids, stamp(thread, self.published_at)).all()):
-            reason = "TMA and other blocks see its init only after fence.mbarrier_init, and then a barrier"
-        else:
+        known = event.clocks.known_time(ids, self.publisher) > self.init.time
+        if known.all() or (not from_afar and (known := event.clocks.knows(ids, stamp(thread, self.init.time))).all()):
             return
         raise event.finding(
             "mbarrier used before its init is visible",
-            f"for {self.name}, {reason}",
+            f"for {self.name}, this needs fence.mbarrier_init in the thread that made it, and then a barrier",
             actor=int(ids[np.argmin(known)]),
             other=self.init.describe(int(thread)),
         )
@@ -136,10 +133,15 @@ def _init(event: Event, addresses: Register) -> None:
 
 
 @meaning("fence.mbarrier_init")
-def publish_inits(event: Event) -> None:
-    for barrier in event.block.unit(_MBarriers).values():
-        if not barrier.published_at and event.threads.mask[barrier.init.threads.first]:
-            barrier.published_at = event.time
+def _publish_inits(event: Event) -> None:
+    makers = {barrier.publisher: barrier.init.threads for barrier in event.block.unit(_MBarriers).values()}
+    for publisher, thread in makers.items():
+        if event.threads.mask[thread.first]:
+            event.clocks.learn(thread, publisher, event.time)
+
+
+def publishers(block: Block) -> list[int]:
+    return [barrier.publisher for barrier in block.unit(_MBarriers).values()]
 
 
 @meaning("mbarrier.arrive", "mbarrier.arrive.expect_tx", "mbarrier.arrive.remote")
@@ -185,7 +187,8 @@ def check_exit(block: Block) -> None:
         for agent, time in block.must_outlive.items():
             if clock[agent] < time:
                 raise EmmyError(
-                    f"early exit: block {block.number} can exit while this may still touch its shared memory\n"
+                    f"early exit: block {block.number} can exit while this may still touch its shared memory. "
+                    "Only a wait in that block shows otherwise; a relaxed cluster.sync does not\n"
                     f"  here:  {timeline.describe(time)}",
                     timeline.op(time).location,
                 )
