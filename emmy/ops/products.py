@@ -100,9 +100,10 @@ def _product(a: emmy.View, b: emmy.View, out: emmy.View, bias: emmy.View | None,
 
 
 def _takes_spans(epilogue: Any) -> bool:
-    if not callable(epilogue):
-        raise emmy.EmmyError(f"`epilogue` must be a function of a tile, not {epilogue!r}.")
-    signature = inspect.signature(epilogue)
+    try:
+        signature = inspect.signature(epilogue)
+    except (TypeError, ValueError):  # not callable, or compiled code such as torch.relu
+        raise emmy.EmmyError(f"`epilogue` must be a function in the kernel language, not {epilogue!r}.") from None
     for count in (1, 3):
         try:
             signature.bind(*range(count))

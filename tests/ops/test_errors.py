@@ -23,6 +23,7 @@ MISTAKES = {
     "f64 out_dtype": (lambda out: matmul(A, B, out_dtype=np.float64), "`out_dtype`"),
     "integer out_dtype": (lambda out: matmul(A, B, out_dtype=emmy.i32), "`out_dtype`"),
     "epilogue is a name": (lambda out: matmul(A, B, out=out, epilogue="relu"), "`epilogue` must be a function"),
+    "epilogue is compiled": (lambda out: matmul(A, B, out=out, epilogue=max), "`epilogue` must be a function"),
     "epilogue's parameters": (lambda out: matmul(A, B, out=out, epilogue=lambda x, y: x), r"takes \(x, y\)"),
     "epilogue returns nothing": (lambda out: matmul(A, B, out=out, epilogue=lambda acc: None), "`epilogue`.*None"),
     "epilogue reduces": (lambda out: matmul(A, B, out=out, epilogue=lambda acc: acc.sum(0)), "element by element"),

@@ -9,6 +9,7 @@ from samples import F16, integers
 
 import emmy
 from emmy.ops import gemm, linear, matmul, rms_norm
+from emmy.ops.tiling import Tiling
 
 
 @pytest.fixture
@@ -58,6 +59,15 @@ def test_batches_are_folded_into_m(h100):
     weight = np.empty((4096, 256), F16)
     flat, batched = (emmy.compile(linear, np.empty(x, F16), weight)[0] for x in ((512, 256), (512, 1, 256)))
     assert batched.ptx is flat.ptx
+
+
+def test_the_users_options_overrule_the_tilings(h100):
+    views = [emmy.view(np.empty((256, 256), F16)) for _ in range(3)]
+    tiling = Tiling(128, 128, 64, stages=2)
+    (own,) = emmy.compile(gemm.multiply, *views, tiling=tiling)
+    with emmy.options(stages=3):
+        (users,) = emmy.compile(gemm.multiply, *views, tiling=tiling)
+    assert "2 stages" in own.explain() and "3 stages" in users.explain()
 
 
 def test_an_empty_result_launches_nothing():

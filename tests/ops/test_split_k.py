@@ -62,3 +62,10 @@ def test_the_workspace_holds_the_partial_sums_and_no_more(monkeypatch, splits, e
     monkeypatch.setattr(emmy, "empty", spy)
     split_product(integers(2, 5, 200), integers(2, 200, 24), splits)
     assert requests == expected
+
+
+@pytest.mark.parametrize("options", [{"transport": "cp_async"}, {"warps": 8}, {"stages": 2}], ids=str)
+def test_the_users_options_suit_both_kernels(device, options):
+    a, b = integers(20, 200), integers(72, 200).T
+    with emmy.options(**options):
+        np.testing.assert_array_equal(split_product(a, b, 2), wide(a) @ wide(b))
