@@ -81,11 +81,12 @@ class Snapshot:
         seen: set[int] = set()
 
         def follow(thing: Any, path: str, root: str) -> None:
-            if id(thing) in self._objects and id(thing) not in seen:
+            # Not recursive: a closure that names itself is a cycle, and would keep the caller's arrays alive.
+            while id(thing) in self._objects and id(thing) not in seen:
                 seen.add(id(thing))
                 _, parts, outer = self._objects[id(thing)]
                 pending.append((path, root, parts, parts_of(thing)))
-                follow(outer, path, root)
+                thing = outer
 
         for frame, names, outer in self._frames:
             live = bytecode_of(frame.f_code).live_names(frame.f_lasti)

@@ -1,6 +1,10 @@
 """What the passes rely on in a traced program."""
 
+import gc
 import threading
+import weakref
+
+import numpy as np
 
 import emmy
 from emmy.ir.access import Access
@@ -84,6 +88,26 @@ def test_a_variable_that_a_loop_only_reads_is_not_carried():
     program = traced(kernel)
     assert not program.ops("for")[0].results
     assert not program.ops("broadcast")
+
+
+def test_a_trace_keeps_nothing_of_its_caller_alive():
+    def kernel(a, b, c):
+        for i in emmy.grid(4):
+            for j in emmy.range(4):
+                with emmy.when(i > j):
+                    c[i, j] = 1
+                with emmy.otherwise():
+                    c[i, j] = 2
+
+    def caller():
+        array = np.zeros(1)
+        return traced(kernel), weakref.ref(array)
+
+    gc.disable()
+    try:
+        assert caller()[1]() is None
+    finally:
+        gc.enable()
 
 
 def test_threads_trace_at_the_same_time():
