@@ -17,7 +17,7 @@ LANES = np.arange(32)
 
 
 def test_every_instruction_has_a_meaning():
-    assert set(INSTRUCTIONS) | ELEMENTWISE <= set(ARITHMETIC) | set(MEANINGS)
+    assert set(INSTRUCTIONS) | ELEMENTWISE == set(ARITHMETIC) | set(MEANINGS)
 
 
 def awkward_values(dtype, rng):
@@ -174,6 +174,13 @@ def test_atomic_add_serves_every_thread(name):
     assert sorted(out[::2, 0]) == sorted(out[1::2, 0]) == list(range(64))
 
 
+def test_atomic_add_on_bytes_wraps_and_leaves_the_neighbours():
+    k, totals = Kernel(), np.array([5, 100, 7], np.int8)
+    out = k.output(k.get("atom.add", k.at(k.pointer(totals), 1, 1), 3, dtype="i8", native=False))
+    k.run()
+    assert totals.tolist() == [5, 196 - 256, 7] and sorted(out[:, 0]) == list(range(100, 196, 3))
+
+
 @pytest.mark.parametrize(("count", "trans"), list(itertools.product([1, 2, 4], [False, True])))
 def test_ldmatrix_and_stmatrix(count, trans):
     k, rows = Kernel(64), numbered(64, 8, dtype=np.uint16)
@@ -211,7 +218,6 @@ def test_tma_swizzles_fills_and_clips(width):
     (full,), one = k.mbarriers(1), k.elect()
     tensor_map = k.tensor_map(source, [columns, 16], width, extents=[38, 10])
     k.do("tensormap.prefetch", tensor_map)
-    k.do("tma.prefetch", tensor_map, 36, -2, guard=one)
     k.do("mbarrier.arrive.expect_tx", full, bytes=64 * columns, guard=one)
     k.tma_load(k.base, tensor_map, full, 40 - columns, -2, guard=one)
     k.do("mbarrier.wait", full, 0)

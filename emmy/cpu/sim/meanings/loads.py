@@ -14,7 +14,7 @@ from emmy.cpu.sim.meanings.table import meaning
 from emmy.cpu.sim.shared_memory import BASE, CHUNK, Pattern
 from emmy.cpu.sim.threads import WARP, Register, Threads
 from emmy.ir.scalar import evaluate, from_bits, to_bits
-from emmy.ir.types import DType, f32
+from emmy.ir.types import DTYPES, DType, f32
 
 
 def _to_words(threads: Threads, data: np.ndarray) -> list[Register]:
@@ -53,8 +53,8 @@ def _store_global(event: Event, address: Register, *words: Register) -> None:
 
 @meaning("atom.add")
 def _atomic_add(event: Event, address: Register, value: Register) -> list[Register]:
-    threads, dtype = event.threads, event.op.operands[1].dtype
-    addresses, values, size = threads.pick(address), threads.pick(value), dtype.bytes
+    threads, dtype = event.threads, DTYPES[event.attrs["dtype"]]
+    addresses, values, size = threads.pick(address), threads.pick(value).astype(dtype.carrier), dtype.bytes
     array = locate(event, addresses, size, size)
     require_writable(event, array).add_atomically(event, array.cells(addresses, size), threads.ids[:, None])
     old, waiting = np.empty_like(values), np.arange(threads.count)
@@ -66,7 +66,9 @@ def _atomic_add(event: Event, address: Register, value: Register) -> list[Regist
         array.write(addresses[served], to_bits(dtype, _flush(dtype, total))[:, None].view(np.uint8))
     event.counts.global_read += size * threads.count
     event.counts.global_written += size * threads.count
-    return threads.spread(old[None])
+    return threads.spread(
+        old[None] if size > 1 else old[None].view(np.uint8).astype(np.int32)
+    )  # a byte comes in a word
 
 
 def _flush(dtype: DType, x: np.ndarray) -> np.ndarray:

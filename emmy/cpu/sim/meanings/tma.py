@@ -88,7 +88,7 @@ def _store(event: Event, *operands: Register) -> None:
         event.block.must_outlive[engine] = store.time
         if overlap := tensor_map.overlap(store, coordinates):
             if ragged := overlap.elements.shape[-1] * tensor_map.itemsize % CHUNK:
-                # Not in the specification, but seen on the hardware: Triton's issue 11583.
+                # The specification does not say so, but an H100 does it.
                 raise store.finding(
                     "out of bounds",
                     f"a TMA store writes whole 16-byte pieces, and so {CHUNK - ragged} bytes past the end of each row "
@@ -122,12 +122,6 @@ def _wait_for_reads(event: Event) -> None:
             if engine in event.block.must_outlive:  # it has stored something
                 event.clocks.learn(event.threads.where(np.arange(size) == thread), engine, commits[-1 - pending])
             del commits[: len(commits) - pending]
-
-
-@meaning("tma.prefetch")
-def _prefetch(event: Event, *operands: Register) -> None:
-    for threads, (map_address, *coordinates) in event.threads.by_value(*operands):
-        _find_map(event, map_address).overlap(event.narrowed(threads), coordinates)
 
 
 @meaning("tensormap.prefetch")
