@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator
 from functools import partial, reduce
 
+from emmy.backend.cluster import cluster_place
 from emmy.backend.rings import CURSOR_KINDS
 from emmy.backend.state import Lowering, Rule
-from emmy.backend.tma import cluster_positions
 from emmy.ir.core import Op, Region, Value
-from emmy.ir.types import i64
+from emmy.ir.types import i32, i64
 
 
 class _Carried:
@@ -72,21 +72,22 @@ def _grid(b: Lowering, op: Op) -> None:
     (body,), carried, cluster = op.regions, _Carried(b, op), b.program.attrs["cluster"]
     strides = [step * size for step, size in zip(op.attrs["steps"], cluster, strict=True)]
     # The host launches nothing if an extent is not positive.
+    persistent = b.program.attrs["producer"]
+    dtype = i32 if persistent else i64  # a producer has few registers, and `Launch.blocks` limits its tiles
     counts = [
-        b.add(b.apply("udiv", b.add(b.scalar(extent, i64), -1), stride), 1)
+        b.cast(b.add(b.apply("udiv", b.add(b.scalar(extent, i64), -1), stride), 1), dtype)
         for extent, stride in zip(op.operands, strides, strict=True)
     ]
-    total, blocks = reduce(b.mul, counts, b.const(1, i64)), math.prod(cluster)
-    places = cluster_positions(b)
+    total, blocks = reduce(b.mul, counts, b.const(1, dtype)), math.prod(cluster)
 
     def tile(number: Value, state: list[Value]) -> list[Value]:
         carried.arriving([], state)
         indices = _tile_indices(b, number, counts, _group_height(b, strides))
         if not b.in_producer:
-            b.emit("tile", [b.add(b.mul(number, blocks), b.cast(b.apply("urem", b.special("ctaid.x"), blocks), i64))])
+            b.emit("tile", [b.add(b.mul(number, blocks), b.cast(b.apply("urem", b.special("ctaid.x"), blocks), dtype))])
         for axis, start in enumerate(body.arguments):
             index = b.add(
-                b.mul(b.cast(indices[axis], start.dtype), cluster[axis]), b.cast(places[axis][0], start.dtype)
+                b.mul(b.cast(indices[axis], start.dtype), cluster[axis]), b.cast(cluster_place(b, axis), start.dtype)
             )
             b.lowered[start] = [b.mul(index, op.attrs["steps"][axis])]
         b.run(body)
@@ -94,9 +95,17 @@ def _grid(b: Lowering, op: Op) -> None:
         return carried.leaving([])
 
     before = carried.leaving([])
-    x, width = (b.cast(b.apply("udiv", b.special(name), blocks), i64) for name in ("ctaid.x", "nctaid.x"))
-    if b.program.attrs["producer"]:  # persistent: the producer fills the next tile's slots during this one's end
-        carried.arriving([], b.loop(x, total, width, before, tile))
+    x, width = (b.cast(b.apply("udiv", b.special(name), blocks), dtype) for name in ("ctaid.x", "nctaid.x"))
+
+    def one_round(first: Value, state: list[Value]) -> list[Value]:
+        # Dealt to and fro, tiles that get shorter along the grid give every block about the same work.
+        backwards = b.apply("ne", b.apply("and", state[0], 1), 0)
+        number = b.add(first, b.apply("select", backwards, b.apply("sub", b.add(width, -1), x), x))
+        cursors = b.branch(b.apply("lt", number, total), lambda: tile(number, state[1:]), lambda: state[1:])
+        return [b.add(state[0], 1), *cursors]
+
+    if persistent:  # the producer fills the next tile's slots during this one's end
+        carried.arriving([], b.loop(0, total, width, [b.const(0, i32), *before], one_round)[1:])
     else:
         number = b.add(b.mul(b.cast(b.special("ctaid.y"), i64), width), x)
         carried.arriving([], b.branch(b.apply("lt", number, total), lambda: tile(number, before), lambda: before))

@@ -144,7 +144,7 @@ def store_from_registers(b: Lowering, op: Op) -> None:
 def _atomic_add(b: Lowering, op: Op) -> list[list[Value]]:
     tile, layout, values, positions = _prepare(b, op)
     dtype, writer, old = op.result.dtype, b.is_first_copy(layout), []
-    attrs = {"dtype": dtype.name, "native": dtype is not bf16 or b.target.has("atomic_bf16")}
+    attrs = {"dtype": dtype.name, "native": dtype.bytes > 1 and (dtype is not bf16 or b.target.has("atomic_bf16"))}
     for n, value in enumerate(values):
         address, guard = b.add(*tile.address(positions[n], n)), b.all(writer, tile.takes_part(positions[n], n))
         old += b.emit("atom.add", [address, value], [dtype], guard=guard, otherwise=[b.const(0, dtype)], **attrs)

@@ -73,7 +73,8 @@ _plain("bar.warp", "bar.warp.sync -1;")
 # Barriers.
 _plain("bar.sync", "bar.sync {id}, {threads};")
 _plain("bar.all", "bar.red.and.pred {r[0]}, {id}, {threads}, {x[0]};")  # (bool) -> bool
-_plain("cluster.sync", "barrier.cluster.arrive; barrier.cluster.wait;", needs="multicast")
+# Relaxed: it publishes only what fence.mbarrier_init has released. A releasing arrive would drain all global stores.
+_plain("cluster.sync", "barrier.cluster.arrive.relaxed; barrier.cluster.wait;", needs="multicast")
 _plain("fence.proxy.async", "fence.proxy.async.shared::cta;", needs="tma")
 _plain("fence.mbarrier_init", "fence.mbarrier_init.release.cluster;", needs="tma")
 _plain("griddepcontrol.wait", "griddepcontrol.wait;", needs="dependent_launch")
@@ -114,10 +115,18 @@ _memory("shared")
 
 @_instruction("atom.add")
 def _atomic_add(attrs: Attrs, r: list[str], x: list[str]) -> str:  # (global address, value; dtype, native) -> old value
+    if attrs["dtype"] in ("i8", "u8"):  # retry a compare-and-swap on the word around it
+        return (
+            f"{{ .reg .b64 word; .reg .b32 bit, old, seen, sum; .reg .pred again; <skip> and.b64 word, {x[0]}, -4; "
+            f"cvt.u32.u64 bit, {x[0]}; and.b32 bit, bit, 3; shl.b32 bit, bit, 3; ld.global.b32 old, [word]; "
+            f"RETRY: mov.b32 seen, old; bfe.u32 {r[0]}, seen, bit, 8; add.s32 sum, {r[0]}, {x[1]}; "
+            "bfi.b32 sum, sum, seen, bit, 8; atom.global.cas.b32 old, [word], seen, sum; "
+            "setp.ne.b32 again, old, seen; @again bra RETRY; SKIP: }"
+        )
     if not attrs["native"]:  # bf16 before sm_90: retry a compare-and-swap
         return (
-            f"{{ .reg .b16 one, seen, sum; .reg .pred again; <skip> mov.b16 one, 0x3F80; ld.global.b16 {r[0]}, [{x[0]}]; "
-            f"RETRY: mov.b16 seen, {r[0]}; fma.rn.bf16 sum, seen, one, {x[1]}; "
+            f"{{ .reg .b16 one, seen, sum; .reg .pred again; <skip> mov.b16 one, 0x3F80; "
+            f"ld.global.b16 {r[0]}, [{x[0]}]; RETRY: mov.b16 seen, {r[0]}; fma.rn.bf16 sum, seen, one, {x[1]}; "
             f"atom.global.cas.b16 {r[0]}, [{x[0]}], seen, sum; setp.ne.b16 again, {r[0]}, seen; @again bra RETRY; "
             "SKIP: }"
         )
@@ -139,7 +148,7 @@ def _stmatrix(attrs: Attrs, r: list[str], x: list[str]) -> str:  # (address, 1, 
 
 @_instruction("cp.async")
 def _cp_async(attrs: Attrs, r: list[str], x: list[str]) -> str:
-    # (shared address, global address, bytes to read; offset, bytes). `offset` is the shared address's; zeros fill the rest.
+    # (shared address, global address, bytes to read; offset, bytes). Zeros fill the rest; `offset` is for shared.
     cache = "cg" if attrs["bytes"] == 16 else "ca"
     return f"cp.async.{cache}.shared.global [{x[0]}+{attrs['offset']}], [{x[1]}], {attrs['bytes']}, {x[2]};"
 
@@ -162,11 +171,6 @@ def _tma_load(attrs: Attrs, r: list[str], x: list[str]) -> str:
 @_instruction("tma.store", needs="tma")
 def _tma_store(attrs: Attrs, r: list[str], x: list[str]) -> str:  # (shared address, map, *coordinates)
     return f"cp.async.bulk.tensor.{len(x) - 2}d.global.shared::cta.bulk_group [{x[1]}, {_vector(x[2:])}], [{x[0]}];"
-
-
-@_instruction("tma.prefetch", needs="tma")
-def _tma_prefetch(attrs: Attrs, r: list[str], x: list[str]) -> str:  # (map, *coordinates): a hint to L2
-    return f"cp.async.bulk.prefetch.tensor.{len(x) - 1}d.L2.global [{x[0]}, {_vector(x[1:])}];"
 
 
 _plain("tma.commit", "cp.async.bulk.commit_group;", needs="tma")

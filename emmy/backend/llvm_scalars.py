@@ -4,6 +4,7 @@ from emmy.ir.core import Op
 from emmy.ir.scalar import COMPARISONS
 from emmy.ir.types import DType, bf16, bool_, f16, f32
 
+PURE_CALL = "nounwind willreturn memory(none)"
 _FLOAT_OPCODES = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}  # with no flags: never contracted
 _FLOAT_INTRINSICS = {"abs": "fabs", "floor": "floor", "sqrt": "sqrt", "fma": "fma", "min": "minimum", "max": "maximum"}
 _APPROXIMATIONS = {"exp2": "ex2.approx.ftz.f32", "rcp": "rcp.approx.ftz.f32", "rsqrt": "rsqrt.approx.f32"}
@@ -36,9 +37,7 @@ class ScalarWriter:
 
     def unary_asm(self, returned: str, opcode: str, x: str) -> str:
         constraints = "=f,f" if returned == "float" else "=h,f"
-        return self.define(
-            f'call {returned} asm "{opcode} $0, $1;", "{constraints}"(float {x}) nounwind willreturn memory(none)'
-        )
+        return self.define(f'call {returned} asm "{opcode} $0, $1;", "{constraints}"(float {x}) {PURE_CALL}')
 
     def elementwise(self, op: Op, names: list[str]) -> str:
         source, dtype = op.operands[0].dtype, op.result.dtype
@@ -86,9 +85,12 @@ class ScalarWriter:
         """In LLVM a count outside the type's width is poison."""
         type = llvm_type(dtype)
         if kind == "shr" and dtype.kind == "int":
-            return self.define(
-                f"ashr {type} {x}, {self.call(type, f'llvm.umin.{type}', f'{type} {count}', f'{type} {dtype.bits - 1}')}"
-            )
+            limited = self.call(type, f"llvm.umin.{type}", f"{type} {count}", f"{type} {dtype.bits - 1}")
+            return self.define(f"ashr {type} {x}, {limited}")
+        if dtype.bits == 64 and count.startswith("%"):
+            # LLVM would drop the test below for PTX's own clamping, which sees only the count's low 32 bits.
+            short = self.define(f"trunc i64 {self.call(type, 'llvm.umin.i64', f'i64 {count}', 'i64 64')} to i32")
+            return self.define(f'call i64 asm "shl.b64 $0, $1, $2;", "=l,l,r"(i64 {x}, i32 {short}) {PURE_CALL}')
         shifted = self.define(f"{'shl' if kind == 'shl' else 'lshr'} {type} {x}, {count}")
         inside = self.define(f"icmp ult {type} {count}, {dtype.bits}")
         return self.define(f"select i1 {inside}, {type} {shifted}, {type} 0")

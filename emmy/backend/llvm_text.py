@@ -4,11 +4,11 @@ import struct
 from collections.abc import Sequence
 
 from emmy.backend.instructions import INSTRUCTIONS, Instruction
-from emmy.backend.llvm_scalars import ScalarWriter, llvm_type
+from emmy.backend.llvm_scalars import PURE_CALL, ScalarWriter, llvm_type
 from emmy.ir.core import Op, Program, Region, Value
 from emmy.ir.launch import Launch
 from emmy.ir.scalar import to_bits
-from emmy.ir.types import bool_, f32
+from emmy.ir.types import DType, bool_, f32, i8, i32, u8
 
 _CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "float": "f"}
 _SPECIALS = {"cluster_ctarank": "cluster.ctarank"}
@@ -134,40 +134,43 @@ class _Writer(ScalarWriter):
     def instruction(self, op: Op, instruction: Instruction) -> list[str]:
         if instruction.spell is None:
             return self.builtin(op)
-        results, operands, tied = op.results, op.operands, []
-        guarded = op.attrs.get("guarded", False)
-        if guarded:
-            *operands, guard = operands
-            operands, tied = operands[: len(operands) - len(results)], operands[len(operands) - len(results) :]
+        count, operands, tied = len(op.results), op.operands, []
+        guard = operands[-1:] if op.attrs.get("guarded") else []
+        if guard:
+            operands, tied = operands[: -1 - count], operands[-1 - count : -1]
         elif instruction.in_place:
-            tied, operands = operands[: len(results)], operands[len(results) :]
-        outputs = [f"${number}" for number in range(len(results))]
+            tied, operands = operands[:count], operands[count:]
         if op.attrs.get("scale_d") is False:  # the old accumulator is not read, so nothing need be put into it
             tied = []
-        inputs = [*tied, *operands, *([guard] if guarded else [])]
-        spelled = [f"${len(results) + number}" for number in range(len(tied), len(inputs))]
-        arguments = [*(outputs if instruction.in_place else ()), *spelled[: len(operands)]]
-        text = _with_guard(instruction.spell(op.attrs, outputs, arguments), spelled[-1] if guarded else None)
+        outputs = [f"${number}" for number in range(count)]
+        inputs = [f"${count + len(tied) + number}" for number in range(len(operands) + 1)]
+        text = instruction.spell(op.attrs, outputs, [*(outputs if instruction.in_place else ()), *inputs[:-1]])
+        text = _with_guard(text, inputs[-1] if guard else None)
+        return self.assembly(text, instruction.effect, op.results, tied, [*operands, *guard])
 
-        constraints = [f"={_CONSTRAINTS[llvm_type(value.dtype)]}" for value in results]
-        constraints += map(str, range(len(tied)))
-        constraints += [_CONSTRAINTS[llvm_type(value.dtype)] for value in inputs[len(tied) :]]
-        constraints += ["~{memory}"] * (instruction.effect == "memory")
-        types = [llvm_type(value.dtype) for value in results]
-        returned = "void" if not types else types[0] if len(types) == 1 else f"{{{', '.join(types)}}}"
-        kind, traits = (
-            ("", "nounwind willreturn memory(none)") if instruction.effect == "none" else ("sideeffect ", "convergent")
+    def assembly(self, text: str, effect: str, results: list[Value], tied: list[Value], rest: list[Value]) -> list[str]:
+        """Each of `tied` starts out in the register of the result with its number."""
+        types = [llvm_type(_held_as(value)) for value in results]
+        constraints = [
+            *(f"={_CONSTRAINTS[type]}" for type in types),
+            *map(str, range(len(tied))),
+            *(_CONSTRAINTS[llvm_type(_held_as(value))] for value in rest),
+            *["~{memory}"] * (effect == "memory"),
+        ]
+        arguments = ", ".join(
+            f"{llvm_type(_held_as(value))} {self.cast(self.names[value], value.dtype, _held_as(value))}"
+            for value in (*tied, *rest)
         )
-        call = f'call {returned} asm {kind}"{text}", "{",".join(constraints)}"({", ".join(map(self.typed, inputs))}) {traits}'
+        returned = "void" if not types else types[0] if len(types) == 1 else f"{{{', '.join(types)}}}"
+        kind, traits = ("", PURE_CALL) if effect == "none" else ("sideeffect ", "convergent")
+        call = f'call {returned} asm {kind}"{text}", "{",".join(constraints)}"({arguments}) {traits}'
         if not results:
             self.lines.append(call)
             return []
-        name = self.define(call)
-        return (
-            [name]
-            if len(types) == 1
-            else [self.define(f"extractvalue {returned} {name}, {n}") for n in range(len(types))]
-        )
+        names = [self.define(call)]
+        if len(results) > 1:
+            names = [self.define(f"extractvalue {returned} {names[0]}, {number}") for number in range(len(results))]
+        return [self.cast(name, _held_as(value), value.dtype) for name, value in zip(names, results, strict=True)]
 
     def builtin(self, op: Op) -> list[str]:
         if op.kind == "special":
@@ -192,6 +195,11 @@ class _Writer(ScalarWriter):
             )
             self.lines.append(f"store {field}, ptr {self.define(f'getelementptr i64, ptr {buffer}, i32 {number}')}")
         self.call("i32", "vprintf", f"ptr {name}", f"ptr {buffer}")
+
+
+def _held_as(value: Value) -> DType:
+    """PTX has no 8-bit registers."""
+    return i32 if value.dtype in (i8, u8) else value.dtype
 
 
 def _with_guard(text: str, guard: str | None) -> str:

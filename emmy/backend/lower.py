@@ -39,8 +39,6 @@ def lower(program: Program, settings: Settings) -> tuple[Program, Launch]:
     b.run(program.body)
     if not program.attrs["producer"]:
         _finish_stores(b)
-    if blocks > 1:  # a block's shared memory must outlive its peers' arrivals
-        b.emit("cluster.sync")
     if setup is not None:
         with b.inside(setup):
             for parameter, value in b.parameters.values():
@@ -100,6 +98,9 @@ def _roles(b: Lowering, op: Op) -> None:
         b.in_producer = True
         with b.when(b.apply("eq", b.warp, b.warps)), b.in_one_lane():
             b.run(op.regions[0])
+            for fill in op.regions[0].walk():
+                if fill.kind == "fill" and fill.attrs["ring"].multicast:
+                    rings.await_peers(b, fill.attrs["ring"])
         b.in_producer = False
         return []
 

@@ -1,7 +1,9 @@
 """Lowers rings: mbarriers around TMA, and groups and barriers around `cp.async`."""
 
 from contextlib import ExitStack
+from functools import partial, reduce
 
+from emmy.backend.cluster import first_blocks_peers, peer_mask
 from emmy.backend.global_memory import GlobalTile
 from emmy.backend.shared_memory import SharedTile
 from emmy.backend.state import Lowering, Rule
@@ -24,9 +26,13 @@ def _advance(b: Lowering, op: Op) -> tuple[Value, Value]:
     """The slot and phase for this operation. The next one of its kind gets those that follow."""
     key = op.kind, op.attrs["ring"]
     slot, phase = b.cursors[key]
-    wraps = b.apply("eq", slot, key[1].stages - 1)
-    b.cursors[key] = [b.apply("select", wraps, 0, b.add(slot, 1), dtype=i32), b.apply("xor", phase, b.cast(wraps, i32))]
+    b.cursors[key] = _following(b, key[1], slot, phase)
     return slot, phase
+
+
+def _following(b: Lowering, ring: Ring, slot: Value, phase: Value) -> list[Value]:
+    wraps = b.apply("eq", slot, ring.stages - 1)
+    return [b.apply("select", wraps, 0, b.add(slot, 1)), b.apply("xor", phase, b.cast(wraps, i32))]
 
 
 def _tiles(b: Lowering, ring: Ring, slot: Value) -> list[SharedTile]:
@@ -43,10 +49,11 @@ def _empty(b: Lowering, ring: Ring, slot: Value) -> Value:
 
 
 def initialise_barriers(b: Lowering, ring: Ring) -> None:
+    blocks = len({0}.union(*(first_blocks_peers(b, axes) for axes in ring.multicast)))
     for stage in range(ring.stages):
         slot = b.const(stage, i32)
         b.emit("mbarrier.init", [_full(b, ring, slot)], count=1)
-        b.emit("mbarrier.init", [_empty(b, ring, slot)], count=b.warps * ring.blocks)
+        b.emit("mbarrier.init", [_empty(b, ring, slot)], count=b.warps * blocks)
 
 
 def _fill(b: Lowering, op: Op) -> None:
@@ -59,13 +66,24 @@ def _fill(b: Lowering, op: Op) -> None:
         if not b.in_producer:
             one_thread.enter_context(b.when(b.apply("eq", b.warp, 0)))
             one_thread.enter_context(b.in_one_lane())
-        b.emit("mbarrier.wait", [_empty(b, ring, slot), phase])
+        if not op.attrs.get("first_use"):
+            b.emit("mbarrier.wait", [_empty(b, ring, slot), phase])
         # A box counts in full even where it hangs over the array, and so do the parts that other blocks send.
         expected = sum(type.shape[0] * type.shape[1] * type.dtype.bytes for type in ring.tiles)
         b.emit("mbarrier.arrive.expect_tx", [_full(b, ring, slot)], bytes=expected)
         for copy, tile in zip(copies, _tiles(b, ring, slot), strict=True):
             b.location = copy.location
             load_by_tma(b, copy, tile, _full(b, ring, slot))
+
+
+def await_peers(b: Lowering, ring: Ring) -> None:
+    """A block's shared memory must outlive its peers' arrivals, so its producer waits for every slot once more."""
+
+    def wait(_: Value, cursor: list[Value]) -> list[Value]:
+        b.emit("mbarrier.wait", [_empty(b, ring, cursor[0]), cursor[1]])
+        return _following(b, ring, *cursor)
+
+    b.loop(0, ring.stages, 1, b.cursors["fill", ring], wait)
 
 
 def _copy_asynchronously(b: Lowering, copies: list[Op], tiles: list[SharedTile]) -> None:
@@ -116,11 +134,13 @@ def _release(b: Lowering, op: Op) -> None:
     if op.attrs["read_by_threads"]:
         b.emit("fence.proxy.async")  # or TMA's next write could overtake an ordinary read
         b.emit("bar.warp")
-    signals = b.apply("lt", b.lane, ring.blocks)
-    if ring.blocks == 1:
-        b.emit("mbarrier.arrive", [_empty(b, ring, slot)], guard=signals)
-    else:
-        b.emit("mbarrier.arrive.remote", [_empty(b, ring, slot), b.lane], guard=signals)
+    if not ring.multicast:
+        b.emit("mbarrier.arrive", [_empty(b, ring, slot)], guard=b.apply("eq", b.lane, 0))
+        return
+    # Lane r tells block r, if that block writes here. Telling any other could run a phase ahead of it.
+    senders = reduce(partial(b.apply, "or"), (peer_mask(b, axes) for axes in ring.multicast))
+    tells = b.apply("ne", b.apply("and", b.apply("shr", senders, b.lane), 1), 0)
+    b.emit("mbarrier.arrive.remote", [_empty(b, ring, slot), b.lane], guard=tells)
 
 
 def _commit(b: Lowering, op: Op) -> None:

@@ -1,16 +1,17 @@
 """Lowers TMA loads and stores."""
 
-import math
+from collections.abc import Iterator
 
-from emmy.backend.global_memory import store_from_registers
+from emmy.backend.cluster import cluster_place, peer_mask
+from emmy.backend.global_memory import GlobalTile, store_from_registers
 from emmy.backend.shared_memory import SharedTile
-from emmy.backend.state import Lowering, Rule
+from emmy.backend.state import Lowering, Position, Rule
 from emmy.ir.access import Access
 from emmy.ir.core import Op, Value
 from emmy.ir.launch import TensorMap
-from emmy.ir.layout import WarpTiling
+from emmy.ir.layout import LANES, WarpTiling
 from emmy.ir.scheduled import SLAB_BYTES, SLAB_ROWS, SLABS_PER_WARP, box_rows
-from emmy.ir.types import SHORT_AXIS, SharedType, i32, i64
+from emmy.ir.types import SHORT_AXIS, DType, SharedType, i32, i64
 
 
 class _Boxes:
@@ -47,32 +48,19 @@ class _Boxes:
         return [self.b.add(self.origin[0], column), self.b.add(self.origin[1], row), *self.origin[2:]]
 
 
-def cluster_positions(b: Lowering) -> list[tuple[Value, int]]:
-    """For each axis of the grid: this block's place in its cluster, and how far apart the ranks along it are."""
-    sizes = b.program.attrs["cluster"]
-    rank = b.special("cluster_ctarank") if math.prod(sizes) > 1 else b.const(0, i32)
-    apart = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
-    return [(b.digit(rank, below, size), below) for below, size in zip(apart, sizes, strict=True)]
-
-
-def _share(b: Lowering, op: Op, type: SharedType) -> tuple[Value, int, Value | None]:
-    """The first row that this block fetches, how many, and the mask of the blocks that it sends them to."""
-    part, peers, rows = b.const(0, i32), [0], type.shape[1 - type.inner_axis]
-    if "multicast" not in op.attrs:
-        return part, rows, None
-    lowest = b.special("cluster_ctarank")
-    for axis in op.attrs["multicast"]:
-        (place, apart), size = cluster_positions(b)[axis], b.program.attrs["cluster"][axis]
-        part = b.add(b.mul(part, size), place)
-        lowest = b.apply("sub", lowest, b.mul(place, apart))
-        peers = [peer + step * apart for peer in peers for step in range(size)]
-    rows //= len(peers)
-    return b.mul(part, rows), rows, b.apply("shl", sum(1 << peer for peer in peers), lowest)
+def _share(b: Lowering, op: Op, type: SharedType) -> tuple[Value, int]:
+    """The first row that this block fetches, and how many."""
+    part, rows = b.const(0, i32), type.shape[1 - type.inner_axis]
+    for axis in op.attrs.get("multicast", ()):
+        size = b.program.attrs["cluster"][axis]
+        part, rows = b.add(b.mul(part, size), cluster_place(b, axis)), rows // size
+    return b.mul(part, rows), rows
 
 
 def load_by_tma(b: Lowering, op: Op, tile: SharedTile, barrier: Value) -> None:
     boxes, type = _Boxes(b, op), tile.type
-    first, rows, mask = _share(b, op, type)
+    first, rows = _share(b, op, type)
+    mask = peer_mask(b, op.attrs["multicast"]) if "multicast" in op.attrs else None
     box = box_rows(rows) or rows
     tensor_map = boxes.map(box, type.width)
     # On sm_120 the .shared::cluster form silently calls into the driver. On sm_90a it is the one that old drivers know.
@@ -86,16 +74,6 @@ def load_by_tma(b: Lowering, op: Op, tile: SharedTile, barrier: Value) -> None:
             b.emit("tma.load", operands, space=space, multicast=mask is not None)
 
 
-def prefetch_by_tma(b: Lowering, op: Op, type: SharedType) -> None:
-    boxes = _Boxes(b, op)
-    first, rows, _ = _share(b, op, type)
-    box = box_rows(rows) or rows
-    for panel in range(type.panels):
-        for row in range(0, rows, box):
-            coordinates = boxes.at(b.add(first, row), panel * type.panel_columns)
-            b.emit("tma.prefetch", [boxes.map(box, type.width), *coordinates])
-
-
 def _store(b: Lowering, op: Op) -> None:
     if "staging" in op.attrs:
         _store_by_tma(b, op)
@@ -103,33 +81,64 @@ def _store(b: Lowering, op: Op) -> None:
         store_from_registers(b, op)
 
 
-def _store_by_tma(b: Lowering, op: Op) -> None:
-    """Each warp sends off its own rows, slab by slab, so no warp waits for another."""
-    boxes, layout = _Boxes(b, op), op.attrs["layout"]
-    tiling, values, dtype = WarpTiling.of(layout), b.registers(boxes.access.value, layout), boxes.access.array.dtype
-    assert tiling is not None
-    buffers = b.add(b.shared, b.mul(b.warp, SLABS_PER_WARP * SLAB_BYTES))
-    row, column = (b.position(layout, axis, ("warp",)).dynamic for axis in (0, 1))
-    sent = 0
+def _slabs(tiling: WarpTiling, dtype: DType) -> Iterator[tuple[int, int, SharedType]]:
+    """Each slab's first fragment (m, n) and its type: as wide as a swizzle allows."""
     for m in range(tiling.fragments_m):
         n = 0
         while n < tiling.fragments_n:
             width = next(width for width in (128, 64, 32) if width <= 8 * (tiling.fragments_n - n) * dtype.bytes)
-            count = width // (8 * dtype.bytes)
-            offset = op.attrs["staging"].offset + sent % SLABS_PER_WARP * SLAB_BYTES
-            slab = SharedTile(SharedType(dtype, (SLAB_ROWS, 8 * count), 1, width), buffers, offset)
-            if sent == 0 or sent >= SLABS_PER_WARP:
-                with b.in_one_lane():
-                    b.emit("tma.wait_read", pending=SLABS_PER_WARP - 1 if sent else 0)
-                b.emit("bar.warp")
-            _write_slab(b, slab, [values[tiling.fragment(m, n + step)] for step in range(count)])
-            b.emit("fence.proxy.async")
-            b.emit("bar.warp")
+            yield m, n, SharedType(dtype, (SLAB_ROWS, width // dtype.bytes), 1, width)
+            n += width // (8 * dtype.bytes)
+
+
+def _store_by_tma(b: Lowering, op: Op) -> None:
+    """Each warp sends off its own rows, slab by slab, so no warp waits for another."""
+    boxes, layout = _Boxes(b, op), op.attrs["layout"]
+    tiling, values = WarpTiling.of(layout), b.registers(boxes.access.value, layout)
+    assert tiling is not None
+    dtype, destination = boxes.access.array.dtype, GlobalTile(b, boxes.access)
+    # TMA clips a row only to whole pieces of 16 bytes, and would overwrite what follows a row that ends inside one.
+    ragged = b.apply("ne", b.apply("urem", destination.end[1], 16 // dtype.bytes), 0)
+    buffers = b.add(b.shared, b.mul(b.warp, SLABS_PER_WARP * SLAB_BYTES))
+    row, column = (b.position(layout, axis, ("warp",)) for axis in (0, 1))
+    follows_a_store = b.program.attrs["producer"] or any("staging" in other.attrs for other in _stores_before(b, op))
+    slabs = list(_slabs(tiling, dtype))
+    for sent, (m, n, type) in enumerate(slabs):
+        slab = SharedTile(type, buffers, op.attrs["staging"].offset + sent % SLABS_PER_WARP * SLAB_BYTES)
+        if sent >= SLABS_PER_WARP or (sent == 0 and follows_a_store):
             with b.in_one_lane():
-                coordinates = boxes.at(b.add(row, 16 * tiling.warps_m * m), b.add(column, 8 * n))
-                b.emit("tma.store", [b.add(buffers, offset), boxes.map(SLAB_ROWS, width), *coordinates])
+                b.emit("tma.wait_read", pending=SLABS_PER_WARP - 1 if sent else 0)
+            b.emit("bar.warp")
+        _write_slab(b, slab, [values[tiling.fragment(m, n + step)] for step in range(type.shape[1] // 8)])
+        b.emit("fence.proxy.async")
+        b.emit("bar.warp")
+        corner = row + 16 * tiling.warps_m * m, column + 8 * n
+        with b.when(ragged, rare=0):
+            _copy_slab(b, slab, destination, corner)
+        with b.in_one_lane():
+            operands = [b.add(buffers, slab.offset), boxes.map(SLAB_ROWS, type.width), *boxes.at(*map(b.whole, corner))]
+            b.emit("tma.store", operands, guard=b.apply("not", ragged))
+            if len(slabs) > SLABS_PER_WARP or sent == len(slabs) - 1:
                 b.emit("tma.commit")
-            n, sent = n + count, sent + 1
+
+
+def _stores_before(b: Lowering, store: Op) -> list[Op]:
+    stores = b.program.ops("store")
+    return stores[: stores.index(store)]
+
+
+def _copy_slab(b: Lowering, slab: SharedTile, destination: GlobalTile, corner: tuple[Position, Position]) -> None:
+    rows, columns = slab.type.shape
+
+    def copy(number: Value, _: list[Value]) -> list[Value]:
+        steps = (b.apply("udiv", number, columns), range(rows)), (b.apply("urem", number, columns), range(columns))
+        address = slab.address(b, [b.moved(b.fixed(0), *step) for step in steps])
+        positions = [b.moved(start, *step) for start, step in zip(corner, steps, strict=True)]
+        element = b.load("shared", address, [b.const(0, slab.type.dtype)])
+        b.store("global", destination.address(positions), element, destination.takes_part(positions))
+        return []
+
+    b.loop(b.lane, rows * columns, LANES, [], copy)
 
 
 def _write_slab(b: Lowering, slab: SharedTile, fragments: list[list[Value]]) -> None:

@@ -1,5 +1,6 @@
 """Lowers products that warpgroups make asynchronously, straight from shared memory."""
 
+from emmy.backend.instructions import Attrs
 from emmy.backend.products import left_from_registers
 from emmy.backend.shared_memory import SharedTile
 from emmy.backend.state import Lowering
@@ -36,13 +37,13 @@ class _Descriptors:
 
 def start_product(b: Lowering, op: Op) -> list[Value]:
     x, y, initial = op.operands
-    layout, ks = op.result.type.layout, range(*op.attrs["k_range"], 16)
+    layout, (begin, end) = op.result.type.layout, op.attrs["k_range"]
     tiling = WarpTiling.of(layout)
     assert tiling is not None
     row, column = (b.position(layout, axis, ("warp",)).dynamic for axis in (0, 1))
     right = _Descriptors(b, b.lowered[y], 0, column)
     left = _Descriptors(b, b.lowered[x], 1, b.apply("and", row, -64)) if isinstance(b.lowered[x], SharedTile) else None
-    steps = [(m, k) for k in ks for m in range(tiling.fragments_m)]
+    steps = [(m, k) for k in range(begin, end, 16) for m in range(tiling.fragments_m)]
     words = [] if left else [word for m, k in steps for word in left_from_registers(b, x, m, k)]
 
     acc = list(b.lowered[initial])
@@ -52,11 +53,11 @@ def start_product(b: Lowering, op: Op) -> list[Value]:
     fenced = b.emit("wgmma.fence", fenced, [value.dtype for value in fenced])
     words, acc = fenced[: len(words)], acc if from_zero else fenced[len(words) :]
     count = 4 * tiling.fragments_n
-    attrs = {"dtype": x.dtype.name, "trans_a": bool(left and not left.k_major), "trans_b": not right.k_major}
+    attrs: Attrs = {"dtype": x.dtype.name, "trans_a": bool(left and not left.k_major), "trans_b": not right.k_major}
     for number, (m, k) in enumerate(steps):
         a = [left.at(16 * tiling.warps_m * m, k)] if left else words[4 * number : 4 * number + 4]
         rows = slice(m * count, (m + 1) * count)
-        keeps = not from_zero or k != ks.start
+        keeps = not from_zero or k != begin
         acc[rows] = b.emit("wgmma", [*acc[rows], *a, right.at(0, k)], [f32] * count, scale_d=keeps, **attrs)
     b.emit("wgmma.commit")
     return acc

@@ -157,6 +157,9 @@ class Program:
     def written_arrays(self) -> set[Value]:
         return {op.operands[0] for op in self.ops("store", "atomic_add")}
 
+    def written_groups(self) -> set[int]:
+        return {array.type.alias_group for array in self.written_arrays()}
+
     def users(self) -> dict[Value, list[Op]]:
         """For each value, one entry for each use. A region's result counts as a use by the region's owner."""
         users: dict[Value, list[Op]] = defaultdict(list)

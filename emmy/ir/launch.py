@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from emmy.errors import EmmyError
 from emmy.ir.formula import Formula, evaluate_formula
 
 MAX_BLOCKS_X = 1 << 30
@@ -51,7 +52,7 @@ class Launch:
     shared_bytes: int  # dynamic, aligned to 1024
     extents: list[Formula]  # of the grid
     steps: list[int]  # how much of each extent one cluster covers
-    cluster: int = 1  # blocks in a cluster, along x; the PTX declares it
+    cluster: int = 1  # blocks in a cluster of a persistent grid, along x; the PTX declares it
     persistent: bool = False  # blocks loop over the tiles, so any number of whole clusters will do
     dependent: bool = False  # launch with programmatic stream serialization
     registers: int | None = None  # for each thread at entry, where the program uses setmaxnreg
@@ -61,6 +62,8 @@ class Launch:
         extents = [max(0, evaluate_formula(extent, arguments)) for extent in self.extents]
         clusters = math.prod(-(-extent // step) for extent, step in zip(extents, self.steps, strict=True))
         if self.persistent:
+            if clusters * self.cluster > MAX_BLOCKS_X:
+                raise EmmyError(f"this grid has over {MAX_BLOCKS_X:,} tiles, the limit with TMA. Use larger tiles.")
             return min(clusters, max(1, resident_blocks // self.cluster)) * self.cluster, 1
         return min(clusters, MAX_BLOCKS_X), max(1, -(-clusters // MAX_BLOCKS_X))
 

@@ -57,7 +57,7 @@ class Ring:
     transport: str  # "tma" or "cp_async"
     tiles: list[SharedType]
     runs_ahead: bool  # copies can start before the step that needs them
-    blocks: int = 1  # how many of a cluster must release a slot before it is free
+    multicast: tuple[tuple[int, ...], ...] = ()  # for each tile that is shared: the grid axes that it is shared along
     stages: int = 1
     offset: int = 0
     barriers: int = 0  # the offset of `stages` "full" mbarriers, and as many "empty" ones after them

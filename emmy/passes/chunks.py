@@ -18,7 +18,7 @@ from emmy.passes.context import Context
 class _Sum(NamedTuple):
     total: Value
     partial: Value
-    count: Value
+    summed: Value  # how many products are in `partial`
 
 
 def split_chunks(program: Program, context: Context) -> None:
@@ -127,9 +127,9 @@ class _Chunker(Builder):
         for begin in range(0, end, step):
             state = self.piece(dot, state, (begin, min(begin + step, end)))
             if period is None:  # never promoted, so the count only has to say that something is pending
-                state = state._replace(count=self.const(1, i32))
+                state = state._replace(summed=self.const(1, i32))
             else:
-                state = self.promote_when_full(state._replace(count=self.apply("add", state.count, step)), period)
+                state = self.promote_when_full(state._replace(summed=self.apply("add", state.summed, step)), period)
         if runs_on:
             unfinished[dot.result] = state
         else:
@@ -148,7 +148,7 @@ class _Chunker(Builder):
             redo.results = [multiply(self.promoted(state), "fp32"), self.fresh(state.total).partial]
         kept = Region(results=[state.total, partial])
         total, partial = self.op("if", [finite], [state.total.type, partial.type], [kept, redo], rare=1).results
-        return _Sum(total, partial, state.count)
+        return _Sum(total, partial, state.summed)
 
     def fresh(self, total: Value) -> _Sum:
         return _Sum(total, self.splat(0, f16, total.shape), self.const(0, i32))
@@ -157,13 +157,13 @@ class _Chunker(Builder):
         return self.apply("add", state.total, self.cast(state.partial, f32))
 
     def promote_when_full(self, state: _Sum, period: int) -> _Sum:
-        full = self.apply("eq", state.count, period)
+        full = self.apply("eq", state.summed, period)
         with self.inside(Region()) as promote:
             promote.results = list(self.fresh(self.promoted(state)))
         return _Sum(*self.op("if", [full], [value.type for value in state], [promote, Region(results=state)]).results)
 
     def finish(self, state: _Sum) -> Value:
-        pending = self.apply("ne", state.count, 0)
+        pending = self.apply("ne", state.summed, 0)
         with self.inside(Region()) as promote:
             promote.results = [self.promoted(state)]
         return self.op("if", [pending], [state.total.type], [promote, Region(results=[state.total])]).result

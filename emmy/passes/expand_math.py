@@ -237,6 +237,7 @@ def _pow(x: Term, y: Term) -> Term:
     whole = _apply("floor", t + 0.5)
     power = _scale(_apply("exp2", t - whole + error), whole.to(i32))
     power = _select(size.equals(1.0) & y.equals(y), 1.0, power)
+    power = _select(y.equals(1.0), size, power)  # or exp2's last bit could turn the largest f32 into Inf
 
     y_floor = _apply("floor", y)
     is_odd = (y - _apply("floor", y_floor * 0.5) * 2.0).equals(1.0) & y.equals(y_floor)

@@ -8,7 +8,7 @@ group: `place_tiles` computes them again in whatever layout they are wanted.
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from emmy.ir.access import Access
@@ -119,7 +119,7 @@ class Layouts:
         free = all(not value.shape or value in self.recomputed for value in op.operands)
         return simple and free and is_tile(op.result)
 
-    def _ties(self, op: Op) -> Iterator[list[Node]]:
+    def _ties(self, op: Op) -> Iterator[Sequence[Node]]:
         if op.kind in ELEMENTWISE:
             yield [*op.operands, op.result]
         elif op.kind in ACCESSES and op.attrs["shape"]:
@@ -127,7 +127,7 @@ class Layouts:
         elif op.kind == "dot":
             yield [op.operands[2], op.result]
         elif op.kind == "for":
-            yield from map(list, carried(op))
+            yield from carried(op)
         elif op.kind == "if":
             for number, result in enumerate(op.results):
                 yield [result, *(region.results[number] for region in op.regions)]

@@ -1,6 +1,5 @@
 """Splits each streaming load into the filling of a ring's slot, a wait for it, and its release."""
 
-import math
 from collections import defaultdict
 
 from emmy.ir.core import Op, Program, Region, Value
@@ -32,7 +31,7 @@ def _readers(region: Region, shared: Value) -> list[Op]:
 
 
 def _gather_early_copies(program: Program, body: Region) -> list[Op]:
-    """Moves the `cp.async` loads that can run ahead to the top of a loop. Their groups end in order: one ring is best."""
+    """Moves the `cp.async` loads that can run ahead to the top of a loop. Groups end in order, so one ring."""
     streams = [op for op in body.ops if op.kind == "stream" and op.attrs["transport"] == "cp_async"]
     streams = [op for op in streams if address_slice(program, body, op.operands) is not None]
     addresses = address_slice(program, body, [value for op in streams for value in op.operands]) or []
@@ -70,9 +69,8 @@ def _form_ring(program: Program, region: Region, in_loop: bool, streams: list[Op
         needed = [value for stream in streams for value in stream.operands]
         runs_ahead = in_loop and address_slice(program, region, needed) is not None
     tiles = [stream.result for stream in streams]
-    ring = Ring(name, transport, [tile.type for tile in tiles], runs_ahead)
-    if any("multicast" in stream.attrs for stream in streams):
-        ring.blocks = math.prod(program.attrs["cluster"])
+    multicast = tuple(stream.attrs["multicast"] for stream in streams if "multicast" in stream.attrs)
+    ring = Ring(name, transport, [tile.type for tile in tiles], runs_ahead, multicast)
 
     # The fill stands where the last load did. Views and patches of the earlier ones move down behind the wait.
     filled = region.ops.index(streams[-1])

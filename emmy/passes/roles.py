@@ -30,8 +30,7 @@ def can_run_early(op: Op, program: Program) -> bool:
     if op.kind in ("for", "if", "grid", "stream", "fill", "copy"):
         return True
     if op.kind == "load":
-        written = {array.type.alias_group for array in program.written_arrays()}
-        return not op.result.shape and op.operands[0].type.alias_group not in written
+        return not op.result.shape and op.operands[0].type.alias_group not in program.written_groups()
     scalars = all(not value.shape for value in (*op.operands, *op.results))
     return op.kind == "dim" or (scalars and op.kind not in ("atomic_add", "convert"))
 

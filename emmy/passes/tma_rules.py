@@ -1,7 +1,7 @@
 """When an access can be an asynchronous copy. Each rule returns its reason for refusing, for `.explain()`."""
 
 from emmy.ir.access import Access, Index
-from emmy.ir.core import Program, Value
+from emmy.ir.core import Value
 from emmy.ir.facts import Facts
 from emmy.ir.scheduled import box_rows
 from emmy.targets import Target
@@ -18,9 +18,8 @@ def block_refusal(access: Access) -> str | None:
     return None
 
 
-def load_refusal(access: Access, program: Program) -> str | None:
-    written = {array.type.alias_group for array in program.written_arrays()}
-    if access.array.type.alias_group in written:
+def load_refusal(access: Access, written_groups: set[int]) -> str | None:
+    if access.array.type.alias_group in written_groups:
         return "the kernel writes this memory"
     if repr(access.value.constant) not in ("0", "0.0", "False"):
         return "its fill is not zero"

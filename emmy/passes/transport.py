@@ -30,7 +30,7 @@ class _Selector(Builder):
     def __init__(self, program: Program, context: Context) -> None:
         super().__init__(program.body)
         self.program, self.context = program, context
-        self.facts, self.users = Facts(program), program.users()
+        self.facts, self.users, self.written = Facts(program), program.users(), program.written_groups()
         self.accesses = Counter(op.operands[0].type.alias_group for op in program.ops(*MEMORY))
         self.operand: dict[Value, Value] = {}  # a tile's stand-in for products: shared, or a block
 
@@ -88,7 +88,7 @@ class _Selector(Builder):
 
     def choose(self, load: Op, demanded: bool, products: list[Op]) -> tuple[str | None, str]:
         access, target, wanted = Access.of(load), self.context.target, self.context.settings.transport
-        never = tma_rules.load_refusal(access, self.program)
+        never = tma_rules.load_refusal(access, self.written)
         no_tma = never or tma_rules.tma_refusal(access, self.facts, target)
         if demanded and no_tma:
             raise EmmyError(

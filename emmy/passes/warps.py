@@ -16,9 +16,10 @@ _REGISTER_FILE = 1 << 16
 
 def choose_warps(program: Program, context: Context) -> None:
     dots = program.ops("dot")
+    program.attrs["sums_in_f16"] = any(dot.attrs["accumulate"] != "fp32" for dot in dots)
     program.attrs["warpgroups"] = (
         context.target.has("wgmma")
-        and all(dot.attrs["accumulate"] == "fp32" for dot in dots)  # f16 sums are made by mma.sync on every card
+        and not program.attrs["sums_in_f16"]  # those are made by mma.sync on every card
         and any(dot.operands[0].dtype is not f32 and _fits_warpgroups(dot.result.shape) for dot in dots)
     )
     program.attrs["whole_rows"] = _reads_along_rows(program, dots)
@@ -120,7 +121,7 @@ def engine_for(program: Program, dot: Op, context: Context) -> tuple[str, str]:
         return "fma", "f32 FMAs, since tensor cores would round f32 operands"
     if not context.target.has("wgmma"):
         return "mma", "mma.sync"
-    if any(other.attrs["accumulate"] != "fp32" for other in program.ops("dot")):
+    if program.attrs["sums_in_f16"]:
         return "mma", "mma.sync; no wgmma, as the kernel accumulates in f16"
     if not _suits_warpgroups(tiling, acc.shape) or not isinstance(y.type, SharedType):
         return (
