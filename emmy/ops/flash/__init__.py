@@ -1,0 +1,1 @@
+"""Flash attention: the operator, its kernels, and the choice of their tiles."""

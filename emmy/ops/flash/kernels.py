@@ -1,0 +1,174 @@
+"""The two kernels behind `attention`. Read `attend` first: the rest is its helpers, and the sum of its splits."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import emmy
+from emmy import Array, Span, Tile
+
+LOG2_E = math.log2(math.e)
+# A running maximum starts here and not at -inf, so that a row with no key yet never computes -inf - -inf.
+LOWEST = -(2 - 2.0**-23) * 2.0**127
+LARGEST_FUSED_SCORE = 2.0**27  # in powers of two; beyond it, the maximum's rounding can push weights out of f16's range
+
+
+class Plan(NamedTuple):
+    """All that is fixed when the kernels are compiled."""
+
+    rows: int  # of a tile
+    keys: int  # in a step
+    key_width: int  # the head sizes, padded
+    value_width: int
+    group: int  # query heads for each key head
+    packed: int  # of those, how many share a tile: 1, or all
+    one_query: bool
+    causal: bool
+    fused: bool  # a positive scale is all that scores need, so it joins the exponent's FMA
+    score_mod: Callable[..., Tile] | None
+
+
+# fmt: off
+def attend(q: Array, k: Array, v: Array, out: Array, lse: Array | None, sums: Array | None, mask: Array | None,
+           kv_lengths: Array | None, scale: Tile, softcap: Tile | None, window: Tile | None, section: Tile,
+           *, plan: Plan) -> None:
+    # fmt: on
+    """Flash attention. With `sums`, the keys are split: out[s] and sums[s] take split s, for `combine` to finish."""
+    key_dims, value_dims = emmy.span(0, plan.key_width), emmy.span(0, plan.value_width)
+    splits = 1 if sums is None else sums.shape[0]
+    gain = scale * LOG2_E if plan.fused else 1.0
+    for section_index, rank, head_index, split, member in _grid(q, k, section, splits, plan):
+        batch, kv_head = divmod(section_index * section + head_index, k.shape[1])
+        rows = _rows(q, batch, kv_head * plan.group + member, rank, plan)
+        length = k.shape[2] if kv_lengths is None else emmy.clip(kv_lengths[batch], 0, k.shape[2])
+        seen = _Seen(rows, q.shape[2], length, window, plan)
+
+        queries = q[*rows.index, key_dims]
+        acc = emmy.zeros((plan.rows, plan.value_width))
+        largest, total = emmy.full((plan.rows, 1), LOWEST, emmy.f32), emmy.zeros((plan.rows, 1))
+        for keys in seen.steps(split, splits):
+            scores = emmy.mma(queries, k[batch, kv_head, keys, key_dims].T)
+            scores = emmy.var(_modified(scores, rows, keys, mask, scale, softcap, plan))
+            with emmy.when(seen.has_edge_in(keys)):
+                scores[...] = emmy.where(seen.among(keys), scores, -math.inf)
+            new = emmy.maximum(largest, scores.max(1, keepdims=True) * gain)
+            weights = _exp(emmy.fma(scores, gain, -new), plan.fused)
+            decay = _exp(largest - new, plan.fused)
+            largest[...] = new
+            total[...] = emmy.fma(total, decay, weights.sum(1, keepdims=True))
+            acc *= decay
+            acc += weights.to(v.dtype) @ v[batch, kv_head, keys, value_dims]
+
+        if sums is None:
+            _finish(out, lse, rows.index, value_dims, acc, largest[:, 0], total[:, 0], plan.fused)
+        else:
+            out[split, *rows.index, value_dims] = acc
+            sums[split, *rows.index, 0], sums[split, *rows.index, 1] = largest[:, 0], total[:, 0]
+
+
+def _grid(q: Array, k: Array, section: Tile, splits: Tile | int, plan: Plan) -> Any:
+    """Long tiles come first, within sections of key heads that fit in L2. A group's members run side by side."""
+    blocks = emmy.cdiv(q.shape[2] * plan.packed, plan.rows)
+    return emmy.grid((k.shape[0] * k.shape[1] // section, blocks, section, splits, plan.group // plan.packed))
+
+
+class _Rows(NamedTuple):
+    """The rows of a tile: consecutive queries, each for one head or for all of a group's."""
+
+    index: tuple[Any, ...]  # into [batch, heads, queries]
+    head: Tile
+    query: Tile  # a column
+    first_query: Tile
+    last_query: Tile
+
+
+def _rows(q: Array, batch: Tile, head: Tile, rank: Tile, plan: Plan) -> _Rows:
+    """The rank-th block of rows from the end, where causal rows are longest."""
+    block = emmy.maximum(emmy.cdiv(q.shape[2] * plan.packed, plan.rows) - 1 - rank, 0)
+    rows = emmy.span(block * plan.rows, plan.rows)
+    first, last = rows.start // plan.packed, emmy.minimum((rows.stop - 1) // plan.packed, q.shape[2] - 1)
+    if plan.packed == 1:
+        return _Rows((batch, head, rows), head, rows.index[:, None], first, last)
+    heads, queries = head + rows.index % plan.packed, rows.index // plan.packed
+    index: tuple[Any, ...] = batch, heads, queries
+    if plan.one_query:  # the same rows as a span, which is copied faster than a gather
+        index = batch, emmy.span(head + rows.start, plan.rows, stop=head + plan.packed), 0
+    return _Rows(index, heads[:, None], queries[:, None], first, last)
+
+
+class _Seen:
+    """The keys that a tile's rows see, by the causal rule, the window and the sequence's length."""
+
+    def __init__(self, rows: _Rows, queries: Tile, length: Tile, window: Tile | None, plan: Plan) -> None:
+        self.length, self.step = length, plan.keys
+        self.window = None if window is None else emmy.clip(window, 1, emmy.maximum(length, 1))
+        # One past the last key that each row sees, and the least and greatest of those.
+        self.end, self.first_end, self.last_end = (
+            query + (length - queries + 1) if plan.causal else length
+            for query in (rows.query, rows.first_query, rows.last_query)
+        )
+
+    def steps(self, split: Tile, splits: Tile | int) -> Any:
+        """Whole steps, cut short only by the length, since any other end would have to be patched after the copy."""
+        start = 0 if self.window is None else emmy.maximum(self.first_end - self.window, 0)
+        count = emmy.cdiv(emmy.maximum(self.last_end - start, 0), self.step)
+        first, last = (0, count) if isinstance(splits, int) else (count * n // splits for n in (split, split + 1))
+        return emmy.tiles(start + first * self.step, emmy.minimum(start + last * self.step, self.length), self.step)
+
+    def has_edge_in(self, keys: Span) -> Tile:
+        too_late = keys.start + keys.size > self.first_end
+        return too_late if self.window is None else too_late | (keys.start < self.last_end - self.window)
+
+    def among(self, keys: Span) -> Tile:
+        column, end = emmy.arange(keys.size)[None, :], self.end - keys.start
+        return column < end if self.window is None else (column < end) & (column >= end - self.window)
+
+
+def _modified(
+    scores: Tile, rows: _Rows, keys: Span, mask: Array | None, scale: Tile, softcap: Tile | None, plan: Plan
+) -> Tile:
+    """The scale, the cap, `score_mod` and the mask, in that order, so that nothing brings a masked key back."""
+    if softcap is not None:
+        scores = softcap * emmy.tanh(scores * (scale / softcap))
+    elif not plan.fused:
+        scores = scores * scale
+    if plan.score_mod is not None:
+        result = plan.score_mod(scores, rows.index[0], rows.head, rows.query, keys.index[None, :])
+        if not isinstance(result, Tile) or result.shape != scores.shape or not result.dtype.is_float:
+            raise emmy.EmmyError(f"`score_mod` must return a tile of floats with the shape of `scores`, not {result!r}.")
+        scores = result.to(emmy.f32)
+    if mask is None:
+        return scores
+    values = mask[*rows.index, keys]
+    return emmy.where(values, scores, -math.inf) if mask.dtype is emmy.bool else scores + values
+
+
+def _exp(difference: Tile, fused: bool) -> Tile:
+    """Fused scores count powers of two. Others stay natural, since a mask's lowest value × log2(e) would overflow."""
+    return emmy.exp2(difference if fused else difference * LOG2_E)
+
+
+def _finish(
+    out: Array, lse: Array | None, index: tuple[Any, ...], dims: Span, acc: Tile, largest: Tile, total: Tile, fused: bool
+) -> None:
+    """Normalises. A row with no key is zero, and one whose scores were too large to trust is NaN."""
+    if fused:
+        total = emmy.where((abs(largest) > LARGEST_FUSED_SCORE) & (largest != LOWEST), math.nan, total)
+    out[*index, dims] = (acc * emmy.where(total == 0, 0.0, 1 / total)[..., None]).to(out.dtype)
+    if lse is not None:
+        with emmy.when(dims.start == 0):
+            lse[index] = largest * (1 / LOG2_E if fused else 1.0) + emmy.log(total)
+
+
+@emmy.kernel
+def combine(partials: Array, sums: Array, out: Array, lse: Array | None, *, SPLITS: int, DIMS: int, fused: bool) -> None:
+    """Weighs the splits of each row, of which there are at most SPLITS, and adds them in a fixed order."""
+    splits = emmy.span(0, SPLITS)
+    for *row, dims in emmy.grid(out.shape, tile=(None, None, None, DIMS)):
+        accs = partials[splits, *row, dims]
+        maxima, totals = emmy.load(sums, splits, *row, 0, fill=LOWEST), sums[splits, *row, 1]
+        largest = maxima.max()
+        weights = _exp(maxima - largest, fused)
+        _finish(out, lse, tuple(row), dims, (accs * weights[:, None]).sum(0), largest, (totals * weights).sum(), fused)
