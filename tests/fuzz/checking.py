@@ -1,0 +1,113 @@
+"""Compiles one kernel with every pass verified, and holds each device to the reference."""
+
+import contextlib
+import inspect
+import linecache
+import math
+import zlib
+from dataclasses import dataclass
+from unittest import mock
+
+import numpy as np
+from fuzz import reference
+from fuzz.memory import Array, Buffer
+
+import emmy
+from emmy import passes
+from emmy.ir.verify import verify
+
+
+class TooLarge(Exception):
+    """The compiler refused a kernel, and its tiles do exceed the card."""
+
+
+@dataclass(frozen=True)
+class Case:
+    source: str  # defines `kernel`
+    arguments: dict  # an Array or a number for each parameter
+    options: dict
+
+    def __repr__(self):
+        arguments = "".join(f"    {name}={value!r},\n" for name, value in self.arguments.items())
+        return f"{self.source}\narguments = dict(\n{arguments})\noptions = {self.options}\n"
+
+    def function(self):
+        file = f"<kernel {zlib.crc32(self.source.encode()):08x}>"
+        linecache.cache[file] = len(self.source), None, self.source.splitlines(keepends=True), file
+        namespace = {"emmy": emmy, "np": np}
+        exec(compile(self.source, file, "exec"), namespace)
+        return namespace["kernel"]
+
+
+def check(function, arguments, devices, **options):
+    """Returns the compiled kernel. Raises Inexact or TooLarge where there is nothing to judge."""
+    # The data follow the name, so that they stay the same while a failing case is cut down.
+    given = {
+        name: Buffer(arguments[name], zlib.crc32(name.encode())) if isinstance(arguments[name], Array) else value
+        for name in inspect.signature(function).parameters
+        for value in [arguments[name]]
+    }
+    kernel = emmy.kernel(function)
+    with emmy.options(**options):
+        for_reference = [value.for_reference() if isinstance(value, Buffer) else value for value in given.values()]
+        reference.execute(function, for_reference, emmy.current_options().accumulate)
+        with emmy.options(device=devices[-1]), _arguments(given, "cpu") as values:
+            compiled = _compile(kernel, values)
+        for device in devices:
+            with emmy.options(device=device), _arguments(given, device) as values:
+                kernel(*values)
+            for name, value in given.items():
+                if isinstance(value, Buffer) and (difference := value.difference()):
+                    raise AssertionError(f"wrong result on {device}: in `{name}`, {difference}")
+    return compiled
+
+
+@contextlib.contextmanager
+def _arguments(given, device):
+    with contextlib.ExitStack() as stack:
+        yield [
+            stack.enter_context(value.on(device)) if isinstance(value, Buffer) else value for value in given.values()
+        ]
+
+
+def _compile(kernel, values):
+    products = []
+
+    def verified(name, run):
+        def run_and_verify(program, context):
+            if name == "select_products":
+                products.extend((dot.operands[0].type, dot.operands[1].type) for dot in program.ops("dot"))
+            run(program, context)
+            try:
+                verify(program)
+            except AssertionError as error:
+                raise AssertionError(f"invalid after {name}: {error}") from error
+
+        return run_and_verify
+
+    with contextlib.ExitStack() as patches:
+        for table in (passes.TILE_PASSES, passes.SCHEDULE_PASSES):
+            patches.enter_context(mock.patch.dict(table, {name: verified(name, run) for name, run in table.items()}))
+        try:
+            compiled = kernel.compile(*values)
+        except emmy.EmmyError as error:
+            if _exceeds_card(str(error), products, emmy.current_options()):
+                raise TooLarge from error
+            raise
+    verify(compiled._variant.after("lower"))
+    return compiled
+
+
+def _exceeds_card(complaint, products, options):
+    """Judges a refusal by the tiles' plain sizes, with a margin for padding and for the compiler's own buffers."""
+    if "bytes of shared memory" in complaint:
+        operands = sum(_padded(tile.shape) * tile.dtype.bytes for pair in products for tile in pair)
+        return operands * (options.stages or 1) > 0.8 * options.target.shared_bytes
+    if "accumulator is too large" in complaint and options.warps:
+        largest = max(_padded((x.shape[0], y.shape[1])) for x, y in products)
+        return largest > 0.6 * min(255 * 32 * options.warps, 2**16)
+    return False
+
+
+def _padded(shape):
+    return math.prod(-(-length // 16) * 16 for length in shape)

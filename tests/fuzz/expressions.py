@@ -1,0 +1,330 @@
+"""Writes random tiles of a given shape and dtype. Their elements are whole numbers, so that sums are exact."""
+
+import math
+
+from fuzz.drafts import Axis, Draft, Value
+from fuzz.reference_tiles import FLOATS, INTEGERS
+
+SMALL = 4  # the bound on a product's operands, and on what is added atomically
+_ELEMENTS_PER_FUEL = 2048  # a large tile takes longer to compile
+
+
+class Expressions(Draft):
+    def __init__(self, random):
+        super().__init__(random)
+        self.fuel = 0  # once it is spent, every tile is a load or a name
+        self.products_left = 0
+        self.sizes = []  # tiles' lengths come from a few, so that shapes often meet
+        self.largest = 0  # elements in a tile
+        self.inputs = []
+        self.product_dtype = self.weighted({"f16": 6, "bf16": 3, "f32": 1})
+        self.mixes_modes = self.chance(0.12)  # seldom, as one hybrid product rules wgmma out for the whole kernel
+
+    def any_dtype(self):
+        return self.weighted({"f32": 6, "f16": 4, "bf16": 2, "i32": 3, "i64": 1, "i8": 1, "u8": 1, "u32": 1})
+
+    def any_size(self, beside=()):
+        room = max(1, self.largest // math.prod(beside))
+        return self.pick(*[size for size in self.sizes if size <= room] or [min(room, 2)])
+
+    def any_shape(self):
+        shape = ()
+        for _ in range(self.weighted({2: 6, 1: 3, 3: 1, 0: 1})):
+            shape += (self.any_size(shape),)
+        return shape
+
+    def cast(self, x, dtype):
+        if x.dtype == dtype:
+            return x
+        wraps = dtype in ("u8", "u32") and x.dtype not in (*FLOATS, "bool")
+        return Value(f"{x}.to(emmy.{dtype})", x.shape, dtype, 2**32 if wraps else x.bound)
+
+    def at_most(self, x, bound):
+        """Keeps the low bits, where clipping would hide most errors."""
+        if x.bound <= bound:
+            return x
+        low = f"({self.cast(x, 'i32')} & 7)" if x.dtype in ("u8", "u32") else f"(({self.cast(x, 'i32')} & 7) - 3)"
+        return self.assign(self.cast(Value(low, x.shape, "i32", 4), x.dtype).text, x.shape, x.dtype, SMALL)
+
+    def tile(self, shape, dtype):
+        self.fuel -= 1 + math.prod(shape) // _ELEMENTS_PER_FUEL
+        known = [value for value in self.visible("values") if value.shape in (shape, shape[::-1])]
+        ways = {self.load: 4, self.positions: 1}
+        if self.fuel > 0:
+            ways |= {self.arithmetic: 6, self.choice: 2, self.conversion: 1, self.reduction: 3 * (len(shape) < 3)}
+        if self.fuel > 0 and shape:
+            ways |= {self.transposition: len(shape) - 1, self.reshaping: 1, self.part: 2, self.joining: 1}
+            ways |= {self.broadcast: 1, self.running_sum: math.prod(shape) <= 1024}
+        if len(shape) == 2 and self.products_left > 0:
+            ways[self.product] = 4
+        if known and self.chance(0.45):
+            x = self.pick(*reversed(known))
+            if x.shape != shape or (len(shape) == 2 and shape[0] == shape[1] and self.chance(0.3)):
+                x = x._replace(text=f"{x}.T", shape=shape)
+            return self.cast(x, dtype)
+        return self.cast(self.weighted(ways)(shape, dtype), dtype)
+
+    def operand(self, shape, dtype):
+        """Something that broadcasts to the shape."""
+        if self.chance(0.15):
+            return Value(str(self.between(0 if dtype in ("u8", "u32") else -3, 3)), (), dtype, 3)
+        return self.tile(self.narrower(shape) if self.chance(0.4) else shape, dtype)
+
+    def other_operand(self, x):
+        """Seldom `x` itself, since `x - x` and `x < x` show nothing of it."""
+        y = self.operand(x.shape, x.dtype)
+        return self.load(x.shape, x.dtype) if y.text == x.text and self.chance(0.9) else y
+
+    def narrower(self, shape):
+        return tuple(self.pick(length, 1) for length in shape)[self.pick(0, 0, self.between(0, len(shape))) :]
+
+    def condition(self, shape):
+        way = self.weighted({"comparison": 5, "valid": 2, "load": 1, "logic": self.fuel > 0, "any": self.fuel > 0})
+        spans = [
+            f"{axis.text}.valid{_along(number, shape)}"
+            for axis in self.visible("axes")
+            for number, length in enumerate(shape)
+            if axis.size == length
+        ]
+        if way == "valid" and spans:
+            return self.pick(*spans)
+        if way == "load":
+            return self.load(shape, "bool").text
+        if way == "logic":
+            self.fuel -= 1
+            return f"({self.pick('', '~')}{self.condition(shape)} {self.pick('&', '|', '^')} {self.condition(shape)})"
+        if way == "any" and len(shape) < 3:
+            x = self.tile((*shape, self.any_size(shape)), self.any_dtype())
+            return self.pick(f"({x} > 2).any(-1)", f"({x} < 3).all(-1)")
+        x = self.tile(shape, self.any_dtype())
+        return f"({x} {self.pick('>', '<', '>=', '<=', '!=', '==')} {self.other_operand(x)})"
+
+    def mask(self, shape, probability):
+        if not self.chance(probability):
+            return ""
+        return f", where={self.condition(self.narrower(shape) if self.chance(0.4) else shape)}"
+
+    def scalar(self, low, high):
+        """An integer that is known only at run time."""
+        way = self.weighted({"argument": 2, "index": 3, "load": 3, "tile": self.fuel > 0})
+        if way == "argument":
+            return self.argument("s", self.between(low, high))
+        if way == "load":
+            axis = self.scalar_axis()
+            array = self.array("x", self.pick("i32", "i64"), [axis._replace(length=None)], values=(low, high))
+            return f"{array}[{axis.text}]"
+        x = self.cast(self.tile((), self.any_dtype()), "i32") if way == "tile" else self.scalar_axis().text
+        return f"({x} % {high - low + 1}{f' + {low}' * bool(low)})".replace("+ -", "- ")
+
+    def scalar_axis(self):
+        axes = self.visible("axes")
+        return step_number(self.pick(*reversed(axes))) if axes else Axis("0", None, 1)
+
+    def span(self, size, may_reuse=True):
+        known = [axis for axis in self.visible("axes") if axis.size == size and may_reuse]
+        if known and self.chance(0.85):
+            axis = self.pick(*reversed(known))
+            if not self.chance(0.1):
+                return axis
+            shift = self.pick(1, -1, 3, -4) if self.is_untidy() else self.pick(8, -8, 16, size)
+            return Axis(f"emmy.span({axis.text}.start + {shift}, {size})", size, max(1, axis.extent + shift))
+        step = self.pick(1, 2, 4) if self.is_untidy() or size < 8 else 8
+        way = self.weighted({"plain": 4, "whole": 1, "constant": 1, "start": 2, "stop": 2})
+        if way == "whole":
+            return Axis(":", size, size)
+        if way == "constant":
+            return Axis(f"{step}:{step + size}", size, step + size)
+        start = "0" if way == "plain" else f"{self.scalar(-(size > step) * self.between(0, 1), 2)} * {step}"
+        stop = f", {self.scalar(size // 2 + step, size + 2 * step)}" if way == "stop" else ""
+        return Axis(f"emmy.span({start}, {size}{stop})", size, size if way == "plain" else size + 2 * step)
+
+    def gather(self, shape):
+        """Some positions lie outside the array."""
+        extent = self.between(1, 40)
+        if self.chance(0.5):
+            index = self.load(shape, self.pick("i32", "i64", "i8", "u8", "u32"), values=(-1, extent))
+        else:
+            index = f"{self.tile(shape, self.pick('i32', 'i64'))} % {extent + 1}{self.pick('', ' - 1')}"
+        return Axis(str(index), math.prod(shape), extent, is_span=False)
+
+    def indices(self, shape, gathers):
+        axes = [self.span(length) for length in shape]
+        if shape and self.chance(gathers):
+            self.fuel -= 2
+            if self.chance(0.3):
+                return [self.gather(shape), *(self.gather(self.narrower(shape)) for _ in range(self.between(0, 1)))]
+            axis = self.between(0, len(shape) - 1)
+            return [*axes[:axis], self.gather(shape[axis : axis + 1]), *axes[axis + 1 :]]
+        for _ in range(self.weighted({0: 7, 1: 2, 2: 1}) or not shape):
+            axes.insert(self.pick(0, self.between(0, len(axes))), self.scalar_axis())
+        return axes
+
+    def load(self, shape, dtype, values=(-3, 3), frills=0.15):
+        axes = self.indices(shape, frills if self.fuel > -4 else 0)
+        kind = dtype, len(axes), values
+        known = [name for name, its_kind in self.inputs if its_kind == kind]
+        if known and self.chance(0.15) and all(axis.text != ":" for axis in axes):
+            array = self.pick(*known)
+        else:
+            array = self.array("x", dtype, axes, values)
+            self.inputs.append((array, kind))
+        return self.load_from(array, axes, shape, max(map(abs, values)), frills)
+
+    def load_from(self, array, axes, shape, bound, frills):
+        dtype, index = self.arguments[array].dtype, ", ".join(axis.text for axis in axes)
+        keywords = self.mask(shape, frills if self.fuel > -4 else 0)
+        if dtype != "bool" and self.chance(frills if self.fuel > -4 else 0):
+            fill = self.operand(shape, dtype)
+            keywords, bound = f"{keywords}, fill={fill}", max(bound, fill.bound)
+        text = f"emmy.load({array}, {as_arguments(axes)}{keywords})" if keywords else f"{array}[{index}]"
+        return self.assign(text, shape, dtype, bound)
+
+    def positions(self, shape, dtype):
+        terms = [self.scalar_axis().text if len(self.scopes) > 1 else self.argument("s", self.between(-5, 5))]
+        for number, length in enumerate(shape):
+            spans = [f"{axis.text}.index" for axis in self.visible("axes") if axis.size == length]
+            index = self.pick(*spans, f"emmy.arange({length})")
+            terms.append(f"{index}{_along(number, shape)}{self.pick('', ' * 3', ' // 2', ' * -1')}")
+        modulus = self.pick(5, 4, 7, 100)
+        return self.assign(f"({' + '.join(terms)}) % {modulus}", shape, "i64", modulus - 1)
+
+    def arithmetic(self, shape, dtype, x=None):
+        x = x or self.tile(shape, dtype)
+        forms = ["{} + {}", "{1} - {0}", "{} * {}", "emmy.maximum({}, {})", "emmy.minimum({1}, {0})"]
+        if dtype in INTEGERS:
+            forms += ["{} // {}", "{} % {}", "{} ^ {}", "{} & {}", "{} | {}"]
+        if self.chance(0.15):
+            forms = ["-{}", "abs({})"] + ["~{}", "{} >> 1", "{} << 2", "{} // 3", "{} % 4"] * (dtype in INTEGERS)
+            text, bound = self.pick(*forms).format(x), 4 * x.bound + 3
+        else:
+            form, y = self.pick(*forms), self.other_operand(x)
+            text, bound = form.format(x, y), x.bound * y.bound if "*" in form else 2 * max(x.bound, y.bound)
+        return self.assign(text, shape, dtype, 2**32 if dtype in ("u8", "u32") else bound)
+
+    def choice(self, shape, dtype, x=None):
+        x = x or self.tile(shape, dtype)
+        y = self.other_operand(x)
+        condition = self.condition(self.narrower(shape) if self.chance(0.4) else shape)
+        return self.assign(f"emmy.where({condition}, {x}, {y})", shape, dtype, max(x.bound, y.bound))
+
+    def conversion(self, shape, dtype):
+        return self.tile(shape, self.any_dtype())
+
+    def reduction(self, shape, dtype):
+        if 1 in shape and self.chance(0.8):
+            axis = shape.index(1)
+            source = (*shape[:axis], self.any_size(shape), *shape[axis + 1 :])
+            return self.reduce(self.tile(source, dtype), axis, keepdims=True)
+        if not shape and self.chance(0.5):
+            return self.reduce(self.tile(self.any_shape() or (1,), dtype), None, keepdims=False)
+        axis = self.between(0, len(shape))
+        return self.reduce(self.tile((*shape[:axis], self.any_size(shape), *shape[axis:]), dtype), axis, False)
+
+    def reduce(self, x, axis, keepdims):
+        how = self.weighted({"sum": 5, "max": 3, "min": 1, "argmax": 1, "argmin": math.prod(x.shape) <= 1024})
+        reduced = range(len(x.shape)) if axis is None else [axis]
+        shape = tuple(1 if n in reduced else size for n, size in enumerate(x.shape) if keepdims or n not in reduced)
+        count = math.prod(x.shape) // math.prod(shape)
+        mask = "" if how.startswith("arg") else self.mask(x.shape, 0.3)
+        if how == "sum":
+            x = self.at_most(x, 2**21 / count) if x.dtype in FLOATS else x
+            dtype, bound = "f32" if x.dtype in FLOATS else "i64", x.bound * count
+        else:
+            dtype, bound = ("i64", count) if how.startswith("arg") else (x.dtype, math.inf if mask else x.bound)
+        return self.assign(f"{x}.{how}({axis}{', keepdims=True' * keepdims}{mask})", shape, dtype, bound)
+
+    def running_sum(self, shape, dtype):
+        x, axis = self.at_most(self.tile(shape, dtype), 1000), self.between(0, len(shape) - 1)
+        self.fuel -= 4
+        return self.assign(
+            f"emmy.cumsum({x}, {axis})", shape, "f32" if dtype in FLOATS else "i64", x.bound * shape[axis]
+        )
+
+    def transposition(self, shape, dtype):
+        order = (1, 0) if len(shape) == 2 else tuple(self.shuffled(range(len(shape))))
+        x = self.tile(tuple(shape[order.index(axis)] for axis in range(len(shape))), dtype)
+        return self.assign(f"{x}.T" if len(shape) == 2 else f"{x}.transpose{order}", shape, dtype, x.bound)
+
+    def factors(self, size):
+        shape = []
+        for _ in range(self.between(0, 2)):
+            shape.append(self.pick(*(n for n in range(1, min(size, 256) + 1) if size % n == 0)))
+            size //= shape[-1]
+        return tuple(self.shuffled([*shape, size]))
+
+    def reshaping(self, shape, dtype):
+        x = self.tile(self.factors(math.prod(shape)), dtype)
+        return self.assign(f"{x}.reshape({shape})", shape, dtype, x.bound)
+
+    def part(self, shape, dtype):
+        axis = self.between(0, len(shape) - 1)
+        size, may_double = shape[axis], 2 * math.prod(shape) <= self.largest
+        cuts = [(size, "::-1"), (size + 1, "1:"), (size + 3, f"2:{size + 2}")] if math.prod(shape) < 16384 else []
+        cuts += [(2 * size, cut) for cut in (f":{size}", f"{size}:", "::2", "1::2", "::-2") if may_double]
+        length, cut = self.pick(*cuts or [(size, "::-1")])
+        if may_double and len(shape) < 3 and self.chance(0.15):
+            x, cut = self.tile((*shape[:axis], 2, *shape[axis:]), dtype), self.between(0, 1)
+        else:
+            x = self.tile((*shape[:axis], length, *shape[axis + 1 :]), dtype)
+        return self.assign(f"{x}[{':, ' * axis}{cut}]", shape, dtype, x.bound)
+
+    def joining(self, shape, dtype):
+        axis = self.between(0, len(shape) - 1)
+        if shape[axis] == 1:
+            return self.load(shape, dtype)
+        first = self.pick(shape[axis] // 2, self.between(1, shape[axis] - 1))
+        x, y = (self.tile((*shape[:axis], size, *shape[axis + 1 :]), dtype) for size in (first, shape[axis] - first))
+        return self.assign(f"emmy.concatenate([{x}, {y}], {axis})", shape, dtype, max(x.bound, y.bound))
+
+    def broadcast(self, shape, dtype):
+        x = self.tile(self.narrower(shape), dtype)
+        return self.assign(f"emmy.broadcast_to({x}, {shape})", shape, dtype, x.bound)
+
+    def factor(self, shape, dtype):
+        """An operand of a product. Most are plain loads, as only those are copied asynchronously."""
+        way = self.weighted({"load": 8, "transposed": 4, "tile": 3, "scaled": 1, "converted": 1})
+        if way == "transposed":
+            x = self.load(shape[::-1], dtype, frills=0.03)
+            x = x._replace(text=f"{x}.T", shape=shape)
+        elif way == "scaled":
+            x = self.arithmetic(shape, dtype, self.load(shape, dtype, frills=0.03))
+        elif way == "converted":
+            x = self.cast(self.load(shape, self.pick("i8", "f32", "f16"), frills=0.03), dtype)
+        else:
+            x = self.tile(shape, dtype) if way == "tile" else self.load(shape, dtype, frills=0.03)
+        return self.at_most(x, SMALL)
+
+    def multiply(self, x, y, dtype):
+        self.products_left -= 1
+        forms = {"{} @ {}": 10, "emmy.mma({}, {})": 1}
+        if dtype == "f16" and self.mixes_modes:
+            forms |= {"emmy.mma_hybrid({}, {})": 5, f"emmy.mma_hybrid({{}}, {{}}, {self.pick(16, 32, 48, 128)})": 5}
+        return self.weighted(forms).format(x, y)
+
+    def product(self, shape, dtype):
+        dtype, depth = self.product_dtype, self.any_size([max(shape)])
+        self.products_left -= 1  # so that the operands leave this one its place
+        x, y = self.factor((shape[0], depth), dtype), self.factor((depth, shape[1]), dtype)
+        self.products_left += 1
+        return self.assign(self.multiply(x, y, dtype), shape, "f32", SMALL**2 * depth)
+
+
+def step_number(axis):
+    """A scalar that counts a loop's steps."""
+    if axis.size is None:
+        return axis
+    return Axis(f"({axis.text}.start // {axis.size})", None, -(-axis.extent // axis.size))
+
+
+def as_arguments(axes):
+    """A call cannot hold a bare slice."""
+    return ", ".join(
+        f"emmy.span({axis.extent - axis.size}, {axis.size})"
+        if axis.text[0] in ":123456789" and axis.size
+        else axis.text
+        for axis in axes
+    )
+
+
+def _along(axis, shape):
+    return "" if len(shape) == 1 else f"[{', '.join(':' if n == axis else 'None' for n in range(len(shape)))}]"

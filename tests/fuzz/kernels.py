@@ -1,0 +1,337 @@
+"""Writes a random legal kernel, with its arguments and options."""
+
+import contextlib
+import math
+from typing import NamedTuple
+
+from fuzz.drafts import Axis, Value
+from fuzz.expressions import SMALL, Expressions, as_arguments, step_number
+from fuzz.reference_tiles import FLOATS
+
+SCHEDULES = ("sm_90a", "sm_120", "sm_89")
+_DEEPEST = 5  # scopes, the function's and the grid's among them
+_VARIABLE_BOUND = 20_000
+
+
+class _Style(NamedTuple):
+    rows: tuple
+    columns: tuple
+    depths: tuple
+    largest: int  # elements in any tile but the grid's own
+
+
+_ODD = (1, 2, 3, 4, 5, 7, 8, 12, 16, 17, 24, 31, 33, 40)
+_TINY = _Style(_ODD, _ODD, _ODD, 2048)
+_MIDDLING = _Style((16, 32, 48, 64, 20, 100), (8, 16, 32, 64, 24, 72, 50), (16, 32, 64, 48, 8, 24), 4096)
+_WARPGROUP = _Style((64, 64, 128), (16, 32, 64, 64, 128, 8, 24, 40, 96), (16, 32, 64, 64, 48, 128), 8192)
+_LARGE = _Style((128, 128, 64, 192, 256), (128, 256, 192, 64, 136), (32, 64, 64, 16), 16384)
+
+
+def write_kernel(random, targets=SCHEDULES):
+    """`random` is a random.Random, or Hypothesis's stand-in for one."""
+    return _Writer(random, targets).write()
+
+
+class _Writer(Expressions):
+    def __init__(self, random, targets):
+        super().__init__(random)
+        self.style = self.weighted({_TINY: 6, _MIDDLING: 5, _WARPGROUP: 7, _LARGE: 2})
+        self.rows = self.pick(*self.style.rows)
+        self.columns = self.pick(*(size for size in self.style.columns if size * self.rows <= 128 * 256))
+        self.depth = self.pick(*self.style.depths)
+        self.sizes = [self.rows, self.columns, self.depth, self.pick(*self.style.depths, *_ODD[:4])]
+        self.largest = self.style.largest
+        self.fuel = self.pick(4, 8, 16, 30)
+        self.products_left = self.pick(0, 0, 1, 2, 3) if self.style in (_TINY, _MIDDLING) else self.pick(1, 2, 3)
+        self.grid = []
+        self.options = self.choose_options(targets)
+
+    def choose_options(self, targets):
+        hopper = 4 if self.style in (_WARPGROUP, _LARGE) else 1  # its schedule has the most paths for these tiles
+        options = {"target": self.weighted({name: hopper if name == "sm_90a" else 1 for name in targets})}
+        if self.products_left and self.chance(0.15 if options["target"] == "sm_90a" else 0.4):
+            options["accumulate"] = self.pick("hybrid", "hybrid", "hybrid", "fp16", "auto")
+            options["promote_every"] = self.pick(64, 16, 32, 48, 128, 256)
+        if self.chance(0.2):
+            options["transport"] = self.pick("cp_async", "tma" if options["target"] in ("sm_90a", "sm_120") else "auto")
+        if self.chance(0.25):
+            fewest = max(self.largest, self.rows * self.columns) / 4096
+            options["warps"] = self.pick(*(count for count in (4, 8, 1, 2, 3, 6, 12, 16) if count >= fewest))
+        if self.chance(0.3):
+            options["stages"] = self.between(1, 5 if self.style is not _LARGE else 3)
+        return options
+
+    def write(self):
+        if self.chance(0.15):
+            self.tile(self.any_shape(), self.any_dtype())
+        sizes = self.pick([self.rows, self.columns], [self.rows, self.columns], [self.rows], [None])
+        sizes = [None] * self.chance(0.15) + sizes
+        most = 2 if self.style is _LARGE or len(sizes) > 2 else 3
+        self.grid = [self.loop_axis("g", size, self.between(1, most)) for size in sizes]
+        if self.options["target"] == "sm_90a" and self.chance(0.35):
+            self.options["cluster"] = self.pick(2, 2, 4, 3, *([(2, 1), (1, 2), (2, 2)] if len(sizes) > 1 else []))
+        names, extents = (", ".join(getattr(axis, part) for axis in self.grid) for part in ("text", "length"))
+        grid = f"({extents}), tile={tuple(sizes)}" if len(sizes) > 1 else f"{extents}, tile={sizes[0]}"
+        with self.block(f"for {names} in emmy.grid({grid}):", *self.grid):
+            self.statement()
+            while self.fuel > 0 or self.products_left > 0:
+                self.statement()
+            for variable in self.scopes[-1].variables:
+                self.store(variable)
+            if not self.counts["out"]:
+                self.store()
+        return self.case(self.options)
+
+    def loop_axis(self, prefix, size, steps):
+        extent = steps
+        if size is not None:
+            granule = 1 if self.chance(0.4) else 8
+            extent = size * steps - self.pick(0, self.between(0, (size - 1) // granule) * granule)
+        return Axis(self.name(prefix), size, extent, self.argument("n", extent))
+
+    def statement(self):
+        self.fuel -= 1
+        may_nest = len(self.scopes) < _DEEPEST
+        ways = {self.store: 3, self.update: 5, self.atomic: 1, self.reload: 1}
+        ways |= {self.loop: 3 * may_nest, self.branch: 2 * may_nest}
+        if self.products_left > 0:
+            urge = 1 if self.style is _TINY and self.fuel > 0 else 3
+            ways |= {self.matmul: 6 * urge, self.attention: 2 * urge * (self.products_left > 1), self.chain: 2 * urge}
+        self.weighted(ways)()
+
+    def body(self):
+        self.statement()
+        while self.fuel > 0 and self.chance(0.4):
+            self.statement()
+
+    def shape(self):
+        return (self.rows, self.columns) if self.chance(0.3) else self.any_shape()
+
+    def variable(self, text, shape, dtype, prefix="v"):
+        variable = Value(self.name(prefix), shape, dtype, _VARIABLE_BOUND)
+        self.line(f"{variable} = {text}")
+        return variable
+
+    def new_variable(self):
+        shape, dtype = self.shape(), self.any_dtype()
+        text = f"emmy.zeros({shape}, emmy.{dtype})" if self.chance(0.5) else f"emmy.var({self.tile(shape, dtype)})"
+        variable = self.variable(text, shape, dtype)._replace(bound=math.inf)
+        self.scopes[-1].variables.append(variable)
+        self.scopes[-1].values.append(variable)
+        return variable
+
+    def update(self):
+        variable = self.pick(*self.visible("variables") or [self.new_variable()])
+        if variable.dtype == "f32" and len(variable.shape) == 2 and self.products_left > 0:
+            self.line(f"{variable}[...] = {self.at_most(variable, 1000)}")
+            self.accumulate(variable, self.any_size([max(variable.shape)]))
+        elif self.chance(0.5):
+            self.line(f"{variable} {self.pick('+=', '-=')} {self.operand(variable.shape, variable.dtype)}")
+        else:
+            self.line(f"{variable}[...] = {self.derive(variable, keeps_shape=True)}")
+
+    @contextlib.contextmanager
+    def steps(self, size):
+        """A loop, over spans of `size` or over scalars."""
+        axis = self.loop_axis("k", size, self.between(1, 6 if len(self.scopes) == 2 else 2))
+        way = self.weighted({"length": 6, "constant": 1, "run time": 2, "start": 2, "causal": 1})
+        bounds = str(axis.extent) if way == "constant" else axis.length
+        if way == "run time":
+            bounds = self.scalar(self.pick(0, axis.extent // 2), axis.extent)
+        elif way == "start":
+            step = 8 if size and not self.is_untidy() else 1
+            bounds = f"{self.scalar(self.pick(0, -1), 1)} * {step}, {self.pick(bounds, self.scalar(1, axis.extent))}"
+        elif way == "causal" and self.grid[-1].size:
+            bounds = f"emmy.minimum({self.grid[-1].text}.stop, {bounds})"
+        elif way == "causal" and size is None:
+            bounds = self.pick(f"{bounds} - 1, -1, -1", f"0, {bounds}, 2", f"0, {bounds}, {self.argument('s', 2)}")
+        with self.block(f"for {axis.text} in emmy.{f'tiles({bounds}, {size})' if size else f'range({bounds})'}:", axis):
+            yield
+
+    def loop(self):
+        if not self.visible("variables") or self.chance(0.4):
+            self.new_variable()
+        with self.steps(self.pick(None, self.any_size())):
+            self.body()
+            self.end_block()
+
+    def branch(self):
+        if not self.visible("variables") or self.chance(0.3):
+            self.new_variable()
+        for header in [f"with emmy.when({self.condition(())}):"] + ["with emmy.otherwise():"] * self.chance(0.5):
+            with self.block(header):
+                self.body()
+                self.end_block()
+
+    def end_block(self):
+        for variable in self.scopes[-1].variables:
+            self.deliver(variable)
+
+    def derive(self, x, keeps_shape=False):
+        self.fuel -= 1 + math.prod(x.shape) // 4096
+        way = self.weighted({"arithmetic": 4, "choice": 1, "centre": 2, "reduce": 2, "transpose": 1, "reshape": 1})
+        if way == "choice":
+            return self.choice(x.shape, x.dtype, x)
+        if way == "centre" and x.shape:
+            y = self.cast(self.reduce(x, self.between(0, len(x.shape) - 1), keepdims=True), x.dtype)
+            return self.assign(f"{x} - {y}", x.shape, x.dtype, 2**32 if x.dtype[0] == "u" else x.bound + y.bound)
+        if way == "transpose" and (not keeps_shape or x.shape == x.shape[::-1]):
+            return self.assign(f"{x}.T", x.shape[::-1], x.dtype, x.bound)
+        if way == "reduce" and x.shape and not keeps_shape:
+            return self.reduce(x, self.pick(*range(len(x.shape)), None), keepdims=self.chance(0.3))
+        if way == "reshape" and not keeps_shape:
+            shape = self.factors(math.prod(x.shape))
+            return self.assign(f"{x}.reshape({shape})", shape, x.dtype, x.bound)
+        return self.arithmetic(x.shape, x.dtype, x)
+
+    def deliver(self, x):
+        """Lets a tile show in the results."""
+        while self.fuel > 0 and self.chance(0.35):
+            x = self.derive(x)
+        outer = [each for scope in self.scopes[:-1] for each in scope.variables if each.shape == x.shape]
+        if outer and self.chance(0.7):
+            variable = self.pick(*outer)
+            self.line(f"{variable}[...] = {variable} + {self.cast(x, variable.dtype)}")
+        else:
+            self.weighted({self.store: 8, self.atomic: 1, self.reload: 1})(x)
+
+    def accumulate(self, acc, depth, scale=""):
+        dtype = self.product_dtype if self.chance(0.9) else self.pick("f16", "bf16")
+        self.products_left -= 1
+        x, y = self.factor((acc.shape[0], depth), dtype), self.factor((depth, acc.shape[1]), dtype)
+        self.products_left += 1
+        x, y = (f"({x} * {scale})", f"({y} * {scale})") if scale else (x, y)
+        self.line(f"{acc} += {self.multiply(x, y, dtype)}")
+
+    def matmul(self):
+        shape = (self.rows, self.columns)
+        count = self.between(1, self.products_left)
+        copies = self.between(1, count) if math.prod(shape) <= 128 * 64 else 1
+        sums = [self.variable(f"emmy.zeros({shape})", shape, "f32", "acc") for _ in range(copies)]
+        # These sums overflow f16, so that hybrid products have to be redone.
+        scale = "64" if self.options.get("accumulate") == "hybrid" and self.chance(0.3) else ""
+        if not scale and self.chance(0.1):
+            self.line(f"{sums[0]}[...] = {self.at_most(self.operand(shape, 'f32'), 100)}")
+        with contextlib.ExitStack() as nest:
+            if self.chance(0.15) and len(self.scopes) < _DEEPEST:
+                nest.enter_context(self.steps(None))
+            if self.chance(0.9):
+                nest.enter_context(self.steps(self.depth))
+            for number in range(count):
+                with (
+                    self.block(f"with emmy.when({self.condition(())}):")
+                    if self.chance(0.1)
+                    else contextlib.nullcontext()
+                ):
+                    self.accumulate(sums[number % copies], self.depth, scale)
+            if self.fuel > 0 and self.chance(0.15):
+                self.deliver(self.pick(*self.scopes[-1].values or sums)._replace(bound=math.inf))
+        for acc in sums:
+            self.deliver(self.assign(f"{acc} / 4096", shape, "f32", _VARIABLE_BOUND) if scale else acc)
+
+    def chain(self):
+        """Each product's result is an operand of the next."""
+        dtype = self.product_dtype
+        x = self.product((self.rows, self.any_size([self.rows])), "f32")
+        while self.products_left > 0 and self.chance(0.8):
+            x = self.at_most(self.derive(x, keeps_shape=True) if self.chance(0.5) else x, SMALL)
+            x = self.assign(f"{x}.T", x.shape[::-1], x.dtype, x.bound) if self.chance(0.2) else x
+            (rows, columns), size = x.shape, self.any_size([max(x.shape)])
+            if self.chance(0.75):
+                pair, shape = (self.cast(x, dtype), self.factor((columns, size), dtype)), (rows, size)
+            else:
+                pair, shape = (self.factor((size, rows), dtype), self.cast(x, dtype)), (size, columns)
+            x = self.assign(self.multiply(*pair, dtype), shape, "f32", SMALL**2 * max(x.shape))
+        self.deliver(x)
+
+    def attention(self):
+        """An online softmax whose weights are powers of two."""
+        dtype, rows, keys, width = self.product_dtype, self.rows, self.any_size([self.rows]), self.any_size([self.rows])
+        self.products_left -= 2
+        queries = self.factor((rows, self.depth), dtype)
+        top = self.variable(f"emmy.full(({rows}, 1), -1000, emmy.f32)", (rows, 1), "f32", "top")
+        total = self.variable(f"emmy.zeros(({rows}, 1))", (rows, 1), "f32", "total")
+        acc = self.variable(f"emmy.zeros(({rows}, {width}))", (rows, width), "f32", "acc")
+        with self.steps(keys):
+            scores = self.multiply(queries, self.factor((self.depth, keys), dtype), dtype)
+            if self.chance(0.5):
+                scores = f"emmy.where({self.condition((rows, keys))}, {scores}, -np.inf)"
+            scores = self.assign(scores, (rows, keys), "f32", math.inf)
+            new = self.assign(f"emmy.maximum({top}, {scores}.max(1, keepdims=True))", (rows, 1), "f32", math.inf)
+            weights = self.assign(f"emmy.exp2(emmy.maximum({scores} - {new}, -2))", (rows, keys), "f32", math.inf)
+            decay = self.assign(f"emmy.exp2(emmy.maximum({top} - {new}, -1))", (rows, 1), "f32", math.inf)
+            self.line(f"{total}[...] = {total} * {decay} + {weights}.sum(1, keepdims=True)")
+            self.line(f"{top}[...] = {new}")
+            self.line(f"{acc} *= {decay}")
+            values = self.factor((keys, width), dtype)
+            self.line(f"{acc} += {self.multiply(self.cast(weights, dtype), values, dtype)}")
+        self.products_left += 2
+        self.store(self.assign(f"{acc} / {total}", (rows, width), "f32", math.inf))
+
+    def own_indices(self, shape):
+        """Indices that no other tile of the grid reaches: each of the grid's axes appears in one of them."""
+        axes, unused = [], list(self.grid)
+        for size in shape:
+            own = next((axis for axis in unused if axis.size == size), None)
+            if own and self.chance(0.95):
+                unused.remove(own)
+            axes.append(own if own and own not in unused else self.span(size))
+        if self.chance(0.5):
+            unused += [axis for axis in self.visible("axes")[len(self.grid) :] if axis not in axes][-1:]
+        free = [number for number, axis in enumerate(axes) if axis not in self.grid]
+        if free and not unused and self.chance(0.3):
+            axes[free[0]] = self.scatter(shape[free[0]])
+        elif free and free[0] == 0 and self.chance(0.2):
+            axes[0] = self.scatter(shape[0])
+        return [*map(step_number, unused), *axes]
+
+    def scatter(self, size):
+        extent = size + self.between(0, 3)
+        step = self.pick(*(n for n in (1, 3, 5, 7, 11) if math.gcd(n, extent) == 1))
+        index = f"(emmy.arange({size}) * {step} + {self.scalar(0, 3)}) % {extent}{self.pick('', ' - 1')}"
+        return Axis(index, size, extent, is_span=False)
+
+    def output(self, x):
+        x = x or self.tile(self.shape(), self.any_dtype())
+        if self.chance(0.4):
+            x = self.cast(x, self.pick("f16", "bf16", "f32") if x.dtype in FLOATS else self.any_dtype())
+        axes = self.own_indices(x.shape)
+        return x, self.array("out", x.dtype, axes, is_written=True), axes
+
+    def store(self, x=None):
+        x, array, axes = self.output(x)
+        if mask := self.mask(x.shape, 0.1):
+            self.line(f"emmy.store({array}, {as_arguments(axes)}, value={x}{mask})")
+        else:
+            self.line(f"{array}[{', '.join(axis.text for axis in axes)}] {self.pick(*'=======', '+=')} {x}")
+        return x, array, axes
+
+    def reload(self, x=None):
+        """Loads what this tile of the grid has stored, often into other threads, and may then overwrite it."""
+        x, array, stored = self.store(x)
+        owners = self.grid + [step_number(axis) for axis in self.grid]
+        axes = [
+            self.span(axis.size, may_reuse=False) if axis.size and axis.is_span and axis not in owners else axis
+            for axis in stored
+        ]
+        axes = [old if new.text == ":" else new for old, new in zip(stored, axes, strict=True)]
+        y = self.load_from(array, axes, x.shape, max(x.bound, 2**32 * (x.dtype[0] == "u")) + 3, frills=0.1)
+        if self.chance(0.5):
+            self.line(f"emmy.store({array}, {as_arguments(stored)}, value={self.derive(y, keeps_shape=True)})")
+        else:
+            self.store(self.derive(y))
+        self.scopes[-1].values.append(y)
+
+    def atomic(self, x=None):
+        x = x or self.tile(self.shape(), self.any_dtype())
+        if self.chance(0.5):  # no position repeats, so the old values are defined
+            x, array, axes = self.output(x)
+            call = f"emmy.atomic_add({array}, {as_arguments(axes)}, value={x}{self.mask(x.shape, 0.3)})"
+            old = self.assign(call, x.shape, x.dtype, math.inf)
+            if self.chance(0.6):
+                self.store(old)
+            return
+        x = self.cast(self.at_most(x, SMALL), "f32") if x.dtype in FLOATS else x
+        axes = self.indices(x.shape, gathers=0.4)
+        array = self.array("out", x.dtype, axes, is_written=True)
+        self.line(f"emmy.atomic_add({array}, {as_arguments(axes)}, value={x}{self.mask(x.shape, 0.3)})")
