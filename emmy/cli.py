@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 import emmy
-from emmy.bench import demo, error, gemm, kernels
+from emmy.bench import attention, demo, error, gemm, kernels
 from emmy.errors import EmmyError
 from emmy.runtime import cache, driver
 
@@ -31,6 +31,7 @@ def _parser() -> argparse.ArgumentParser:
     benchmarks = commands.add_parser("bench", help="Measure speed or accuracy.")
     benchmark = benchmarks.add_subparsers(required=True, metavar="BENCHMARK")
     _add(benchmark, "gemm", gemm)
+    _add(benchmark, "attention", attention)
     _add(benchmark, "kernels", kernels)
     _add(benchmark, "error", error)
     return parser

@@ -63,6 +63,7 @@ def check_and_time(
     contenders: Mapping[str, Callable[[Any], Any]],
     inputs: Sequence[Any],
     check: Callable[[str, Callable[[Any], Any]], float],
+    calls: int = 8,
 ) -> Row:
     """Races the contenders that pass `check`, which returns an error against FP64 or raises."""
     row = Row(case)
@@ -72,7 +73,7 @@ def check_and_time(
         except Exception as error:
             row.failures[name] = describe(error)
             _raise_if_context_is_lost(name, error)
-    row.microseconds = testing.race({name: contenders[name] for name in row.errors}, inputs)
+    row.microseconds = testing.race({name: contenders[name] for name in row.errors}, inputs, calls=calls)
     return row
 
 

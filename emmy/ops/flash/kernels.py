@@ -30,11 +30,10 @@ class Plan(NamedTuple):
     score_mod: Callable[..., Tile] | None
 
 
-# fmt: off
-def attend(q: Array, k: Array, v: Array, out: Array, lse: Array | None, sums: Array | None, mask: Array | None,
-           kv_lengths: Array | None, scale: Tile, softcap: Tile | None, window: Tile | None, section: Tile,
-           *, plan: Plan) -> None:
-    # fmt: on
+def attend(
+    q: Array, k: Array, v: Array, out: Array, lse: Array | None, sums: Array | None, mask: Array | None,
+    kv_lengths: Array | None, scale: Tile, softcap: Tile | None, window: Tile | None, section: Tile, *, plan: Plan,
+) -> None:  # fmt: skip
     """Flash attention. With `sums`, the keys are split: out[s] and sums[s] take split s, for `combine` to finish."""
     key_dims, value_dims = emmy.span(0, plan.key_width), emmy.span(0, plan.value_width)
     splits = 1 if sums is None else sums.shape[0]
@@ -45,7 +44,7 @@ def attend(q: Array, k: Array, v: Array, out: Array, lse: Array | None, sums: Ar
         length = k.shape[2] if kv_lengths is None else emmy.clip(kv_lengths[batch], 0, k.shape[2])
         seen = _Seen(rows, q.shape[2], length, window, plan)
 
-        queries = q[*rows.index, key_dims]
+        queries = q[*rows.at, key_dims]
         acc = emmy.zeros((plan.rows, plan.value_width))
         largest, total = emmy.full((plan.rows, 1), LOWEST, emmy.f32), emmy.zeros((plan.rows, 1))
         for keys in seen.steps(split, splits):
@@ -62,10 +61,10 @@ def attend(q: Array, k: Array, v: Array, out: Array, lse: Array | None, sums: Ar
             acc += weights.to(v.dtype) @ v[batch, kv_head, keys, value_dims]
 
         if sums is None:
-            _finish(out, lse, rows.index, value_dims, acc, largest[:, 0], total[:, 0], plan.fused)
+            _finish(out, lse, rows.at, value_dims, acc, largest[:, 0], total[:, 0], plan.fused)
         else:
-            out[split, *rows.index, value_dims] = acc
-            sums[split, *rows.index, 0], sums[split, *rows.index, 1] = largest[:, 0], total[:, 0]
+            out[split, *rows.at, value_dims] = acc
+            sums[split, *rows.at, 0], sums[split, *rows.at, 1] = largest[:, 0], total[:, 0]
 
 
 def _grid(q: Array, k: Array, section: Tile, splits: Tile | int, plan: Plan) -> Any:
@@ -77,7 +76,7 @@ def _grid(q: Array, k: Array, section: Tile, splits: Tile | int, plan: Plan) -> 
 class _Rows(NamedTuple):
     """The rows of a tile: consecutive queries, each for one head or for all of a group's."""
 
-    index: tuple[Any, ...]  # into [batch, heads, queries]
+    at: tuple[Any, ...]  # their index in [batch, heads, queries]
     head: Tile
     query: Tile  # a column
     first_query: Tile
@@ -92,10 +91,10 @@ def _rows(q: Array, batch: Tile, head: Tile, rank: Tile, plan: Plan) -> _Rows:
     if plan.packed == 1:
         return _Rows((batch, head, rows), head, rows.index[:, None], first, last)
     heads, queries = head + rows.index % plan.packed, rows.index // plan.packed
-    index: tuple[Any, ...] = batch, heads, queries
+    at: tuple[Any, ...] = batch, heads, queries
     if plan.one_query:  # the same rows as a span, which is copied faster than a gather
-        index = batch, emmy.span(head + rows.start, plan.rows, stop=head + plan.packed), 0
-    return _Rows(index, heads[:, None], queries[:, None], first, last)
+        at = batch, emmy.span(head + rows.start, plan.rows, stop=head + plan.packed), 0
+    return _Rows(at, heads[:, None], queries[:, None], first, last)
 
 
 class _Seen:
@@ -135,13 +134,13 @@ def _modified(
     elif not plan.fused:
         scores = scores * scale
     if plan.score_mod is not None:
-        result = plan.score_mod(scores, rows.index[0], rows.head, rows.query, keys.index[None, :])
+        result = plan.score_mod(scores, rows.at[0], rows.head, rows.query, keys.index[None, :])
         if not isinstance(result, Tile) or result.shape != scores.shape or not result.dtype.is_float:
-            raise emmy.EmmyError(f"`score_mod` must return a tile of floats with the shape of `scores`, not {result!r}.")
+            raise emmy.EmmyError(f"`score_mod` must return floats in the shape of `scores`, not {result!r}.")
         scores = result.to(emmy.f32)
     if mask is None:
         return scores
-    values = mask[*rows.index, keys]
+    values = mask[*rows.at, keys]
     return emmy.where(values, scores, -math.inf) if mask.dtype is emmy.bool else scores + values
 
 
@@ -151,19 +150,21 @@ def _exp(difference: Tile, fused: bool) -> Tile:
 
 
 def _finish(
-    out: Array, lse: Array | None, index: tuple[Any, ...], dims: Span, acc: Tile, largest: Tile, total: Tile, fused: bool
+    out: Array, lse: Array | None, at: tuple[Any, ...], dims: Span, acc: Tile, largest: Tile, total: Tile, fused: bool
 ) -> None:
     """Normalises. A row with no key is zero, and one whose scores were too large to trust is NaN."""
     if fused:
         total = emmy.where((abs(largest) > LARGEST_FUSED_SCORE) & (largest != LOWEST), math.nan, total)
-    out[*index, dims] = (acc * emmy.where(total == 0, 0.0, 1 / total)[..., None]).to(out.dtype)
+    out[*at, dims] = (acc * emmy.where(total == 0, 0.0, 1 / total)[..., None]).to(out.dtype)
     if lse is not None:
         with emmy.when(dims.start == 0):
-            lse[index] = largest * (1 / LOG2_E if fused else 1.0) + emmy.log(total)
+            lse[at] = largest * (1 / LOG2_E if fused else 1.0) + emmy.log(total)
 
 
 @emmy.kernel
-def combine(partials: Array, sums: Array, out: Array, lse: Array | None, *, SPLITS: int, DIMS: int, fused: bool) -> None:
+def combine(
+    partials: Array, sums: Array, out: Array, lse: Array | None, *, SPLITS: int, DIMS: int, fused: bool
+) -> None:
     """Weighs the splits of each row, of which there are at most SPLITS, and adds them in a fixed order."""
     splits = emmy.span(0, SPLITS)
     for *row, dims in emmy.grid(out.shape, tile=(None, None, None, DIMS)):

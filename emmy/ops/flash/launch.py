@@ -40,7 +40,7 @@ def launch(
     scale, causal, window, softcap, mask, kv_lengths, score_mod = scoring
     problem = problem_of(q, k, v, scoring)
     if tiling is None:
-        tiling = tiling_for(problem)
+        tiling = tiling_for(problem, q.dtype)
     only_scaled = softcap is None and score_mod is None and (mask is None or mask.dtype is emmy.bool)
     plan = kernels.Plan(
         rows=tiling.rows,
@@ -76,10 +76,10 @@ def problem_of(q: emmy.View, k: emmy.View, v: emmy.View, scoring: Scoring) -> Pr
     return Problem(batch * kv_heads, group, q.shape[2], seen, padded(key_size), padded(v.shape[3]), modified)
 
 
-def tiling_for(problem: Problem) -> Tiling:
+def tiling_for(problem: Problem, dtype: Any) -> Tiling:
     """The choice under the current options."""
     options = emmy.current_options()
-    return _choose(problem, options.target, options.accumulate)
+    return _choose(problem, options.target, options.accumulate if dtype is emmy.f16 else "fp32")
 
 
 _choose = functools.lru_cache(maxsize=4096)(choose)

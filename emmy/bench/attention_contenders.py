@@ -1,0 +1,165 @@
+"""The attention set, and each way to compute a case of it: PyTorch's back ends, a textbook kernel, and the library."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import emmy
+from emmy import Array, Tile, testing
+
+Operands = Sequence[Any]  # q, k and v
+Contender = Callable[[int], Any]  # takes the number of a copy of the operands
+
+
+class Case(NamedTuple):
+    batch: int
+    heads: int
+    kv_heads: int
+    dim: int
+    queries: int
+    keys: int
+    window: int | None = None
+
+    @property
+    def causal(self) -> bool:
+        return self.queries > 1
+
+    def __str__(self) -> str:
+        kind = "decode" if not self.causal else "window" if self.window else "causal"
+        return f"{kind} d{self.dim} b{self.batch} h{self.heads}/{self.kv_heads} n{self.keys}"
+
+
+CASES = [
+    *(Case(1, 16, 8, 256, n, n) for n in (512, 2048, 8192)),
+    *(Case(1, 16, 8, 256, n, n, window=1024) for n in (2048, 8192)),
+    *(Case(1, 16, 1, 512, n, n) for n in (512, 2048, 8192)),
+    Case(2, 32, 8, 128, 8192, 8192),
+    Case(2, 32, 32, 64, 8192, 8192),
+    *(Case(batch, 16, 8, 256, 1, 1024) for batch in (1, 16)),
+    *(Case(batch, 16, 1, 512, 1, 8192) for batch in (1, 16)),
+]
+
+
+@emmy.kernel
+def textbook(q: Array, k: Array, v: Array, out: Array, scale: Tile, *, BM: int = 128, BN: int = 128) -> None:
+    """Causal flash attention as a paper would give it: every block is masked, and nothing is tuned."""
+    for batch, head, rows in emmy.grid(q.shape[:3], tile=(None, None, BM)):
+        kv_head = head // (q.shape[1] // k.shape[1])
+        queries = q[batch, head, rows, :]
+        acc = emmy.zeros(queries.shape)
+        largest, total = emmy.full((BM, 1), -math.inf), emmy.zeros((BM, 1))
+        for keys in emmy.tiles(rows.stop, BN):
+            scores = queries @ k[batch, kv_head, keys, :].T * scale
+            scores = emmy.where(keys.index[None, :] <= rows.index[:, None], scores, -math.inf)
+            new = emmy.maximum(largest, scores.max(1, keepdims=True))
+            weights, decay = emmy.exp(scores - new), emmy.exp(largest - new)
+            total[...] = total * decay + weights.sum(1, keepdims=True)
+            largest[...] = new
+            acc *= decay
+            acc += weights.to(v.dtype) @ v[batch, kv_head, keys, :]
+        out[batch, head, rows, :] = (acc / total).to(out.dtype)
+
+
+def by_textbook(case: Case, copies: Sequence[Operands], out: Any) -> Contender:
+    def call(copy: int) -> Any:
+        textbook(*copies[copy], out, case.dim**-0.5)
+        return out
+
+    return call
+
+
+def by_library(case: Case, copies: Sequence[Operands], out: Any, options: Mapping[str, str]) -> Contender:
+    def call(copy: int) -> Any:
+        with emmy.options(**options):
+            return emmy.ops.attention(*copies[copy], causal=case.causal, window=case.window, out=out)
+
+    return call
+
+
+def by_flash(case: Case, copies: Sequence[Operands]) -> Contender:
+    """FlashAttention-2. Only the operator underneath `scaled_dot_product_attention` takes its window."""
+    if case.window is None:
+        return _by_back_end("FLASH_ATTENTION", case, copies)
+    forward = functools.partial(
+        testing.torch_on_gpu().ops.aten._flash_attention_forward, window_size_left=case.window - 1, window_size_right=0
+    )
+
+    def call(copy: int) -> Any:
+        operands = [x.transpose(1, 2) for x in copies[copy]]
+        return forward(*operands, None, None, case.queries, case.keys, 0.0, True, False)[0].transpose(1, 2)
+
+    return call
+
+
+def by_efficient(case: Case, copies: Sequence[Operands]) -> Contender:
+    """It has no grouped queries, so it gets a copy of the keys and values for each head, made before the clock runs."""
+    group = case.heads // case.kv_heads
+    repeated = [(q, k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)) for q, k, v in copies]
+    return _by_back_end("EFFICIENT_ATTENTION", case._replace(kv_heads=case.heads), repeated)
+
+
+def by_flex(case: Case, copies: Sequence[Operands]) -> Contender:
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    torch, blocks = testing.torch_on_gpu(), None
+    if case.causal:
+        device = copies[0][0].device
+        blocks = create_block_mask(lambda b, h, i, j: sees(case, i, j), None, None, case.queries, case.keys, device)
+    torch.compiler.reset()  # or, past a few shapes, it would stop compiling
+    compiled = torch.compile(flex_attention, dynamic=False)
+    return lambda copy: compiled(*copies[copy], block_mask=blocks, enable_gqa=True)
+
+
+def _by_back_end(name: str, case: Case, copies: Sequence[Operands]) -> Contender:
+    torch, q = testing.torch_on_gpu(), copies[0][0]
+    options: dict[str, Any] = {"is_causal": case.causal}
+    if case.window:  # additive, since PyTorch would convert a boolean mask in every call
+        positions = torch.arange(case.keys, device=q.device)
+        hidden = ~sees(case, positions[:, None], positions)
+        options = {"attn_mask": q.new_zeros(hidden.shape).masked_fill(hidden, -math.inf)}
+    attend = functools.partial(
+        torch.nn.functional.scaled_dot_product_attention, enable_gqa=case.heads != case.kv_heads, **options
+    )
+
+    def call(copy: int) -> Any:
+        with torch.nn.attention.sdpa_kernel(getattr(torch.nn.attention.SDPBackend, name)):
+            return attend(*copies[copy])
+
+    return call
+
+
+PEERS: dict[str, Callable[[Case, Sequence[Operands]], Contender]] = {
+    "Flash": by_flash,
+    "cuDNN": functools.partial(_by_back_end, "CUDNN_ATTENTION"),
+    "Efficient": by_efficient,
+    "Flex": by_flex,
+}
+_REFUSALS = "No available kernel", "No viable backend", "No execution plans", "No valid triton configs"
+
+
+def refuses(contender: Contender) -> bool:
+    """Whether PyTorch says that this back end does not take the case. Any other fault is left for the check."""
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            contender(0)
+        except Exception as error:
+            return any(words in str(error) for words in _REFUSALS)
+    return False
+
+
+def sees(case: Case, query: Any, key: Any) -> Any:
+    distance = query + (case.keys - case.queries) - key
+    return (distance >= 0) & (distance < case.window) if case.window else distance >= 0
+
+
+def exact_rows(case: Case, operands: Operands, rows: Any) -> Any:
+    """The result for some of the queries, in FP64."""
+    q, k, v = operands
+    grouped = q[:, :, rows].double().reshape(case.batch, case.kv_heads, -1, case.dim)
+    scores = (grouped @ k.double().mT).reshape(case.batch, case.heads, len(rows), case.keys) * case.dim**-0.5
+    keys = testing.torch_on_gpu().arange(case.keys, device=q.device)
+    weights = scores.masked_fill(~sees(case, rows[:, None], keys), -math.inf).softmax(-1)
+    result = weights.reshape(case.batch, case.kv_heads, -1, case.keys) @ v.double()
+    return result.reshape(case.batch, case.heads, len(rows), case.dim)
