@@ -22,6 +22,7 @@ class GlobalTile:
         # Along each axis of the tile, the positions that take part are first <= position < end.
         self.first: dict[int, Value] = {}
         self.end: list[Value] = [b.const(length, i32) for length in access.shape]
+        self.room: dict[int, Value] = {}  # `end` before it is clipped to the tile
         self.present = b.const(True, bool_) if access.mask.shape else b.scalar(access.mask)
         for axis, index in enumerate(access.indices):
             if index.is_gather:
@@ -51,7 +52,8 @@ class GlobalTile:
             start = b.clamp(start, -size, min(dtype.limits[1], _FAR))
             self.first[tile_axis] = b.cast(b.apply("max", b.apply("neg", start), 0), i32)
         end = b.clamp(b.scalar(index.limit, dtype), 0, b.cast(length, dtype))
-        self.end[tile_axis] = b.cast(b.clamp(b.apply("sub", end, start), 0, size), i32)
+        self.room[tile_axis] = b.apply("sub", end, start)
+        self.end[tile_axis] = b.cast(b.clamp(self.room[tile_axis], 0, size), i32)
 
     def address(self, positions: Sequence[Position], register: int = 0) -> tuple[Value, int]:
         """An address, and a constant for the instruction to add."""
@@ -85,7 +87,7 @@ class GlobalTile:
     def is_whole(self) -> Value:
         """Whether every position of a plain block takes part."""
         b = self.b
-        ends = [b.apply("eq", end, size) for end, size in zip(self.end, self.access.shape, strict=True)]
+        ends = [b.apply("le", self.access.shape[axis], room) for axis, room in self.room.items()]
         return b.all(self.present, *ends, *(b.apply("eq", first, 0) for first in self.first.values()))
 
     def in_vectors(self, layout: Layout, body: Callable[[int], list[Value]]) -> list[Value]:

@@ -57,6 +57,9 @@ INSTRUCTIONS["shared_base"] = Instruction(None, effect="none")  # () -> the addr
 INSTRUCTIONS["tile"] = Instruction(None)  # (number): tells the simulator that a step of the grid begins
 INSTRUCTIONS["printf"] = Instruction(None)  # (*i64 or f32; format), with %lld and %g
 
+# (word) -> the same. What follows from it stays where it is: a rare path then holds no registers outside itself.
+_plain("pin", "mov.b32 {r[0]}, {x[0]};", effect="ordered")
+
 # Pairs of 16-bit values. The first is the low half.
 _plain("pack", "mov.b32 {r[0]}, {{{x[0]}, {x[1]}}};", effect="none")  # (low, high) -> word
 _plain("unpack", "mov.b32 {{{r[0]}, {r[1]}}}, {x[0]};", effect="none")  # (word) -> low, high

@@ -4,6 +4,7 @@ import struct
 from collections.abc import Sequence
 
 from emmy.backend.instructions import INSTRUCTIONS, Instruction
+from emmy.backend.llvm_doubles import divide, square_root
 from emmy.backend.llvm_scalars import PURE_CALL, ScalarWriter, llvm_type
 from emmy.ir.core import Op, Program, Region, Value
 from emmy.ir.launch import Launch
@@ -21,12 +22,13 @@ _METADATA = """
 
 
 def to_llvm(program: Program, launch: Launch) -> str:
-    return _Writer().module(program, launch)
+    return _Writer(may_call=launch.registers is None).module(program, launch)
 
 
 class _Writer(ScalarWriter):
-    def __init__(self) -> None:
+    def __init__(self, may_call: bool) -> None:
         super().__init__()
+        self.may_call = may_call
         self.names: dict[Value, str] = {}
         self.block = "entry"
         self.loops = 0
@@ -48,7 +50,7 @@ class _Writer(ScalarWriter):
             self.names[value] = name
         self.region(program.body)
         attributes = f'"nvvm.maxntid"="{launch.threads}"'
-        if any(op.kind in ("mma", "wgmma", "setmaxnreg") for op in program.body.walk()):
+        if launch.registers or program.attrs.get("has_products"):
             attributes += ' "nvvm.minctasm"="1"'  # use all the registers that one block can have
         if launch.cluster > 1:
             attributes += f' "nvvm.cluster_dim"="{launch.cluster}"'
@@ -67,6 +69,11 @@ class _Writer(ScalarWriter):
                 *loops,
             ]
         )
+
+    def floating(self, kind: str, names: list[str]) -> str:
+        if self.may_call or kind not in ("div", "sqrt"):
+            return super().floating(kind, names)
+        return divide(self, *names) if kind == "div" else square_root(self, *names)
 
     def typed(self, value: Value) -> str:
         return f"{llvm_type(value.dtype)} {self.names[value]}"

@@ -5,6 +5,7 @@ import re
 
 from emmy.backend import control, global_memory, rings, shared_memory, tiles, tma
 from emmy.backend.instructions import INSTRUCTIONS
+from emmy.backend.order import order_depth_first
 from emmy.backend.products import WarpProduct
 from emmy.backend.state import Lowering, Rule
 from emmy.backend.wgmma import start_product, wait_for_products
@@ -13,17 +14,14 @@ from emmy.ir.dead_code import keep_only
 from emmy.ir.formula import formula_of
 from emmy.ir.launch import Launch
 from emmy.ir.layout import LANES
+from emmy.ir.scheduled import REGISTER_SPLITS
 from emmy.ir.types import TileType
 from emmy.settings import Settings
-
-# By the number of warps that compute: the registers of each thread at entry, in the producer, and in the others.
-# The last two must fit in what the first allocates, or setmaxnreg waits for ever.
-_REGISTER_SPLITS = {8: (168, 40, 232), 12: (128, 32, 160)}
 
 
 def lower(program: Program, settings: Settings) -> tuple[Program, Launch]:
     b = Lowering(program, settings.target, _RULES)
-    split = _REGISTER_SPLITS.get(b.warps) if program.attrs["producer"] else None
+    split = REGISTER_SPLITS.get(b.warps) if program.attrs["producer"] else None
     threads = b.threads + LANES * (4 if split else program.attrs["producer"])  # setmaxnreg takes a whole warpgroup
     blocks = math.prod(program.attrs["cluster"])
     for value in program.parameters:
@@ -47,6 +45,7 @@ def lower(program: Program, settings: Settings) -> tuple[Program, Launch]:
 
     body = b.region
     keep_only(body, [op for op in body.walk() if op.kind in INSTRUCTIONS and INSTRUCTIONS[op.kind].effect == "memory"])
+    order_depth_first(body)
     body.arguments = [value for _, value in b.parameters.values()]
     grid = next(iter(program.ops("grid")), None)
     launch = Launch(
@@ -61,9 +60,9 @@ def lower(program: Program, settings: Settings) -> tuple[Program, Launch]:
         cluster=blocks,
         persistent=program.attrs["producer"],
         dependent=b.target.has("dependent_launch"),
-        registers=split[0] if split else None,
+        registers=split.entry if split else None,
     )
-    return Program(program.name, body), launch
+    return Program(program.name, body, {"has_products": bool(program.ops("dot"))}), launch
 
 
 def _set_up_barriers(b: Lowering, threads: int, blocks: int) -> Region | None:
@@ -90,11 +89,11 @@ def _finish_stores(b: Lowering) -> None:
 
 
 def _roles(b: Lowering, op: Op) -> None:
-    split = _REGISTER_SPLITS.get(b.warps)
+    split = REGISTER_SPLITS.get(b.warps)
 
     def producer() -> list[Value]:
         if split:
-            b.emit("setmaxnreg", change="dec", count=split[1])
+            b.emit("setmaxnreg", change="dec", count=split.producer)
         b.in_producer = True
         with b.when(b.apply("eq", b.warp, b.warps)), b.in_one_lane():
             b.run(op.regions[0])
@@ -106,7 +105,7 @@ def _roles(b: Lowering, op: Op) -> None:
 
     def consumers() -> list[Value]:
         if split:
-            b.emit("setmaxnreg", change="inc", count=split[2])
+            b.emit("setmaxnreg", change="inc", count=split.compute)
         b.run(op.regions[1])
         _finish_stores(b)
         return []

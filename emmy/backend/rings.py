@@ -4,13 +4,11 @@ from contextlib import ExitStack
 from functools import partial, reduce
 
 from emmy.backend.cluster import first_blocks_peers, peer_mask
-from emmy.backend.global_memory import GlobalTile
+from emmy.backend.cp_async import copy_asynchronously
 from emmy.backend.shared_memory import SharedTile
 from emmy.backend.state import Lowering, Rule
 from emmy.backend.tma import load_by_tma
-from emmy.ir.access import Access
 from emmy.ir.core import Op, Value
-from emmy.ir.layout import coalesced_layout
 from emmy.ir.scheduled import BARRIER_BYTES, Ring
 from emmy.ir.types import i32
 
@@ -60,7 +58,7 @@ def _fill(b: Lowering, op: Op) -> None:
     ring, copies = op.attrs["ring"], op.regions[0].ops
     slot, phase = _advance(b, op)
     if ring.transport == "cp_async":
-        _copy_asynchronously(b, copies, _tiles(b, ring, slot))
+        copy_asynchronously(b, copies, _tiles(b, ring, slot))
         return
     with ExitStack() as one_thread:
         if not b.in_producer:
@@ -84,35 +82,6 @@ def await_peers(b: Lowering, ring: Ring) -> None:
         return _following(b, ring, *cursor)
 
     b.loop(0, ring.stages, 1, b.cursors["fill", ring], wait)
-
-
-def _copy_asynchronously(b: Lowering, copies: list[Op], tiles: list[SharedTile]) -> None:
-    """A copy that may be cut short takes several more instructions, so tiles inside the array have their own path."""
-    sources = [GlobalTile(b, Access.of(copy)) for copy in copies]
-
-    def copy_all(at_edge: bool) -> list[Value]:
-        for copy, source, tile in zip(copies, sources, tiles, strict=True):
-            b.location = copy.location
-            _copy_tile(b, source, tile, copy.attrs["bytes"], at_edge)
-        return []
-
-    b.branch(b.all(*(source.is_whole() for source in sources)), lambda: copy_all(False), lambda: copy_all(True), rare=1)
-
-
-def _copy_tile(b: Lowering, source: GlobalTile, tile: SharedTile, size: int, at_edge: bool) -> None:
-    type = tile.type
-    run = size // type.dtype.bytes
-    layout = coalesced_layout(type.shape, type.inner_axis, run, b.warps)
-    for positions in b.positions(layout)[::run]:
-        count: Value | int = size
-        if at_edge:
-            left = b.apply("sub", source.end[type.inner_axis], b.whole(positions[type.inner_axis]))
-            count = b.apply(
-                "select", source.takes_part(positions), b.mul(b.apply("min", left, run), type.dtype.bytes), 0
-            )
-        address, offset = tile.address(b, positions, run)
-        guard = b.all(b.is_first_copy(layout), b.is_live(positions, type.shape))
-        b.emit("cp.async", [address, b.add(*source.address(positions)), count], guard=guard, offset=offset, bytes=size)
 
 
 def _wait(b: Lowering, op: Op) -> list[SharedTile]:

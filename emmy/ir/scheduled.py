@@ -28,11 +28,23 @@ Synchronisation
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from emmy.ir.core import Op, Value
 from emmy.ir.types import SharedType
 
 BARRIER_BYTES = 8
+
+
+class RegisterSplit(NamedTuple):
+    """For each thread. The last two must fit in what the first allocates, or setmaxnreg waits for ever."""
+
+    entry: int
+    producer: int
+    compute: int
+
+
+REGISTER_SPLITS = {8: RegisterSplit(168, 40, 232), 12: RegisterSplit(128, 32, 160)}  # by the warps that compute
 
 
 @dataclass(eq=False)

@@ -9,6 +9,7 @@ from emmy.passes.chunks import split_chunks
 from emmy.passes.context import Context, Note
 from emmy.passes.expand_math import expand_math
 from emmy.passes.narrow import narrow
+from emmy.passes.overlap import overlap_products
 from emmy.passes.pipeline import pipeline
 from emmy.passes.placement import assign_layouts
 from emmy.passes.products import select_products
@@ -42,6 +43,7 @@ SCHEDULE_PASSES: dict[str, Pass] = {
     "form_rings": form_rings,
     "allocate_shared": allocate_shared,
     "pipeline": pipeline,
+    "overlap_products": overlap_products,
     "place_waits": place_waits,
     "place_barriers": place_barriers,
 }

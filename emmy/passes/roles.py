@@ -55,13 +55,12 @@ def _choose_cluster(program: Program, streams: list[Op], context: Context) -> No
 
     inside = set(grid.walk())
     reads = {op: needed_by(program.body, [op])[1] for op in streams if op in inside}
+    sizes = (1,) * (len(starts) - len(wanted)) + wanted if isinstance(wanted, tuple) else (blocks,) * len(starts)
     shared_bytes = [
-        sum(op.result.type.bytes for op in reads if start not in reads[op]) * _may_overhang(grid, start)
-        for start in starts
+        sum(op.result.type.bytes for op in reads if start not in reads[op]) * _may_cluster(grid, start, size)
+        for start, size in zip(starts, sizes, strict=True)
     ]
-    if isinstance(wanted, tuple):
-        sizes = (1,) * (len(starts) - len(wanted)) + wanted
-    else:
+    if not isinstance(wanted, tuple):
         best = shared_bytes.index(max(shared_bytes))
         sizes = tuple(blocks if axis == best else 1 for axis in range(len(starts)))
     if any(size > 1 and not shared_bytes[axis] for axis, size in enumerate(sizes)):
@@ -80,9 +79,12 @@ def _choose_cluster(program: Program, streams: list[Op], context: Context) -> No
             context.note(op.location, f"load of `{op.operands[0].name}`: {peers} blocks each fetch a part for all")
 
 
-def _may_overhang(grid: Op, start: Value) -> bool:
+def _may_cluster(grid: Op, start: Value, blocks: int) -> bool:
     """A cluster can reach past the grid's edge. That is harmless if every store is cut off by the tile's own span."""
-    extent = grid.operands[grid.regions[0].arguments.index(start)]
+    axis = grid.regions[0].arguments.index(start)
+    extent = grid.operands[axis]
+    if extent.constant is not None and extent.constant % (grid.attrs["steps"][axis] * blocks) == 0:
+        return True
     effects = [op for op in grid.walk() if op.kind in ("store", "atomic_add", "print")]
     return all(
         op.kind != "print"

@@ -71,7 +71,12 @@ class _InFlight(Builder):
         # ptxas gives up on overlap where a product is in flight across a loop, or across a call such as printf.
         if any(inner.kind in ("dot", "for", "print", "to_shared") for inner in op.walk()):
             return True
-        return dot.result in op.inputs()
+        return dot.result in op.inputs() or self.takes_registers_of(op, dot.operands[0])
+
+    def takes_registers_of(self, op: Op, operand: Value) -> bool:
+        """Whether this makes the next step's value of a carried operand."""
+        successors = dict(zip(self.region.arguments[1:], self.region.results, strict=False))
+        return successors.get(operand) in op.results
 
     def wait_for(self, dots: list[Op]) -> None:
         if not dots:

@@ -29,6 +29,11 @@ def _shared_base(event: Event) -> list[Register]:
     return [np.int32(BASE)]
 
 
+@meaning("pin")
+def _pin(event: Event, word: Register) -> list[Register]:
+    return [word]
+
+
 @meaning("tile")
 def _tile(event: Event, number: Register) -> None:
     event.block.tiles[event.threads.index] = event.threads.pick(number)
