@@ -7,7 +7,7 @@ from samples import BF16, F16, F32
 
 import emmy
 from emmy.bench.workloads import HIDDEN, gemm_set
-from emmy.ops import linear, matmul, rms_norm
+from emmy.ops import attention, linear, matmul, rms_norm
 from emmy.ops.norms import LONGEST_IN_REGISTERS
 from emmy.targets import TARGETS
 
@@ -60,8 +60,34 @@ def norms():
     yield "f32", emmy.compile(rms_norm, blank(64, LONGEST_IN_REGISTERS, dtype=F32))
 
 
+def attend(dim, queries=2048, dtype=F16, **options):
+    q, kv = blank(2, 16, queries, dim, dtype=dtype), blank(2, 8, 2048, dim, dtype=dtype)
+    return emmy.compile(attention, q, kv, kv, causal=True, **options)
+
+
+def attention_heads():
+    for dim in (64, 128, 256, 512):
+        yield f"prefill, dim {dim}", attend(dim)
+        yield f"decode, dim {dim}", attend(dim, queries=1, kv_lengths=blank(2, dtype=np.int32))
+
+
+def attention_hybrid():
+    with emmy.options(accumulate="hybrid"):
+        yield from attention_heads()
+
+
+def attention_options():
+    yield "window", attend(256, window=1024, dtype=BF16)
+    yield "few queries", attend(512, queries=4)
+    yield "cap and mask", attend(96, softcap=30.0, mask=blank(2048, 2048), return_lse=True)
+
+
+FAMILIES = [gemma, gemma_hybrid, layouts, dtypes, epilogues, split_k, norms]
+FAMILIES += [attention_heads, attention_hybrid, attention_options]
+
+
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("family", [gemma, gemma_hybrid, layouts, dtypes, epilogues, split_k, norms])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_library_kernels_assemble_cleanly(family, target):
     with emmy.options(device="cpu", target=target):
         distinct = {kernel.ptx: name for name, kernels in family() for kernel in kernels}

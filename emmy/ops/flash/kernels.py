@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import emmy
 from emmy import Array, Span, Tile
 
+MOST = 1 << 29  # heads in a batch, or rows of one
 LOG2_E = math.log2(math.e)
 # A running maximum starts here and not at -inf, so that a row with no key yet never computes -inf - -inf.
 LOWEST = -(2 - 2.0**-23) * 2.0**127
@@ -35,11 +36,12 @@ def attend(
     kv_lengths: Array | None, scale: Tile, softcap: Tile | None, window: Tile | None, section: Tile, *, plan: Plan,
 ) -> None:  # fmt: skip
     """Flash attention. With `sums`, the keys are split: out[s] and sums[s] take split s, for `combine` to finish."""
+    emmy.static((q.shape[3], k.shape[3], v.shape[3], out.shape[-1]))
     key_dims, value_dims = emmy.span(0, plan.key_width), emmy.span(0, plan.value_width)
-    splits = 1 if sums is None else sums.shape[0]
+    splits = 1 if sums is None else _bounded(sums.shape[0])
     gain = scale * LOG2_E if plan.fused else 1.0
     for section_index, rank, head_index, split, member in _grid(q, k, section, splits, plan):
-        batch, kv_head = divmod(section_index * section + head_index, k.shape[1])
+        batch, kv_head = divmod(_bounded(section_index * section + head_index, 0), _bounded(k.shape[1]))
         rows = _rows(q, batch, kv_head * plan.group + member, rank, plan)
         length = k.shape[2] if kv_lengths is None else emmy.clip(kv_lengths[batch], 0, k.shape[2])
         seen = _Seen(rows, q.shape[2], length, window, plan)
@@ -69,8 +71,18 @@ def attend(
 
 def _grid(q: Array, k: Array, section: Tile, splits: Tile | int, plan: Plan) -> Any:
     """Long tiles come first, within sections of key heads that fit in L2. A group's members run side by side."""
-    blocks = emmy.cdiv(q.shape[2] * plan.packed, plan.rows)
-    return emmy.grid((k.shape[0] * k.shape[1] // section, blocks, section, splits, plan.group // plan.packed))
+    heads, section = k.shape[0] * k.shape[1], _bounded(section)
+    emmy.check((heads <= MOST) & (q.shape[2] * plan.packed <= MOST), "there are more than 2**29 heads or queries")
+    return emmy.grid((_bounded(heads) // section, _blocks(q, plan), section, splits, plan.group // plan.packed))
+
+
+def _bounded(count: Tile, least: int = 1) -> Tile:
+    """Changes no value, but proves to the compiler that 32 bits will do, which saves registers and long divisions."""
+    return emmy.clip(count, least, MOST)
+
+
+def _blocks(q: Array, plan: Plan) -> Tile:
+    return emmy.cdiv(_bounded(q.shape[2] * plan.packed), plan.rows)
 
 
 class _Rows(NamedTuple):
@@ -85,8 +97,7 @@ class _Rows(NamedTuple):
 
 def _rows(q: Array, batch: Tile, head: Tile, rank: Tile, plan: Plan) -> _Rows:
     """The rank-th block of rows from the end, where causal rows are longest."""
-    block = emmy.maximum(emmy.cdiv(q.shape[2] * plan.packed, plan.rows) - 1 - rank, 0)
-    rows = emmy.span(block * plan.rows, plan.rows)
+    rows = emmy.span(emmy.maximum(_blocks(q, plan) - 1 - rank, 0) * plan.rows, plan.rows)
     first, last = rows.start // plan.packed, emmy.minimum((rows.stop - 1) // plan.packed, q.shape[2] - 1)
     if plan.packed == 1:
         return _Rows((batch, head, rows), head, rows.index[:, None], first, last)
@@ -113,7 +124,9 @@ class _Seen:
         """Whole steps, cut short only by the length, since any other end would have to be patched after the copy."""
         start = 0 if self.window is None else emmy.maximum(self.first_end - self.window, 0)
         count = emmy.cdiv(emmy.maximum(self.last_end - start, 0), self.step)
-        first, last = (0, count) if isinstance(splits, int) else (count * n // splits for n in (split, split + 1))
+        first, last = 0, count
+        if isinstance(splits, Tile):
+            first, last = (emmy.minimum(n * emmy.cdiv(count, splits), count) for n in (split, split + 1))
         return emmy.tiles(start + first * self.step, emmy.minimum(start + last * self.step, self.length), self.step)
 
     def has_edge_in(self, keys: Span) -> Tile:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -40,8 +41,6 @@ def attention(
     k, v = floats("k", k, beside=q), floats("v", v, beside=q)
     _check_dtypes(q, k, v)
     _check_shapes(q.shape, k.shape, v.shape)
-    if score_mod is not None and not callable(score_mod):
-        raise emmy.EmmyError(f"`score_mod` must be a function in the kernel language, not {score_mod!r}.")
     scoring = Scoring(
         scale=q.shape[3] ** -0.5 if scale is None else _scale(scale),
         causal=bool(causal) or window is not None,
@@ -49,7 +48,7 @@ def attention(
         softcap=None if softcap is None else _softcap(softcap),
         mask=None if mask is None else _mask(mask, q, k),
         kv_lengths=None if kv_lengths is None else _kv_lengths(kv_lengths, q),
-        score_mod=score_mod,
+        score_mod=None if score_mod is None else _score_mod(score_mod),
     )
     result, view = output(out, (*q.shape[:3], v.shape[3]), None, like=q)
     if out is not None:
@@ -130,6 +129,17 @@ def _kv_lengths(array: Any, q: emmy.View) -> emmy.View:
             f"shape {q.shape[:1]}."
         )
     return lengths
+
+
+def _score_mod(function: Any) -> Callable[..., Any]:
+    try:
+        inspect.signature(function).bind(*range(5))
+    except (TypeError, ValueError):
+        raise emmy.EmmyError(
+            f"`score_mod` must be a function in the kernel language, and is {function!r}. "
+            "It must take (scores, batch, head, q_index, k_index)."
+        ) from None
+    return function
 
 
 def _beside(name: str, array: Any, q: emmy.View) -> emmy.View:

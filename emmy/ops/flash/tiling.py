@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import emmy
 
-FEW_ROWS = 64  # up to this many queries times grouped heads share one tile
+FEW_QUERIES, FEW_ROWS = 16, 64  # up to this many queries, or queries times grouped heads, go in small tiles
 MOST_SPLITS = 256
 
 
@@ -36,12 +36,12 @@ def padded(head_size: int) -> int:
 
 
 def choose(problem: Problem, target: Any, accumulate: str) -> Tiling:
-    if problem.queries * problem.group <= FEW_ROWS:
+    if problem.queries <= FEW_QUERIES or problem.queries * problem.group <= FEW_ROWS:
         tiling = _for_few_rows(problem, target)
     elif target.has("wgmma") and accumulate == "fp32":
         tiling = _for_warpgroups(problem)
     else:
-        tiling = _for_warps(problem)
+        tiling = _for_warps(problem, hybrid=accumulate != "fp32")
     return tiling._replace(splits=_splits(problem, tiling, target), section=_section(problem, target))
 
 
@@ -61,13 +61,16 @@ def _for_warpgroups(problem: Problem) -> Tiling:
     return Tiling(128, 64 if problem.modified else 128, warps=8)
 
 
-def _for_warps(problem: Problem) -> Tiling:
+def _for_warps(problem: Problem, hybrid: bool) -> Tiling:
+    """These fit 99 KB of shared memory. Hybrid needs registers for its f16 sums too."""
     width = max(problem.key_width, problem.value_width)
     if width > 256:
         return Tiling(32, 16, warps=8)
     if width > 128:
-        return Tiling(64, 32, warps=4)
-    return Tiling(128, 64, warps=8)
+        return Tiling(32 if hybrid else 64, 32, warps=4)
+    if hybrid and problem.modified:
+        return Tiling(64, 64, warps=8)
+    return Tiling(128, 32 if hybrid and width > 64 else 64, warps=8)
 
 
 def _splits(problem: Problem, tiling: Tiling, target: Any) -> int:
