@@ -88,7 +88,8 @@ def _wait(b: Lowering, op: Op) -> list[SharedTile]:
     ring = op.attrs["ring"]
     slot, phase = _advance(b, op)
     if ring.transport == "tma":
-        b.emit("mbarrier.wait", [_full(b, ring, slot), phase])
+        b.last_waits[ring] = [_full(b, ring, slot), phase]
+        b.emit("mbarrier.wait", b.last_waits[ring])
     else:
         b.emit("cp.async.wait", pending=max(ring.stages - 2, 0))
         if any(dot.attrs["engine"] == "wgmma" for dot in b.program.ops("dot")):

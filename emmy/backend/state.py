@@ -48,6 +48,7 @@ class Lowering(ThreadBuilder):
         self.lowered: dict[Value, Any] = {}
         self.parameters: dict[str, tuple[Parameter, Value]] = {}
         self.cursors: dict[tuple[str, Ring], list[Value]] = {}  # slot and phase, by the kind of op that moves them
+        self.last_waits: dict[Ring, list[Value]] = {}  # the mbarrier and parity of the slot that is held
         self.in_producer = False
         self.thread = self.special("tid.x")
         self.lane = self.apply("urem", self.thread, LANES)
@@ -58,9 +59,14 @@ class Lowering(ThreadBuilder):
         self.shared = self.emit("shared_base", (), [i32])[0]
 
     def run(self, region: Region) -> None:
+        lane = self.lane
         for op in region.ops:
             self.location = op.location
             self.lowered.update(zip(op.results, self.rules[op.kind](self, op) or (), strict=True))
+            if op.regions and any(inner.kind == "dot" for inner in op.walk()):
+                # Addresses for what follows a loop of products would otherwise be made before it, and crowd it.
+                (self.lane,) = self.emit("pin", [self.lane], [i32])
+        self.lane = lane
 
     def scalar(self, value: Value, dtype: DType | None = None) -> Value:
         return self.cast(self.lowered[value][0], dtype or value.dtype)

@@ -13,6 +13,13 @@ from emmy.ir.types import DType, TileType, bool_, f16, f32, i32, i64, u8, u32
 from emmy.targets import Target
 
 Operand = Value | int
+LARGEST_OFFSET = 1 << 16
+
+
+def split_offset(value: Value) -> tuple[Value, int]:
+    """An integer as another one plus a small constant."""
+    offset = op.operands[1].constant if (op := value.made_by("add")) else None
+    return (op.operands[0], offset) if op and offset is not None and abs(offset) <= LARGEST_OFFSET else (value, 0)
 
 
 class ThreadBuilder(FoldingBuilder):
@@ -26,6 +33,10 @@ class ThreadBuilder(FoldingBuilder):
                 if (cast := widened.made_by("cast")) and cast.operands[0].dtype is f16:
                     return self.emit("add.mixed", [cast.operands[0], other], [f32])[0]
         return super().elementwise(kind, operands, dtype)
+
+    def add_offsets_last(self, x: Value, y: Value) -> Value:
+        (x, x_offset), (y, y_offset) = split_offset(x), split_offset(y)
+        return self.add(self.add(x, y), x_offset + y_offset)
 
     def add(self, *terms: Operand) -> Value:
         return self.apply("add", terms[0], self.add(*terms[1:]) if len(terms) > 2 else terms[1])

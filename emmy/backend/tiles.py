@@ -6,11 +6,12 @@ from functools import reduce
 import numpy as np
 
 from emmy.backend.state import Lowering, Rule
+from emmy.backend.thread import LARGEST_OFFSET, split_offset
 from emmy.ir.core import Op, Value
 from emmy.ir.kinds import MOVEMENT
 from emmy.ir.layout import Layout, uniform_layout
 from emmy.ir.movement import Movement, Placement
-from emmy.ir.scalar import ELEMENTWISE
+from emmy.ir.scalar import COMPARISONS, ELEMENTWISE
 from emmy.ir.types import DType, SharedType, f32, i32, i64
 
 
@@ -19,11 +20,28 @@ def _elementwise(b: Lowering, op: Op) -> list[list[Value]]:
     if op.kind in ("udiv", "urem") and not op.result.shape:
         return [[b.divmod(*map(b.scalar, op.operands))[op.kind == "urem"]]]
     columns = zip(*(b.registers(value, layout) for value in op.operands), strict=True)
+    if op.kind == "add" and dtype.is_integer and op.result.shape:
+        return [[b.add_offsets_last(x, y) for x, y in columns]]
+    if op.kind in COMPARISONS and _difference_fits(b, *op.operands):
+        return [[_compare_offsets(b, op.kind, x, y) for x, y in columns]]
     return [[b.elementwise(op.kind, list(operands), dtype) for operands in columns]]
 
 
+def _difference_fits(b: Lowering, x: Value, y: Value) -> bool:
+    if x.dtype not in (i32, i64):
+        return False
+    reach = max(b.facts[x].high - b.facts[y].low, b.facts[y].high - b.facts[x].low)
+    return reach + 2 * LARGEST_OFFSET < x.dtype.limits[1]
+
+
+def _compare_offsets(b: Lowering, kind: str, x: Value, y: Value) -> Value:
+    """Positions differ by constants, so a whole mask takes one subtraction, and no register for each column."""
+    (x, x_offset), (y, y_offset) = split_offset(x), split_offset(y)
+    return b.apply(kind, x_offset - y_offset, b.apply("sub", y, x))
+
+
 def _iota(b: Lowering, op: Op) -> list[list[Value]]:
-    return [[b.cast(b.whole(position), op.result.dtype) for (position,) in b.positions(op.result.type.layout)]]
+    return [[b.add(b.cast(position.dynamic, op.result.dtype), position.constant) for (position,) in b.positions(op.result.type.layout)]]
 
 
 def _movement(b: Lowering, op: Op) -> list[object]:

@@ -64,6 +64,11 @@ def start_product(b: Lowering, op: Op) -> list[Value]:
 
 
 def wait_for_products(b: Lowering, op: Op) -> list[list[Value]]:
+    held = [memory for memory in op.attrs["reads"] if memory in b.last_waits]
+    if held and op.attrs.get("after_work") and op.attrs["pending"] == 0:
+        # ptxas lifts a wait to the top of its basic block, above the work that was to run under the product. Asking
+        # again for a slot that is already here costs next to nothing, and starts a new block.
+        b.emit("mbarrier.wait", b.last_waits[held[-1]])
     registers = [register for value in op.operands for register in b.lowered[value]]
     landed = iter(b.emit("wgmma.wait", registers, [f32] * len(registers), pending=op.attrs["pending"]))
     return [[next(landed) for _ in b.lowered[value]] for value in op.operands]

@@ -65,7 +65,8 @@ def _last_product(body: Region, loop: Op) -> tuple[int, list[Op]] | None:
             tail.update({op, *patches})
     rings = [op.attrs["ring"] for op in tail if op.kind == "ring_wait"]
     tail.update(op for op in body.ops if op.kind == "ring_release" and op.attrs["ring"] in rings)
-    return number, [op for op in body.ops if op in tail]
+    # The waits go first: each ends a basic block, and so keeps ptxas from mixing the rest into the product before.
+    return number, sorted((op for op in body.ops if op in tail), key=lambda op: op.kind != "ring_wait")
 
 
 def _is_shared(value: Value) -> bool:

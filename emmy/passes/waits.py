@@ -3,6 +3,7 @@
 from emmy.ir.builder import Builder
 from emmy.ir.core import Op, Program, Region, Value
 from emmy.ir.dead_code import carried
+from emmy.ir.scalar import ELEMENTWISE
 from emmy.ir.scheduled import Buffer, Ring, shared_source
 from emmy.passes.context import Context
 
@@ -87,7 +88,10 @@ class _InFlight(Builder):
         values = [dot.result for dot in ended if dot.result not in taken_on]
         self.location = ended[-1].location
         reads = _buffers(ended)
-        wait = self.op("dot_wait", values, [value.type for value in values], pending=len(self.queue), reads=reads)
+        since = self.region.ops[self.region.ops.index(ended[-1]) :]
+        after_work = any(op.kind in ELEMENTWISE and op.result.shape for op in since)
+        attrs = {"pending": len(self.queue), "reads": reads, "after_work": after_work}
+        wait = self.op("dot_wait", values, [value.type for value in values], **attrs)
         self.landed.update(zip(values, wait.results, strict=True))
         self.release()
 
