@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from emmy import numerics as numerics
     from emmy import ops as ops
     from emmy import testing as testing
+    from emmy import torch as torch
 
 __version__ = "0.1.0"
 __all__ = [
@@ -44,7 +45,7 @@ _IMPORTED_ON_USE = ("numerics", "ops", "testing")
 if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
 
     def __getattr__(name: str) -> Any:
-        if name in _IMPORTED_ON_USE:
+        if name in _IMPORTED_ON_USE or name == "torch":  # dir() leaves it out, or help(emmy) would need PyTorch
             return importlib.import_module(f"emmy.{name}")
         raise AttributeError(f"module 'emmy' has no attribute {name!r}")
 

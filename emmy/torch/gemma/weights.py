@@ -1,0 +1,150 @@
+"""What the fused kernels take from a model, whether they may, and whether any of it has changed since."""
+
+from collections.abc import Iterator
+from itertools import chain, pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers.activations import GELUTanh
+from transformers.models.gemma4_unified import modeling_gemma4_unified as stock
+
+from emmy.torch.linear_layers import EmmyLinear
+
+_KNOWN_MODULES = {
+    EmmyLinear,
+    GELUTanh,
+    nn.ModuleList,
+    stock.Gemma4UnifiedRMSNorm,
+    stock.Gemma4UnifiedTextAttention,
+    stock.Gemma4UnifiedTextDecoderLayer,
+    stock.Gemma4UnifiedTextMLP,
+    stock.Gemma4UnifiedTextModel,
+    stock.Gemma4UnifiedTextRotaryEmbedding,
+    stock.Gemma4UnifiedTextScaledWordEmbedding,
+}
+
+
+class Layer(NamedTuple):
+    """The model's own parameter objects and never views of them, so that a model that moves frees its memory."""
+
+    kind: str
+    window: int | None
+    scale: float
+    q_heads: int
+    k_heads: int
+    dim: int
+    qkv_rows: int
+    q: Tensor  # the key and value weights follow it in memory
+    q_norm: Tensor
+    k_norm: Tensor
+    o: Tensor
+    gate: Tensor
+    up: Tensor
+    down: Tensor
+    before_attention: Tensor
+    after_attention: Tensor
+    before_mlp: Tensor
+    after_mlp: Tensor
+    gain: Tensor
+
+    @property
+    def qkv(self) -> Tensor:
+        return self.q.as_strided((self.qkv_rows, self.q.shape[1]), self.q.stride())
+
+
+def layer_of(module: Any) -> Layer:
+    attention, mlp, dim = module.self_attn, module.mlp, module.self_attn.head_dim
+    q, k, *_ = projections = _projections(module)
+    return Layer(
+        attention.layer_type, attention.sliding_window, attention.scaling,
+        len(q) // dim, len(k) // dim, dim, sum(map(len, projections)),
+        q, attention.q_norm.weight, attention.k_norm.weight, attention.o_proj.weight,
+        mlp.gate_proj.weight, mlp.up_proj.weight, mlp.down_proj.weight,
+        module.input_layernorm.weight, module.post_attention_layernorm.weight,
+        module.pre_feedforward_layernorm.weight, module.post_feedforward_layernorm.weight, module.layer_scalar,
+    )  # fmt: skip
+
+
+def refusal(text: Any, head: nn.Module) -> str | None:
+    """Why the fused kernels would not compute what this text model and its head do."""
+    config, modules = text.config, [*text.modules(), head]
+    for module in modules:
+        if type(module) not in _KNOWN_MODULES or "forward" in vars(module):
+            return f"it holds a {type(module).__name__} that they do not compute"
+        # transformers leaves idle hooks of its own behind once it has been asked for hidden states.
+        hooks = chain(module._forward_hooks.values(), module._forward_pre_hooks.values())
+        if any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks):
+            return f"a {type(module).__name__} has a hook, which they would skip"
+    weights = [text.embed_tokens.weight, *(module.weight for module in modules if type(module) is EmmyLinear)]
+    tensors = [*text.parameters(), *text.buffers(), *head.parameters()]
+    faults = {
+        "its weights are not all f16, or all bf16": {one.dtype for one in weights}
+        not in ({torch.float16}, {torch.bfloat16}),
+        "it is not all on one GPU, or the CPU": len({one.device for one in tensors}) > 1 or weights[0].is_meta,
+        "its linear layers have biases": any(getattr(module, "bias", None) is not None for module in modules),
+        "its layers share keys and values": config.num_kv_shared_layers > 0,
+        "its attention is not causal": config.use_bidirectional_attention == "all",
+        "its RoPE depends on the length": not set(text.rotary_emb.rope_type.values()) <= {"default", "proportional"},
+        "its norms differ in epsilon": len({getattr(module, "eps", text.norm.eps) for module in modules}) > 1,
+        "it runs only some of its layers": config.num_hidden_layers != len(text.layers),
+    }
+    return next((reason for reason, is_so in faults.items() if is_so), None)
+
+
+class Watch:
+    """Notices a tensor that has moved, a module that was replaced, or a new hook. It runs before every token."""
+
+    def __init__(self, text: nn.Module, head: nn.Module) -> None:
+        modules = [*text.modules(), head]
+        self._tensors = [table for one in modules for table in (one._parameters, one._buffers) if table]
+        self._children = [one._modules for one in modules if one._modules]
+        self._hooks = [table for one in modules for table in (one._forward_hooks, one._forward_pre_hooks)]
+        self._seen = self._look()
+
+    def has_changed(self) -> bool:
+        return self._look() != self._seen
+
+    def _look(self) -> tuple[list[Any], ...]:
+        tensors = [tensor for tensor in _values(self._tensors) if tensor is not None]
+        addresses = list(map(Tensor.data_ptr, tensors))
+        return addresses, list(map(id, tensors)), list(_values(self._children)), list(map(len, self._hooks))
+
+
+def pack(text: Any) -> None:
+    """Moves each layer's Q, K and V weights next to each other, so that one product reads them all."""
+    for module in text.layers:
+        weights = _projections(module)
+        if not _are_adjacent(weights):
+            with torch.inference_mode(weights[0].is_inference()), torch.no_grad():
+                _move(weights, list(torch.cat(weights).split(list(map(len, weights)))))
+
+
+def unpack(text: Any) -> None:
+    for module in text.layers:
+        weights = _projections(module)
+        if _are_adjacent(weights):
+            with torch.inference_mode(weights[0].is_inference()), torch.no_grad():
+                _move(weights, [weight.clone() for weight in weights])
+
+
+def _move(weights: list[Tensor], homes: list[Tensor]) -> None:
+    for weight, home in zip(weights, homes, strict=True):
+        weight.data = home
+    if weights[0].is_cuda:  # the next layer's new home does not fit in this one's old, so they would pile up
+        torch.cuda.empty_cache()
+
+
+def _projections(layer: Any) -> list[Tensor]:
+    attention = layer.self_attn
+    return [one.weight for one in (attention.q_proj, attention.k_proj, attention.v_proj) if one is not None]
+
+
+def _are_adjacent(weights: list[Tensor]) -> bool:
+    storages = {weight.untyped_storage().data_ptr() for weight in weights}
+    touching = all(a.data_ptr() + a.nbytes == b.data_ptr() for a, b in pairwise(weights))
+    return len(storages) == 1 and touching and all(weight.is_contiguous() for weight in weights)
+
+
+def _values(tables: list[dict[str, Any]]) -> Iterator[Any]:
+    return chain.from_iterable(map(dict.values, tables))

@@ -1,0 +1,187 @@
+"""The fused path: its answers, its cache, and the calls that it must leave to the model's own layers."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from small_models import WINDOW, assert_as_accurate, build, logits_of, tokens
+
+import emmy
+from emmy.torch import accelerate, report, restore
+from emmy.torch.gemma import decoder, replay
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The number of tokens in each pass through the fused layers. A replayed graph adds none."""
+    seen, run = [], decoder.Decoder.run
+
+    def counted(self, embedded, *rest):
+        seen.append(embedded.shape[1])
+        return run(self, embedded, *rest)
+
+    monkeypatch.setattr(decoder.Decoder, "run", counted)
+    return seen
+
+
+def pair(place, name="gemma", dtype=torch.float16, options=None, **changes):
+    stock = build(name, dtype, place, **changes)
+    return accelerate(copy.deepcopy(stock), **options or {}), stock
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_prefill_and_decode_past_the_window(place, launches, dtype):
+    ids, pieces = tokens(1, 2 * WINDOW, place), [WINDOW - 3] + [1] * (WINDOW + 3)
+    assert_as_accurate(*pair(place, dtype=dtype), lambda model: logits_of(model, ids, pieces))
+    assert launches == (pieces if place == "cpu" else pieces[:3])  # one step to compile, and one to capture
+
+
+def test_hybrid_accumulation(place):
+    """Each hybrid product errs 1.8 times as much as a stock one, so the bound holds for a phase, not for each token."""
+    ids = tokens(1, 3 * WINDOW, place)
+
+    def run(model):
+        prefill, *steps = logits_of(model, ids, [WINDOW + 4] + [1] * (2 * WINDOW - 4))
+        return prefill, torch.cat(steps, 1)
+
+    model, stock = pair(place, options={"accumulate": "hybrid", "target": "sm_89"})
+    assert_as_accurate(model, stock, run)
+    hybrid = logits_of(model, ids, [5])[0]
+    assert not torch.equal(hybrid, logits_of(accelerate(model, target="sm_89"), ids, [5])[0])
+
+
+def test_padding_chunks_and_several_runs(place, launches, monkeypatch):
+    monkeypatch.setattr(replay, "FEWEST_STEPS", 3)
+    pieces = [WINDOW + 3, 1, 1, 1, 1, 1, 4, 1, 1]
+    ids, mask = tokens(2, sum(pieces), place), torch.ones(2, sum(pieces), dtype=torch.long, device=place)
+    mask[0, :9] = mask[1, WINDOW + 1 : WINDOW + 3] = 0
+    assert_as_accurate(*pair(place), lambda model: logits_of(model, ids, pieces, mask))
+    assert launches[0] == pieces[0] and 4 in launches
+
+
+def test_a_cache_made_without_the_configuration(place, launches):
+    ids, pieces = tokens(1, WINDOW + 5, place), [WINDOW + 2, 1, 1, 1]
+    assert_as_accurate(*pair(place), lambda model: logits_of(model, ids, pieces, cache=transformers.DynamicCache()))
+    assert launches[:2] == pieces[:2]
+
+
+def test_the_multimodal_model_on_text(place, launches):
+    ids = tokens(1, 7, place)
+    ids[0, 2] = 7  # a picture's placeholder
+    assert_as_accurate(*pair(place, "multimodal gemma"), lambda model: logits_of(model, ids, [5, 1, 1]))
+    assert launches == [5, 1, 1]
+
+
+def test_other_caps_and_value_weights(place, launches):
+    ids = tokens(1, 5, place)
+    for changes in ({"final_logit_softcapping": 1.0}, {"final_logit_softcapping": None, "attention_k_eq_v": False}):
+        assert_as_accurate(*pair(place, **changes), lambda model: logits_of(model, ids, [5]))
+    assert launches == [5, 5]
+
+
+@torch.no_grad()
+def test_the_cache_stays_transformers_own(place):
+    """The stock model can go on from it, as can a copy, and it can be reordered between steps."""
+    model, stock = pair(place)
+    ids = tokens(2, WINDOW + 6, place)
+
+    def run(first):
+        second = stock if first is model else first
+        cache = transformers.DynamicCache(config=stock.config)
+        logits_of(first, ids, [WINDOW + 1, 1, 1], cache=cache)
+        forked, rest = copy.deepcopy(cache), ids[:, WINDOW + 3 :]
+        cache.reorder_cache(torch.tensor([1, 0], device=place))
+        return [
+            *logits_of(first, rest, [1, 1, 1], cache=cache),
+            *logits_of(second, rest, [1, 2], cache=forked),
+            *(tensor for layer in cache.layers for tensor in (layer.keys, layer.values)),
+        ]
+
+    assert_as_accurate(model, stock, run)
+
+
+@pytest.mark.parametrize("how", [{}, {"num_beams": 2}, {"prompt_lookup_num_tokens": 2}], ids=str)
+def test_generate_gives_the_same_tokens(place, launches, how):
+    model, stock = pair(place)
+    ids = tokens(1, 3, place).repeat(1, 2)
+    ours, theirs = (one.generate(ids, max_new_tokens=6, do_sample=False, **how) for one in (model, stock))
+    assert ours.tolist() == theirs.tolist()
+    assert len(launches) >= 3
+
+
+@torch.no_grad()
+def test_embeddings_labels_and_tuples(place, launches):
+    model, stock = pair(place)
+    ids = tokens(1, 5, place)
+    embedded = stock.model.embed_tokens(ids)
+    before = embedded.clone()
+    loss, logits = model(inputs_embeds=embedded, labels=ids, use_cache=False, return_dict=False)
+    assert loss.item() == pytest.approx(stock(ids, labels=ids).loss.item(), rel=2e-3)
+    assert torch.equal(embedded, before)
+    assert torch.equal(model(ids, logits_to_keep=2).logits, logits[:, -2:])
+    assert launches == [5, 5]
+
+
+def test_hidden_states_hooks_and_gradients_go_through_the_layers(place, launches):
+    model, _ = pair(place)
+    ids, called = tokens(1, 5, place), []
+    assert model(ids).logits.requires_grad
+    with torch.no_grad():
+        assert len(model(ids, output_hidden_states=True).hidden_states) == 4
+        with model.model.layers[1].mlp.register_forward_hook(lambda *_: called.append(True)):
+            model(ids)
+        assert called and not launches
+        model(ids)
+    assert launches == [5]
+
+
+@torch.no_grad()
+def test_weights_may_change_between_steps(place):
+    ids = tokens(1, 10, place)
+
+    def run(model):
+        cache = transformers.DynamicCache(config=model.config)
+        results = logits_of(model, ids, [5, 1, 1], cache=cache)
+        attention = model.model.layers[0].self_attn
+        attention.k_proj.weight.data = attention.k_proj.weight.flip(0)
+        attention.o_proj.weight.mul_(-1)
+        return results + logits_of(model, ids[:, 7:], [1, 1, 1], cache=cache)
+
+    assert_as_accurate(*pair(place), run)
+
+
+def test_a_copy_runs_on_its_own_weights(launches):
+    model, _ = pair("cpu")
+    twin, ids = copy.deepcopy(model), tokens(1, 5)
+    before = logits_of(model, ids, [5])
+    torch.nn.init.zeros_(twin.model.norm.weight)
+    assert not logits_of(twin, ids, [5])[0].any()
+    assert torch.equal(logits_of(model, ids, [5])[0], before[0])
+    assert launches == [5, 5, 5]
+
+
+def test_no_second_copy_and_a_whole_checkpoint(tmp_path):
+    def stored_bytes(model):
+        return sum(
+            {one.untyped_storage().data_ptr(): one.untyped_storage().nbytes() for one in model.parameters()}.values()
+        )
+
+    model, stock = pair("cpu")
+    assert stored_bytes(model) == stored_bytes(stock)
+    model.save_pretrained(tmp_path)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    torch.testing.assert_close(loaded.state_dict(), stock.state_dict(), rtol=0, atol=0)
+    assert all(one.untyped_storage().nbytes() == one.nbytes for one in restore(model).parameters())
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [({"attention_bias": True}, "biases"), ({"hidden_activation": "silu"}, "SiLU")],
+)
+def test_other_architectures_are_reported_and_still_right(changes, reason, launches):
+    with emmy.options(device="cpu"):
+        model, stock = pair("cpu", **changes)
+        assert reason in report(model).left["forward"]
+        assert_as_accurate(model, stock, lambda one: logits_of(one, tokens(1, 6), [5, 1]))
+    assert not launches
