@@ -7,8 +7,9 @@ from types import ModuleType
 from typing import Any
 
 import emmy
-from emmy.bench import attention, demo, error, gemm, kernels
+from emmy.bench import attention, demo, error, gemm, gemma, kernels
 from emmy.errors import EmmyError
+from emmy.evaluation import command as evaluation
 from emmy.runtime import cache, driver
 
 
@@ -28,10 +29,12 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("info", help="Print the card, driver, target and cache.").set_defaults(run=_info)
     _add(commands, "demo", demo)
+    _add(commands, "eval", evaluation)
     benchmarks = commands.add_parser("bench", help="Measure speed or accuracy.")
     benchmark = benchmarks.add_subparsers(required=True, metavar="BENCHMARK")
     _add(benchmark, "gemm", gemm)
     _add(benchmark, "attention", attention)
+    _add(benchmark, "gemma", gemma)
     _add(benchmark, "kernels", kernels)
     _add(benchmark, "error", error)
     return parser

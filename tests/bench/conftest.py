@@ -54,8 +54,8 @@ class InProcessWorker:
     def __init__(self, timeout, environment):
         pass
 
-    def call(self, function, patience=1):
-        return function()
+    def call(self, function, *arguments, patience=1):
+        return function(*arguments)
 
     def close(self):
         pass
