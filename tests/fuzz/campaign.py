@@ -100,7 +100,7 @@ class Campaign:
     def run_seed(self, seed):
         if time.monotonic() > self.deadline:
             return Outcome("not started")
-        case = write_kernel(random.Random(seed), self.settings.targets)
+        case = write_kernel(random.Random(seed), self.settings.targets, self.settings.repeats)
         outcome = self.judge_apart(case)
         if outcome.error:
             if self.settings.minimise:
@@ -133,6 +133,7 @@ def main(arguments=None):
     parser.add_argument("--processes", type=int, default=1)
     parser.add_argument("--device", choices=("sim", "cuda"), default="sim", help='runs as well as "cpu"')
     parser.add_argument("--targets", nargs="+", default=SCHEDULES, help="a seed's kernel depends on these")
+    parser.add_argument("--repeats", type=int, default=1, help="a longer grid: a GPU's blocks then take several tiles")
     parser.add_argument("--no-ptxas", dest="ptxas", action="store_false")
     parser.add_argument("--timeout", type=float, default=120, help="seconds for one kernel")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no kernel after this long")

@@ -6,7 +6,8 @@ from fuzz.drafts import Axis, Draft, Value
 from fuzz.reference_tiles import FLOATS, INTEGERS
 
 SMALL = 4  # the bound on a product's operands, and on what is added atomically
-_ELEMENTS_PER_FUEL = 2048  # a large tile takes longer to compile
+_EXTREMES = (2**31 - 1, -(2**31), 2**31, 2**31 - 40, 2**32 + 8, -(2**32), 2**30, 2**40)  # where 32 bits would wrap
+_ELEMENTS_PER_FUEL = 1024  # a large tile takes longer to compile
 
 
 class Expressions(Draft):
@@ -17,6 +18,7 @@ class Expressions(Draft):
         self.sizes = []  # tiles' lengths come from a few, so that shapes often meet
         self.largest = 0  # elements in a tile
         self.inputs = []
+        self.has_tma = False
         self.product_dtype = self.weighted({"f16": 6, "bf16": 3, "f32": 1})
         self.mixes_modes = self.chance(0.12)  # seldom, as one hybrid product rules wgmma out for the whole kernel
 
@@ -79,6 +81,8 @@ class Expressions(Draft):
         return tuple(self.pick(length, 1) for length in shape)[self.pick(0, 0, self.between(0, len(shape))) :]
 
     def condition(self, shape):
+        if self.chance(0.15):
+            return self.compare_positions(shape)
         way = self.weighted({"comparison": 5, "valid": 2, "load": 1, "logic": self.fuel > 0, "any": self.fuel > 0})
         spans = [
             f"{axis.text}.valid{_along(number, shape)}"
@@ -99,13 +103,27 @@ class Expressions(Draft):
         x = self.tile(shape, self.any_dtype())
         return f"({x} {self.pick('>', '<', '>=', '<=', '!=', '==')} {self.other_operand(x)})"
 
+    def compare_positions(self, shape):
+        """As a causal mask or a window does."""
+        sides = [[self.scalar(-4, 40)], []]
+        for number, length in enumerate(shape):
+            self.pick(*sides).append(self.position(length) + _along(number, shape))
+        left, right = (self.pick(" + ", " - ").join(side) or self.scalar(0, 20) for side in self.shuffled(sides))
+        return f"({left} {self.pick('<', '<=', '>', '>=', '==', '!=')} {right})"
+
+    def position(self, length):
+        spans = [f"{axis.text}.index" for axis in self.visible("axes") if axis.size == length]
+        return self.pick(*spans, f"emmy.arange({length})")
+
     def mask(self, shape, probability):
         if not self.chance(probability):
             return ""
         return f", where={self.condition(self.narrower(shape) if self.chance(0.4) else shape)}"
 
-    def scalar(self, low, high):
+    def scalar(self, low, high, may_be_extreme=True):
         """An integer that is known only at run time."""
+        if may_be_extreme and self.chance(0.03):
+            return self.argument("s", self.pick(*_EXTREMES))
         way = self.weighted({"argument": 2, "index": 3, "load": 3, "tile": self.fuel > 0})
         if way == "argument":
             return self.argument("s", self.between(low, high))
@@ -168,7 +186,14 @@ class Expressions(Draft):
         else:
             array = self.array("x", dtype, axes, values)
             self.inputs.append((array, kind))
+            if self.suits_tma(array, axes, shape) and self.chance(0.06):
+                return self.assign(f"emmy.tma_load({array}, {as_arguments(axes)})", shape, dtype, max(map(abs, values)))
         return self.load_from(array, axes, shape, max(map(abs, values)), frills)
+
+    def suits_tma(self, array, axes, shape):
+        is_block = len(shape) == 2 and all(axis.is_span for axis in axes) and all(size % 16 == 0 for size in shape)
+        is_plain = self.tidiness == 1 and self.arguments[array].dtype in FLOATS
+        return self.has_tma and is_block and is_plain and math.prod(shape) <= 2048
 
     def load_from(self, array, axes, shape, bound, frills):
         dtype, index = self.arguments[array].dtype, ", ".join(axis.text for axis in axes)
@@ -182,9 +207,8 @@ class Expressions(Draft):
     def positions(self, shape, dtype):
         terms = [self.scalar_axis().text if len(self.scopes) > 1 else self.argument("s", self.between(-5, 5))]
         for number, length in enumerate(shape):
-            spans = [f"{axis.text}.index" for axis in self.visible("axes") if axis.size == length]
-            index = self.pick(*spans, f"emmy.arange({length})")
-            terms.append(f"{index}{_along(number, shape)}{self.pick('', ' * 3', ' // 2', ' * -1')}")
+            scale = self.pick("", " * 3", " // 2", " * -1", f" * {2**26 + 1}")
+            terms.append(f"{self.position(length)}{_along(number, shape)}{scale}")
         modulus = self.pick(5, 4, 7, 100)
         return self.assign(f"({' + '.join(terms)}) % {modulus}", shape, "i64", modulus - 1)
 
@@ -282,7 +306,11 @@ class Expressions(Draft):
 
     def factor(self, shape, dtype):
         """An operand of a product. Most are plain loads, as only those are copied asynchronously."""
-        way = self.weighted({"load": 8, "transposed": 4, "tile": 3, "scaled": 1, "converted": 1})
+        known = [x for x in self.visible("values") if x.dtype == dtype and x.shape in (shape, shape[::-1])]
+        if known and self.chance(0.3):
+            x = self.at_most(self.pick(*known), SMALL)
+            return x if x.shape == shape else x._replace(text=f"{x}.T", shape=shape)
+        way = self.weighted({"load": 10, "transposed": 4, "tile": 2, "scaled": 1, "converted": 1})
         if way == "transposed":
             x = self.load(shape[::-1], dtype, frills=0.03)
             x = x._replace(text=f"{x}.T", shape=shape)

@@ -23,28 +23,34 @@ class _Style(NamedTuple):
 _ODD = (1, 2, 3, 4, 5, 7, 8, 12, 16, 17, 24, 31, 33, 40)
 _TINY = _Style(_ODD, _ODD, _ODD, 2048)
 _MIDDLING = _Style((16, 32, 48, 64, 20, 100), (8, 16, 32, 64, 24, 72, 50), (16, 32, 64, 48, 8, 24), 4096)
-_WARPGROUP = _Style((64, 64, 128), (16, 32, 64, 64, 128, 8, 24, 40, 96), (16, 32, 64, 64, 48, 128), 8192)
+_WARPGROUP = _Style((64, 64, 64, 128), (16, 32, 32, 64, 64, 128, 8, 24, 40, 96), (16, 32, 32, 64, 64, 48, 128), 8192)
 _LARGE = _Style((128, 128, 64, 192, 256), (128, 256, 192, 64, 136), (32, 64, 64, 16), 16384)
 
 
-def write_kernel(random, targets=SCHEDULES):
-    """`random` is a random.Random, or Hypothesis's stand-in for one."""
-    return _Writer(random, targets).write()
+def write_kernel(random, targets=SCHEDULES, repeats=1):
+    """`random` is a random.Random, or Hypothesis's stand-in for one. `repeats` lengthens the grid's first axis."""
+    return _Writer(random, targets, repeats).write()
 
 
 class _Writer(Expressions):
-    def __init__(self, random, targets):
+    def __init__(self, random, targets, repeats):
         super().__init__(random)
-        self.style = self.weighted({_TINY: 6, _MIDDLING: 5, _WARPGROUP: 7, _LARGE: 2})
+        self.repeats = repeats
+        self.style = self.weighted({_TINY: 7, _MIDDLING: 4, _WARPGROUP: 8, _LARGE: 1})
         self.rows = self.pick(*self.style.rows)
         self.columns = self.pick(*(size for size in self.style.columns if size * self.rows <= 128 * 256))
         self.depth = self.pick(*self.style.depths)
         self.sizes = [self.rows, self.columns, self.depth, self.pick(*self.style.depths, *_ODD[:4])]
         self.largest = self.style.largest
-        self.fuel = self.pick(4, 8, 16, 30)
-        self.products_left = self.pick(0, 0, 1, 2, 3) if self.style in (_TINY, _MIDDLING) else self.pick(1, 2, 3)
+        self.fuel = self.pick(2, 4, 8, 16)
+        # A kernel of tidy arrays and little but products is the one that gets the deepest pipelines.
+        self.is_lean = self.style is not _TINY and self.chance(0.5)
+        if self.is_lean:
+            self.tidiness, self.fuel = 1, self.pick(0, 0, 12)
+        self.products_left = self.pick(0, 0, 1, 2, 3) if self.style is _TINY else self.pick(1, 2, 3)
         self.grid = []
         self.options = self.choose_options(targets)
+        self.has_tma = self.options["target"] in ("sm_90a", "sm_120")
 
     def choose_options(self, targets):
         hopper = 4 if self.style in (_WARPGROUP, _LARGE) else 1  # its schedule has the most paths for these tiles
@@ -62,13 +68,17 @@ class _Writer(Expressions):
         return options
 
     def write(self):
-        if self.chance(0.15):
-            self.tile(self.any_shape(), self.any_dtype())
+        if self.chance(0.15):  # what comes before the grid is for its tiles to use
+            self.tile(self.pick(self.any_shape(), (self.depth, self.columns)), self.product_dtype)
         sizes = self.pick([self.rows, self.columns], [self.rows, self.columns], [self.rows], [None])
         sizes = [None] * self.chance(0.15) + sizes
-        most = 2 if self.style is _LARGE or len(sizes) > 2 else 3
-        self.grid = [self.loop_axis("g", size, self.between(1, most)) for size in sizes]
-        if self.options["target"] == "sm_90a" and self.chance(0.35):
+        most = 2 if self.style is _LARGE or len(sizes) > 2 or self.chance(0.5) else 3
+        counts = [self.between(1, most) for _ in sizes]
+        if self.style is not _LARGE and self.chance(0.05):  # enough for the order of tiles to turn a corner
+            counts = [*[1] * (len(sizes) - 2), self.between(9, 19), 2][: len(sizes)]
+        counts[0] *= self.repeats
+        self.grid = [self.loop_axis("g", size, count) for size, count in zip(sizes, counts, strict=True)]
+        if self.options["target"] == "sm_90a" and self.chance(0.6 if self.is_lean else 0.1):
             self.options["cluster"] = self.pick(2, 2, 4, 3, *([(2, 1), (1, 2), (2, 2)] if len(sizes) > 1 else []))
         names, extents = (", ".join(getattr(axis, part) for axis in self.grid) for part in ("text", "length"))
         grid = f"({extents}), tile={tuple(sizes)}" if len(sizes) > 1 else f"{extents}, tile={sizes[0]}"
@@ -133,19 +143,29 @@ class _Writer(Expressions):
     @contextlib.contextmanager
     def steps(self, size):
         """A loop, over spans of `size` or over scalars."""
-        axis = self.loop_axis("k", size, self.between(1, 6 if len(self.scopes) == 2 else 2))
+        axis = self.loop_axis("k", size, self.between(1, self.pick(3, 6) if len(self.scopes) == 2 else 2))
         way = self.weighted({"length": 6, "constant": 1, "run time": 2, "start": 2, "causal": 1})
         bounds = str(axis.extent) if way == "constant" else axis.length
         if way == "run time":
-            bounds = self.scalar(self.pick(0, axis.extent // 2), axis.extent)
+            bounds = self.scalar(self.pick(0, axis.extent // 2), axis.extent, may_be_extreme=False)
         elif way == "start":
             step = 8 if size and not self.is_untidy() else 1
-            bounds = f"{self.scalar(self.pick(0, -1), 1)} * {step}, {self.pick(bounds, self.scalar(1, axis.extent))}"
+            start = self.scalar(self.pick(0, -1), 1, may_be_extreme=False)
+            bounds = f"{start} * {step}, {self.pick(bounds, self.scalar(1, axis.extent, may_be_extreme=False))}"
         elif way == "causal" and self.grid[-1].size:
             bounds = f"emmy.minimum({self.grid[-1].text}.stop, {bounds})"
         elif way == "causal" and size is None:
             bounds = self.pick(f"{bounds} - 1, -1, -1", f"0, {bounds}, 2", f"0, {bounds}, {self.argument('s', 2)}")
-        with self.block(f"for {axis.text} in emmy.{f'tiles({bounds}, {size})' if size else f'range({bounds})'}:", axis):
+        header = f"for {axis.text} in emmy.{f'tiles({bounds}, {size})' if size else f'range({bounds})'}:"
+        if not (size and self.chance(0.12)):
+            with self.block(header, axis):
+                yield
+            return
+        # An address that the loop carries cannot be worked out some steps ahead.
+        offset, moving = self.variable("emmy.var(0)", (), "i64", "offset"), self.name("k")
+        with self.block(header, Axis(moving, size, axis.extent)):
+            self.line(f"{moving} = emmy.span({offset}, {size})")
+            self.line(f"{offset} += {self.pick(size, size, 8)}")
             yield
 
     def loop(self):
@@ -212,6 +232,8 @@ class _Writer(Expressions):
         scale = "64" if self.options.get("accumulate") == "hybrid" and self.chance(0.3) else ""
         if not scale and self.chance(0.1):
             self.line(f"{sums[0]}[...] = {self.at_most(self.operand(shape, 'f32'), 100)}")
+        if self.chance(0.15):  # an operand that stays for the whole loop
+            self.load(self.pick((self.rows, self.depth), (self.depth, self.columns)), self.product_dtype, frills=0)
         with contextlib.ExitStack() as nest:
             if self.chance(0.15) and len(self.scopes) < _DEEPEST:
                 nest.enter_context(self.steps(None))
@@ -224,8 +246,10 @@ class _Writer(Expressions):
                     else contextlib.nullcontext()
                 ):
                     self.accumulate(sums[number % copies], self.depth, scale)
-            if self.fuel > 0 and self.chance(0.15):
-                self.deliver(self.pick(*self.scopes[-1].values or sums)._replace(bound=math.inf))
+            if self.chance(0.15):
+                self.deliver(self.pick(*self.scopes[-1].values, *sums)._replace(bound=math.inf))
+            elif self.chance(0.1):
+                self.line(f"{sums[0]}[...], {sums[-1]}[...] = -{sums[-1]}, {sums[0]}.copy()")
         for acc in sums:
             self.deliver(self.assign(f"{acc} / 4096", shape, "f32", _VARIABLE_BOUND) if scale else acc)
 
@@ -266,6 +290,8 @@ class _Writer(Expressions):
             values = self.factor((keys, width), dtype)
             self.line(f"{acc} += {self.multiply(self.cast(weights, dtype), values, dtype)}")
         self.products_left += 2
+        if self.chance(0.3):
+            self.store(top._replace(bound=math.inf))
         self.store(self.assign(f"{acc} / {total}", (rows, width), "f32", math.inf))
 
     def own_indices(self, shape):
