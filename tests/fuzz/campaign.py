@@ -39,6 +39,7 @@ PATHS = {
     "operand through registers": r": through registers",
     "ring of several stages": r"ring for .*: \d+ stages",
     "producer warp": r"filled by a producer warp",
+    "product under the next step": r"runs under the next step",
     "multicast": r"each fetch a part",
     "TMA store": r"through shared memory, by TMA",
     "exchange between threads": r"changes threads",

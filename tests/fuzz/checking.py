@@ -24,7 +24,7 @@ class TooLarge(Exception):
 @dataclass(frozen=True)
 class Case:
     source: str  # defines `kernel`
-    arguments: dict  # an Array or a number for each parameter
+    arguments: dict  # for each parameter an Array, a number, or the name of another whose array it is too
     options: dict
 
     def __repr__(self):
@@ -42,32 +42,30 @@ class Case:
 def check(function, arguments, devices, **options):
     """Returns the compiled kernel. Raises Inexact or TooLarge where there is nothing to judge."""
     # The data follow the name, so that they stay the same while a failing case is cut down.
-    given = {
-        name: Buffer(arguments[name], zlib.crc32(name.encode())) if isinstance(arguments[name], Array) else value
-        for name in inspect.signature(function).parameters
-        for value in [arguments[name]]
-    }
+    buffers = {name: Buffer(x, zlib.crc32(name.encode())) for name, x in arguments.items() if isinstance(x, Array)}
+    given = [name if name in buffers else arguments[name] for name in inspect.signature(function).parameters]
+
+    def bound(arrays):
+        return [arrays[x] if isinstance(x, str) else x for x in given]
+
+    @contextlib.contextmanager
+    def placed_on(device):
+        with contextlib.ExitStack() as stack:
+            yield bound({name: stack.enter_context(buffer.on(device)) for name, buffer in buffers.items()})
+
     kernel = emmy.kernel(function)
     with emmy.options(**options):
-        for_reference = [value.for_reference() if isinstance(value, Buffer) else value for value in given.values()]
-        reference.execute(function, for_reference, emmy.current_options().accumulate)
-        with emmy.options(device=devices[-1]), _arguments(given, "cpu") as values:
+        on_numpy = bound({name: buffer.for_reference() for name, buffer in buffers.items()})
+        reference.execute(function, on_numpy, emmy.current_options().accumulate)
+        with emmy.options(device=devices[-1]), placed_on("cpu") as values:
             compiled = _compile(kernel, values)
         for device in devices:
-            with emmy.options(device=device), _arguments(given, device) as values:
+            with emmy.options(device=device), placed_on(device) as values:
                 kernel(*values)
-            for name, value in given.items():
-                if isinstance(value, Buffer) and (difference := value.difference()):
+            for name, buffer in buffers.items():
+                if difference := buffer.difference():
                     raise AssertionError(f"wrong result on {device}: in `{name}`, {difference}")
     return compiled
-
-
-@contextlib.contextmanager
-def _arguments(given, device):
-    with contextlib.ExitStack() as stack:
-        yield [
-            stack.enter_context(value.on(device)) if isinstance(value, Buffer) else value for value in given.values()
-        ]
 
 
 def _compile(kernel, values):

@@ -132,5 +132,7 @@ class Draft:
 
 
 def make_case(body, arguments, options):
-    used = {name: value for name, value in arguments.items() if re.search(rf"\b{name}\b", body)}
+    words = set(re.findall(r"\w+", body))
+    words |= {value for name, value in arguments.items() if name in words and isinstance(value, str)}
+    used = {name: value for name, value in arguments.items() if name in words}
     return Case(f"def kernel({', '.join(used)}):\n{body}\n", used, options)

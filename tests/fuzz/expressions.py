@@ -188,15 +188,15 @@ class Expressions(Draft):
             self.inputs.append((array, kind))
             if self.suits_tma(array, axes, shape) and self.chance(0.06):
                 return self.assign(f"emmy.tma_load({array}, {as_arguments(axes)})", shape, dtype, max(map(abs, values)))
-        return self.load_from(array, axes, shape, max(map(abs, values)), frills)
+        return self.load_from(array, axes, shape, dtype, max(map(abs, values)), frills)
 
     def suits_tma(self, array, axes, shape):
         is_block = len(shape) == 2 and all(axis.is_span for axis in axes) and all(size % 16 == 0 for size in shape)
         is_plain = self.tidiness == 1 and self.arguments[array].dtype in FLOATS
         return self.has_tma and is_block and is_plain and math.prod(shape) <= 2048
 
-    def load_from(self, array, axes, shape, bound, frills):
-        dtype, index = self.arguments[array].dtype, ", ".join(axis.text for axis in axes)
+    def load_from(self, array, axes, shape, dtype, bound, frills):
+        index = ", ".join(axis.text for axis in axes)
         keywords = self.mask(shape, frills if self.fuel > -4 else 0)
         if dtype != "bool" and self.chance(frills if self.fuel > -4 else 0):
             fill = self.operand(shape, dtype)

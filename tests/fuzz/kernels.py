@@ -22,6 +22,7 @@ class _Style(NamedTuple):
 
 _ODD = (1, 2, 3, 4, 5, 7, 8, 12, 16, 17, 24, 31, 33, 40)
 _TINY = _Style(_ODD, _ODD, _ODD, 2048)
+_LONG_ROWS = _Style((1, 1, 2, 3, 4), (128, 256, 777, 1000, 1024, 2048), (1, 2, 32, 96, 512), 8192)
 _MIDDLING = _Style((16, 32, 48, 64, 20, 100), (8, 16, 32, 64, 24, 72, 50), (16, 32, 64, 48, 8, 24), 4096)
 _WARPGROUP = _Style((64, 64, 64, 128), (16, 32, 32, 64, 64, 128, 8, 24, 40, 96), (16, 32, 32, 64, 64, 48, 128), 8192)
 _LARGE = _Style((128, 128, 64, 192, 256), (128, 256, 192, 64, 136), (32, 64, 64, 16), 16384)
@@ -36,7 +37,7 @@ class _Writer(Expressions):
     def __init__(self, random, targets, repeats):
         super().__init__(random)
         self.repeats = repeats
-        self.style = self.weighted({_TINY: 7, _MIDDLING: 4, _WARPGROUP: 8, _LARGE: 1})
+        self.style = self.weighted({_TINY: 6, _LONG_ROWS: 1, _MIDDLING: 4, _WARPGROUP: 8, _LARGE: 1})
         self.rows = self.pick(*self.style.rows)
         self.columns = self.pick(*(size for size in self.style.columns if size * self.rows <= 128 * 256))
         self.depth = self.pick(*self.style.depths)
@@ -44,10 +45,12 @@ class _Writer(Expressions):
         self.largest = self.style.largest
         self.fuel = self.pick(2, 4, 8, 16)
         # A kernel of tidy arrays and little but products is the one that gets the deepest pipelines.
-        self.is_lean = self.style is not _TINY and self.chance(0.5)
+        self.is_lean = self.style not in (_TINY, _LONG_ROWS) and self.chance(0.5)
         if self.is_lean:
             self.tidiness, self.fuel = 1, self.pick(0, 0, 12)
         self.products_left = self.pick(0, 0, 1, 2, 3) if self.style is _TINY else self.pick(1, 2, 3)
+        if self.style is _LONG_ROWS:
+            self.products_left, self.fuel = 0, 16
         self.grid = []
         self.options = self.choose_options(targets)
         self.has_tma = self.options["target"] in ("sm_90a", "sm_120")
@@ -70,6 +73,8 @@ class _Writer(Expressions):
     def write(self):
         if self.chance(0.15):  # what comes before the grid is for its tiles to use
             self.tile(self.pick(self.any_shape(), (self.depth, self.columns)), self.product_dtype)
+        elif self.products_left > 1 and self.style is not _LARGE and self.chance(0.05):
+            self.sum_before_grid()
         sizes = self.pick([self.rows, self.columns], [self.rows, self.columns], [self.rows], [None])
         sizes = [None] * self.chance(0.15) + sizes
         most = 2 if self.style is _LARGE or len(sizes) > 2 or self.chance(0.5) else 3
@@ -80,7 +85,8 @@ class _Writer(Expressions):
         self.grid = [self.loop_axis("g", size, count) for size, count in zip(sizes, counts, strict=True)]
         if self.options["target"] == "sm_90a" and self.chance(0.6 if self.is_lean else 0.1):
             self.options["cluster"] = self.pick(2, 2, 4, 3, *([(2, 1), (1, 2), (2, 2)] if len(sizes) > 1 else []))
-        names, extents = (", ".join(getattr(axis, part) for axis in self.grid) for part in ("text", "length"))
+        names = ", ".join(axis.text for axis in self.grid)
+        extents = ", ".join(str(axis.extent) if self.chance(0.15) else axis.length for axis in self.grid)
         grid = f"({extents}), tile={tuple(sizes)}" if len(sizes) > 1 else f"{extents}, tile={sizes[0]}"
         with self.block(f"for {names} in emmy.grid({grid}):", *self.grid):
             self.statement()
@@ -91,6 +97,12 @@ class _Writer(Expressions):
             if not self.counts["out"]:
                 self.store()
         return self.case(self.options)
+
+    def sum_before_grid(self):
+        acc = self.variable(f"emmy.zeros({(self.depth, self.columns)})", (self.depth, self.columns), "f32", "acc")
+        with self.steps(self.depth):
+            self.accumulate(acc, self.depth)
+        self.at_most(self.cast(acc, self.product_dtype), SMALL)
 
     def loop_axis(self, prefix, size, steps):
         extent = steps
@@ -106,7 +118,8 @@ class _Writer(Expressions):
         ways |= {self.loop: 3 * may_nest, self.branch: 2 * may_nest}
         if self.products_left > 0:
             urge = 1 if self.style is _TINY and self.fuel > 0 else 3
-            ways |= {self.matmul: 6 * urge, self.attention: 2 * urge * (self.products_left > 1), self.chain: 2 * urge}
+            ways |= {self.matmul: 6 * urge, self.chain: 2 * urge}
+            ways |= {self.attention: 2 * urge, self.recurrence: 3 * urge} if self.products_left > 1 else {}
         self.weighted(ways)()
 
     def body(self):
@@ -144,7 +157,7 @@ class _Writer(Expressions):
     def steps(self, size):
         """A loop, over spans of `size` or over scalars."""
         axis = self.loop_axis("k", size, self.between(1, self.pick(3, 6) if len(self.scopes) == 2 else 2))
-        way = self.weighted({"length": 6, "constant": 1, "run time": 2, "start": 2, "causal": 1})
+        way = self.weighted({"length": 6, "constant": 1, "run time": 2, "start": 2, "causal": bool(self.grid)})
         bounds = str(axis.extent) if way == "constant" else axis.length
         if way == "run time":
             bounds = self.scalar(self.pick(0, axis.extent // 2), axis.extent, may_be_extreme=False)
@@ -268,6 +281,33 @@ class _Writer(Expressions):
             x = self.assign(self.multiply(*pair, dtype), shape, "f32", SMALL**2 * max(x.shape))
         self.deliver(x)
 
+    def recurrence(self):
+        """Each step makes products, works on their sum, and multiplies that into an accumulator."""
+        dtype, rows, inner, width = (
+            self.product_dtype,
+            self.rows,
+            self.any_size([self.rows]),
+            self.any_size([self.rows]),
+        )
+        acc = self.variable(f"emmy.zeros(({rows}, {width}))", (rows, width), "f32", "acc")
+        count, self.products_left = self.products_left - 1, 0
+        left = self.factor((rows, self.depth), dtype) if self.chance(0.5) else None
+        with self.steps(inner):
+            terms = []
+            for _ in range(count):
+                left = left if left and self.chance(0.7) else self.factor((rows, self.depth), dtype)
+                right = self.factor((self.depth, inner), dtype)
+                terms.append(self.assign(self.multiply(left, right, dtype), (rows, inner), "f32", 16 * self.depth))
+            x = terms[0] if count == 1 else self.assign(" - ".join(map(str, terms)), (rows, inner), "f32", math.inf)
+            x = self.at_most(self.derive(x, keeps_shape=True) if self.chance(0.3) else x, SMALL)
+            if self.chance(0.15):
+                self.store(x)
+            if self.chance(0.3):
+                self.line(f"{acc} -= {self.at_most(self.operand(acc.shape, 'f32'), SMALL)}")
+            self.line(f"{acc} += {self.multiply(self.cast(x, dtype), self.factor((inner, width), dtype), dtype)}")
+        self.products_left = 0
+        self.deliver(acc)
+
     def attention(self):
         """An online softmax whose weights are powers of two."""
         dtype, rows, keys, width = self.product_dtype, self.rows, self.any_size([self.rows]), self.any_size([self.rows])
@@ -341,7 +381,8 @@ class _Writer(Expressions):
             for axis in stored
         ]
         axes = [old if new.text == ":" else new for old, new in zip(stored, axes, strict=True)]
-        y = self.load_from(array, axes, x.shape, max(x.bound, 2**32 * (x.dtype[0] == "u")) + 3, frills=0.1)
+        source = self.argument("alias", array) if self.chance(0.25) else array
+        y = self.load_from(source, axes, x.shape, x.dtype, max(x.bound, 2**32 * (x.dtype[0] == "u")) + 3, frills=0.1)
         if self.chance(0.5):
             self.line(f"emmy.store({array}, {as_arguments(stored)}, value={self.derive(y, keeps_shape=True)})")
         else:
