@@ -67,7 +67,7 @@ def _for_warps(problem: Problem, hybrid: bool) -> Tiling:
     if width > 256:
         return Tiling(32, 16, warps=8)
     if width > 128:
-        return Tiling(32 if hybrid else 64, 32, warps=4)
+        return Tiling(32 if hybrid else 64, 16 if hybrid and problem.modified else 32, warps=4)
     if hybrid and problem.modified:
         return Tiling(64, 64, warps=8)
     return Tiling(128, 32 if hybrid and width > 64 else 64, warps=8)
