@@ -97,22 +97,19 @@ def multiply(
         sum_splits(None, out, bias, splits=0, epilogue=epilogue)
         return
     (a, a_axes), (b, b_axes) = _without_repeats(a), _without_repeats(b)
-    if tiling is None:
-        tiling = tiling_for(a, b, out)
-    kernel = _scheduled(tiling.warps, tiling.stages, tiling.cluster)
-    constants = dict(BM=tiling.bm, BN=tiling.bn, BK=tiling.bk, splits=tiling.splits, a_axes=a_axes, b_axes=b_axes)
+    launch, splits = _plan(tiling or _problem(a, b, out), a_axes, b_axes, emmy.current_options())
     # The detour through partial sums also lets `out` overlap an operand, which is read in full before `out` is written.
-    if tiling.splits > 1 or overlapping:
-        partials = emmy.empty((tiling.splits, *out.shape), emmy.f32, like=out)
-        kernel(a, b, partials, None, **constants, epilogue=None)
-        sum_splits(partials, out, bias, splits=tiling.splits, epilogue=epilogue)
+    if splits > 1 or overlapping:
+        partials = emmy.empty((splits, *out.shape), emmy.f32, like=out)
+        launch(a, b, partials, None, epilogue=None)
+        sum_splits(partials, out, bias, splits=splits, epilogue=epilogue)
     else:
-        kernel(a, b, out, bias, **constants, epilogue=epilogue)
+        launch(a, b, out, bias, epilogue=epilogue)
 
 
 def _without_repeats(operand: emmy.View) -> tuple[emmy.View, Axes]:
     """Drops the batch axes that are broadcast, since a stride of 0 would rule TMA out, and names those that stay."""
-    if operand.ndim == 2:
+    if len(operand.shape) == 2:
         return operand, ()
     batch = range(2 - operand.ndim, 0)
     kept = tuple(axis for axis in batch if operand.shape[axis - 2] > 1 and operand.strides[axis - 2] != 0)
@@ -121,15 +118,31 @@ def _without_repeats(operand: emmy.View) -> tuple[emmy.View, Axes]:
 
 def tiling_for(a: emmy.View, b: emmy.View, out: emmy.View) -> Tiling:
     """The cost model's choice under the current options."""
-    *batch, m, n = out.shape
-    problem = m, n, a.shape[-1], math.prod(batch), a.dtype, out.dtype, a.strides[-1] == 1, b.strides[-2] == 1
     options = emmy.current_options()
-    return _choose(problem, options.target, options.accumulate)
+    return choose(Problem(*_problem(a, b, out)), options.target, options.accumulate)
+
+
+def _problem(a: emmy.View, b: emmy.View, out: emmy.View) -> tuple[Any, ...]:
+    """A `Problem`'s fields, which are quicker to make and to hash than it is."""
+    *batch, m, n = out.shape
+    a_k_major = a.strides[-1] == 1
+    rows = typical_rows(m) if a_k_major else m
+    return rows, n, a.shape[-1], math.prod(batch), a.dtype, out.dtype, a_k_major, b.strides[-2] == 1
+
+
+def typical_rows(m: int) -> int:
+    """Choosing a tile takes milliseconds, so lengths that fill equally many large tiles share one choice."""
+    return m if m <= 64 else -(-m // 64) * 64
 
 
 @functools.lru_cache(maxsize=4096)
-def _choose(problem: tuple[Any, ...], target: Any, accumulate: str) -> Tiling:
-    return choose(Problem(*problem), target, accumulate)
+def _plan(
+    given: Tiling | tuple[Any, ...], a_axes: Axes, b_axes: Axes, options: emmy.Options
+) -> tuple[Callable[..., None], int]:
+    """The kernel with its constants, and the number of splits, for a tiling or for a problem."""
+    tiling = given if isinstance(given, Tiling) else choose(Problem(*given), options.target, options.accumulate)
+    constants = dict(BM=tiling.bm, BN=tiling.bn, BK=tiling.bk, splits=tiling.splits, a_axes=a_axes, b_axes=b_axes)
+    return functools.partial(_scheduled(tiling.warps, tiling.stages, tiling.cluster), **constants), tiling.splits
 
 
 @functools.cache

@@ -278,15 +278,23 @@ def _is_written_in_python(kind: type) -> bool:
     return "__slots__" in vars(kind) or kind.__basicsize__ <= (kind.__base__ or object).__basicsize__ + 16
 
 
+@functools.lru_cache(maxsize=256)
+def _is_plain_record(kind: type) -> bool:
+    """A named tuple of the library's, whose methods do not change and which holds nothing but its items."""
+    return issubclass(kind, tuple) and _is_pure(kind.__module__) and kind.__dictoffset__ == 0
+
+
 def constants_key(constants: dict[str, Any]) -> Hashable | None:
     """Tells 1 from 1.0 and True, and 0.0 from -0.0, and is the same for equal functions. None if one is opaque."""
     key: list[Any] = [*constants]
     for value in constants.values():
-        kind = type(value)
+        kind: Any = type(value)
         if kind in ATOMS or (kind is tuple and _INT.issuperset(map(type, value))):
             key += kind, value
         elif kind is float:
             key += kind, value.hex()
+        elif _is_plain_record(kind) and ATOMS.issuperset(kinds := tuple(map(type, value))):
+            key += kind, (kinds, value)
         elif (walked := Snapshot(value).key) is not None:
             key += Snapshot, walked
         else:

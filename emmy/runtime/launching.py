@@ -62,7 +62,7 @@ class Plan:
         extents = [extent for entry in launch.parameters if entry.tensor_map for extent in entry.tensor_map.extents]
         formulas = [*trace.formulas, *launch.extents, *extents]
         self._steering = sorted({step[2] for formula in formulas for step in formula if step[0] == "scalar"})
-        self._geometry = None if self._steering else self._measure([None] * len(arguments))
+        self._geometries: Memo[tuple[Any, ...], _Geometry] = Memo(256)  # by the steering scalars' values
 
     def _fixed_value(self, parameter: Parameter) -> int:
         if parameter.axis is None or parameter.kind not in ("length", "stride"):
@@ -86,7 +86,8 @@ class Plan:
 
     def prepare(self, values: Sequence[Any]) -> Ready:
         """`values` has an address for each array, and a number for each scalar."""
-        geometry = self._geometry or self._measure(values)
+        steering = tuple([repr(values[index]) for index in self._steering])  # since 0.0 == -0.0
+        geometry = self._geometries.get(steering) or self._geometries.remember(steering, self._measure(values))
         cells = array(
             "Q", [values[index] if dtype is None else _bits(values[index], dtype) for _, index, dtype in self._varying]
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -111,26 +112,8 @@ class View:
         asked = tuple(lengths[0]) if lengths and isinstance(lengths[0], tuple | list) else lengths
         if asked == self.shape:
             return self
-        shape, size = tuple(map(operator.index, asked)), math.prod(self.shape)
-        if shape.count(-1) == 1 and (known := -math.prod(shape)) > 0:
-            shape = tuple([size // known if length == -1 else length for length in shape])
-        if math.prod(shape) != size or min(shape, default=0) < 0:
-            raise EmmyError(f"the shape {self.shape} cannot be reshaped to {asked}: the sizes differ.")
-        if size == 0:
-            return self._with(shape, dense_strides(shape))
-        old = [axis for axis in zip(self.shape, self.strides, strict=True) if axis[0] > 1]
-        strides, left, step = [], 1, 1  # `left` elements, `step` apart, are not yet given to a new axis
-        for length in reversed(shape):
-            while left % length:
-                old_length, old_stride = old.pop()
-                if left == 1:
-                    step = old_stride
-                elif old_stride != left * step:
-                    return None
-                left *= old_length
-            strides.append(step)
-            left, step = left // length, step * length
-        return self._with(shape, tuple(reversed(strides)))
+        layout = _reshaped(self.shape, self.strides, tuple(map(operator.index, asked)))
+        return None if layout is None else self._with(*layout)
 
     def __getitem__(self, index: Any) -> View:
         """NumPy's basic indexing: integers, slices, None and one ellipsis."""
@@ -173,22 +156,14 @@ class View:
 
     def bounds(self) -> tuple[int, int]:
         """The first byte and one past the last, relative to `address`. An empty view has (0, 0)."""
-        low = high = 0
-        for length, stride in zip(self.shape, self.strides, strict=True):
-            if length == 0:
-                return 0, 0
-            if stride < 0:
-                low += (length - 1) * stride
-            else:
-                high += (length - 1) * stride
-        return low * self.dtype.bytes, (high + 1) * self.dtype.bytes
+        return _bounds(self.shape, self.strides, self.dtype.bytes)
 
     def overlaps(self, other: View) -> bool:
         """Whether the two share a byte. Where that is too hard to decide, they are taken to."""
         if self.device != other.device or self.device == "meta":
             return False
         (low, high), (other_low, other_high) = self.bounds(), other.bounds()
-        if max(self.address + low, other.address + other_low) >= min(self.address + high, other.address + other_high):
+        if self.address + low >= other.address + other_high or other.address + other_low >= self.address + high:
             return False
         try:
             return bool(np.shares_memory(as_numpy(self), as_numpy(other), max_work=10_000))  # type: ignore[arg-type]
@@ -222,6 +197,39 @@ class View:
             if ours != theirs:
                 driver.cards()[self.ordinal].order([ours], [theirs])
         return dlpack.export(as_numpy(self), self.dtype, device, max_version)
+
+
+# These two are cached because every call of a library operator needs them.
+@functools.lru_cache(maxsize=1024)
+def _reshaped(old_shape: Shape, old_strides: Shape, asked: Shape) -> tuple[Shape, Shape] | None:
+    shape, size = asked, math.prod(old_shape)
+    if shape.count(-1) == 1 and (known := -math.prod(shape)) > 0:
+        shape = tuple([size // known if length == -1 else length for length in shape])
+    if math.prod(shape) != size or min(shape, default=0) < 0:
+        raise EmmyError(f"the shape {old_shape} cannot be reshaped to {asked}: the sizes differ.")
+    if size == 0:
+        return shape, dense_strides(shape)
+    old = [axis for axis in zip(old_shape, old_strides, strict=True) if axis[0] > 1]
+    strides, left, step = [], 1, 1  # `left` elements, `step` apart, are not yet given to a new axis
+    for length in reversed(shape):
+        while left % length:
+            old_length, old_stride = old.pop()
+            if left == 1:
+                step = old_stride
+            elif old_stride != left * step:
+                return None
+            left *= old_length
+        strides.append(step)
+        left, step = left // length, step * length
+    return shape, tuple(reversed(strides))
+
+
+@functools.lru_cache(maxsize=1024)
+def _bounds(shape: Shape, strides: Shape, item_bytes: int) -> tuple[int, int]:
+    if 0 in shape:
+        return 0, 0
+    reaches = [(length - 1) * stride * item_bytes for length, stride in zip(shape, strides, strict=True)]
+    return sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + item_bytes
 
 
 def as_numpy(view: View) -> np.ndarray:

@@ -9,6 +9,7 @@ from typing import Any
 
 import emmy
 from emmy import Array, Tile
+from emmy.ops.gemm import typical_rows
 from emmy.ops.tiling import Problem, choose
 
 _GELU_GAIN = -2 * math.sqrt(2 / math.pi) * math.log2(math.e)
@@ -98,14 +99,15 @@ def gated_product(x: Array, gate: Array, up: Array, out: Array, *, BM: int, BN: 
 
 def gate_and_up(x: Any, gate: Any, up: Any) -> Any:
     out, options = emmy.empty((x.shape[0], gate.shape[0]), like=x), emmy.current_options()
-    _gated_launcher(*out.shape, x.shape[1], emmy.view(x).dtype, options.target, options.accumulate)(x, gate, up, out)
+    launch = _gated_launcher(typical_rows(x.shape[0]), *gate.shape, emmy.view(x).dtype, options)
+    launch(x, gate, up, out)
     return out
 
 
 @functools.lru_cache(maxsize=1024)
-def _gated_launcher(m: int, n: int, k: int, dtype: emmy.DType, target: emmy.Target, accumulate: str) -> Any:
+def _gated_launcher(m: int, n: int, k: int, dtype: emmy.DType, options: emmy.Options) -> Any:
     """It loads and multiplies what one product of twice the width does, so it takes that product's tile."""
-    tiling = choose(Problem(m, 2 * n, k, 1, dtype, dtype, True, True), target, accumulate)
+    tiling = choose(Problem(m, 2 * n, k, 1, dtype, dtype, True, True), options.target, options.accumulate)
     kernel = _scheduled(tiling.warps, tiling.stages, tiling.cluster)
     return functools.partial(kernel, BM=tiling.bm, BN=tiling.bn // 2, BK=tiling.bk)
 

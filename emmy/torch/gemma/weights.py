@@ -106,9 +106,8 @@ class Watch:
         return self._look() != self._seen
 
     def _look(self) -> tuple[list[Any], ...]:
-        tensors = [tensor for tensor in _values(self._tensors) if tensor is not None]
-        addresses = list(map(Tensor.data_ptr, tensors))
-        return addresses, list(map(id, tensors)), list(_values(self._children)), list(map(len, self._hooks))
+        addresses = [tensor is not None and tensor.data_ptr() for tensor in _values(self._tensors)]
+        return addresses, list(_values(self._children)), list(chain.from_iterable(filter(None, self._hooks)))
 
 
 def pack(text: Any) -> None:
