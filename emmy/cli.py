@@ -1,6 +1,7 @@
 """The `emmy` command."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from types import ModuleType
@@ -14,6 +15,8 @@ from emmy.runtime import cache, driver
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # an ASCII terminal must not cost the results of a long run
+        sys.stdout.reconfigure(errors="replace")
     args = _parser().parse_args(argv)
     try:
         return args.run(args) or 0
