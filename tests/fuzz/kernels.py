@@ -119,7 +119,9 @@ class _Writer(Expressions):
         if self.products_left > 0:
             urge = 1 if self.style is _TINY and self.fuel > 0 else 3
             ways |= {self.matmul: 6 * urge, self.chain: 2 * urge}
-            ways |= {self.attention: 2 * urge, self.recurrence: 3 * urge} if self.products_left > 1 else {}
+            ways |= (
+                {self.attention: 2 * urge, self.recurrence: 3 * urge, self.fork: urge} if self.products_left > 1 else {}
+            )
         self.weighted(ways)()
 
     def body(self):
@@ -265,6 +267,17 @@ class _Writer(Expressions):
                 self.line(f"{sums[0]}[...], {sums[-1]}[...] = -{sums[-1]}, {sums[0]}.copy()")
         for acc in sums:
             self.deliver(self.assign(f"{acc} / 4096", shape, "f32", _VARIABLE_BOUND) if scale else acc)
+
+    def fork(self):
+        """Products sum into copies of earlier sums, which are read too."""
+        shape = (self.rows, self.any_size([self.rows]))
+        with self.steps(self.depth) if self.chance(0.5) else contextlib.nullcontext():
+            sums = [self.product(shape, "f32")]
+            while self.products_left > 0:
+                sums.append(self.variable(f"emmy.var({self.pick(*sums)})", shape, "f32", "acc"))
+                self.accumulate(sums[-1], self.depth)
+            read = [str(x) for x in sums[:-1] if self.chance(0.7)] + [str(sums[-1])]
+            self.deliver(self.assign(f"{' - '.join(read)} + 1", shape, "f32", _VARIABLE_BOUND))
 
     def chain(self):
         """Each product's result is an operand of the next."""
