@@ -20,10 +20,11 @@ class Location(NamedTuple):
 class EmmyError(Exception):
     """A mistake that the caller can fix. The message names the cause and the fix."""
 
-    def __init__(self, message: str, location: Location | None = None) -> None:
+    def __init__(self, message: str, location: Location | None = None, *, array: str | None = None) -> None:
         super().__init__(message, location)
         self.message = message
         self.location = location
+        self.array = array  # an argument whose strides are to blame; a pass knows only its signature
 
     def __str__(self) -> str:
         if self.location is None:

@@ -3,6 +3,8 @@
 import pytest
 
 import emmy
+from emmy.ir.verify import verify
+from emmy.passes import SCHEDULE_PASSES, TILE_PASSES
 from emmy.runtime import driver
 from emmy.targets import TARGETS
 
@@ -70,4 +72,22 @@ def private_environment(tmp_path_factory):
         patch.setenv("EMMY_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.delenv("EMMY_DEVICE", raising=False)
         patch.delenv("EMMY_TARGET", raising=False)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def verified_passes():
+    """The verifier runs after every pass of every kernel that the tests compile."""
+
+    def verified(run):
+        def run_and_verify(program, context):
+            run(program, context)
+            verify(program)
+
+        return run_and_verify
+
+    with pytest.MonkeyPatch.context() as patch:
+        for passes in (TILE_PASSES, SCHEDULE_PASSES):
+            for name, run in passes.items():
+                patch.setitem(passes, name, verified(run))
         yield

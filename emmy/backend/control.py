@@ -90,8 +90,9 @@ def _grid(b: Lowering, op: Op) -> None:
                 b.mul(b.cast(indices[axis], start.dtype), cluster[axis]), b.cast(cluster_place(b, axis), start.dtype)
             )
             b.lowered[start] = [b.mul(index, op.attrs["steps"][axis])]
+        b.tile_starts = body.arguments
         b.run(body)
-        b.location = op.location
+        b.location, b.tile_starts = op.location, []
         return carried.leaving([])
 
     before = carried.leaving([])

@@ -9,7 +9,6 @@ from emmy.backend.state import Lowering
 from emmy.ir.access import Access
 from emmy.ir.core import Op, Value
 from emmy.ir.layout import coalesced_layout
-from emmy.ir.types import i32
 
 
 def copy_asynchronously(b: Lowering, copies: list[Op], tiles: list[SharedTile]) -> None:
@@ -51,4 +50,4 @@ def _copy_at_edge(b: Lowering, source: GlobalTile, tile: SharedTile, size: int) 
         b.emit("cp.async", [address, b.add(*source.address(positions)), count], offset=offset, bytes=size)
         return []
 
-    b.loop(b.emit("pin", [b.thread], [i32])[0], rows * per_row, b.threads, [], copy)
+    b.loop(b.pin(b.thread), rows * per_row, b.threads, [], copy)

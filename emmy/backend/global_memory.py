@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import product
 
 from emmy.backend.state import Lowering, Position, Rule
 from emmy.ir.access import Access, Index
 from emmy.ir.core import Op, Value
-from emmy.ir.layout import Layout, uniform_layout
+from emmy.ir.layout import Layout, WarpTiling, uniform_layout
 from emmy.ir.types import bf16, bool_, i32, i64
 
 _FAR = 1 << 62  # past any array, and short of overflowing
@@ -132,6 +133,9 @@ def _load(b: Lowering, op: Op) -> list[list[Value]]:
 
 def store_from_registers(b: Lowering, op: Op) -> None:
     tile, layout, values, positions = _prepare(b, op)
+    if (tiling := WarpTiling.of(layout)) and _gains_from_trading(tile.access, tiling):
+        layout, values = _trade_within_quads(b, tiling, values)
+        positions = b.positions(layout)
     writer = b.is_first_copy(layout)
 
     def store(width: int) -> list[Value]:
@@ -141,6 +145,28 @@ def store_from_registers(b: Lowering, op: Op) -> None:
         return []
 
     tile.in_vectors(layout, store)
+
+
+def _gains_from_trading(access: Access, tiling: WarpTiling) -> bool:
+    index, array = access.contiguous_index, access.array
+    plain = not access.mask.shape and not any(index.is_gather for index in access.indices)
+    along_rows = index is not None and index.tile_axis == 1 and array.type.alignment == 16
+    return plain and along_rows and array.dtype.bytes == 2 and tiling.fragments_n % 4 == 0
+
+
+def _trade_within_quads(b: Lowering, tiling: WarpTiling, values: list[Value]) -> tuple[Layout, list[Value]]:
+    """Four lanes hold a word each of four fragments' rows. Transposed, each stores 16 bytes, and sectors are whole."""
+    traded = []
+    for m, n, half in product(range(tiling.fragments_m), range(0, tiling.fragments_n, 4), range(2)):
+        words = [b.pack(values[tiling.fragment(m, n + step)])[half] for step in range(4)]
+        for bit, low in ((1, 0), (1, 2), (2, 0), (2, 1)):
+            upper = b.apply("ne", b.apply("and", b.lane, bit), 0)
+            pair = words[low], words[low + bit]
+            received = b.shuffle(b.apply("select", upper, *pair), "bfly", bit)
+            words[low] = b.apply("select", upper, received, pair[0])
+            words[low + bit] = b.apply("select", upper, pair[1], received)
+        traded += b.unpack(words, values[0].dtype, 8)
+    return tiling.layout_in_vectors, traded
 
 
 def _atomic_add(b: Lowering, op: Op) -> list[list[Value]]:

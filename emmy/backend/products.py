@@ -43,8 +43,9 @@ class _Operand:
         b, source = self.b, self.source
         if isinstance(source, SharedTile):
             return self._ldmatrix(source, row, k, offsets)
-        row = b.moved(row, b.apply("udiv", b.lane, 4), range(8))
-        k = b.moved(k, b.apply("urem", b.lane, 4), range(4), 2)
+        lane = b.pin(b.lane)  # or an address for every row would be held across the loop
+        row = b.moved(row, b.apply("udiv", lane, 4), range(8))
+        k = b.moved(k, b.apply("urem", lane, 4), range(4), 2)
         return [word for down, along in offsets for word in b.pack(self.elements(row + down, k + along, 2))]
 
     def _ldmatrix(self, tile: SharedTile, row: Position, k: Position, offsets: Offsets) -> list[Value]:

@@ -49,6 +49,7 @@ class Lowering(ThreadBuilder):
         self.parameters: dict[str, tuple[Parameter, Value]] = {}
         self.cursors: dict[tuple[str, Ring], list[Value]] = {}  # slot and phase, by the kind of op that moves them
         self.last_waits: dict[Ring, list[Value]] = {}  # the mbarrier and parity of the slot that is held
+        self.tile_starts: list[Value] = []  # the grid's, inside it
         self.in_producer = False
         self.thread = self.special("tid.x")
         self.lane = self.apply("urem", self.thread, LANES)
@@ -59,14 +60,20 @@ class Lowering(ThreadBuilder):
         self.shared = self.emit("shared_base", (), [i32])[0]
 
     def run(self, region: Region) -> None:
-        lane = self.lane
+        place = self.lane, self.warp, {start: self.lowered[start] for start in self.tile_starts}
         for op in region.ops:
             self.location = op.location
             self.lowered.update(zip(op.results, self.rules[op.kind](self, op) or (), strict=True))
             if op.regions and any(inner.kind == "dot" for inner in op.walk()):
-                # Addresses for what follows a loop of products would otherwise be made before it, and crowd it.
-                (self.lane,) = self.emit("pin", [self.lane], [i32])
-        self.lane = lane
+                self._pin_place()
+        self.lane, self.warp, starts = place
+        self.lowered.update(starts)
+
+    def _pin_place(self) -> None:
+        """Addresses for what follows a loop of products would otherwise be made before it, and crowd it."""
+        self.lane, self.warp = self.pin(self.lane), self.pin(self.warp)
+        for start in self.tile_starts:
+            self.lowered[start] = [self.pin(self.scalar(start))]
 
     def scalar(self, value: Value, dtype: DType | None = None) -> Value:
         return self.cast(self.lowered[value][0], dtype or value.dtype)

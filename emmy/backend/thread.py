@@ -152,6 +152,9 @@ class ThreadBuilder(FoldingBuilder):
         size = len(values) * values[0].dtype.bytes
         self.emit(f"st.{space}", [address[0], *self.pack(values)], guard=guard, offset=address[1], bytes=size)
 
+    def pin(self, value: Value) -> Value:
+        return self.unpack([self.emit("pin", [word], [i32])[0] for word in self.pack([value])], value.dtype, 1)[0]
+
     def shuffle(self, value: Value, mode: str, lane: int) -> Value:
         words = [self.emit("shfl", [word], [i32], mode=mode, lane=lane)[0] for word in self.pack([value])]
         return self.unpack(words, value.dtype, 1)[0]

@@ -41,7 +41,12 @@ def _compare_offsets(b: Lowering, kind: str, x: Value, y: Value) -> Value:
 
 
 def _iota(b: Lowering, op: Op) -> list[list[Value]]:
-    return [[b.add(b.cast(position.dynamic, op.result.dtype), position.constant) for (position,) in b.positions(op.result.type.layout)]]
+    return [
+        [
+            b.add(b.cast(position.dynamic, op.result.dtype), position.constant)
+            for (position,) in b.positions(op.result.type.layout)
+        ]
+    ]
 
 
 def _movement(b: Lowering, op: Op) -> list[object]:

@@ -10,7 +10,7 @@ from emmy.ir.access import Access
 from emmy.ir.core import Op, Value
 from emmy.ir.launch import TensorMap
 from emmy.ir.layout import LANES, WarpTiling
-from emmy.ir.scheduled import SLAB_BYTES, SLAB_ROWS, SLABS_PER_WARP, box_rows
+from emmy.ir.scheduled import SLAB_ROWS, SLABS_PER_WARP, box_rows
 from emmy.ir.types import SHORT_AXIS, DType, SharedType, i32, i64
 
 
@@ -81,12 +81,13 @@ def _store(b: Lowering, op: Op) -> None:
         store_from_registers(b, op)
 
 
-def _slabs(tiling: WarpTiling, dtype: DType) -> Iterator[tuple[int, int, SharedType]]:
+def _slabs(tiling: WarpTiling, dtype: DType, widest: int) -> Iterator[tuple[int, int, SharedType]]:
     """Each slab's first fragment (m, n) and its type: as wide as a swizzle allows."""
     for m in range(tiling.fragments_m):
         n = 0
         while n < tiling.fragments_n:
-            width = next(width for width in (128, 64, 32) if width <= 8 * (tiling.fragments_n - n) * dtype.bytes)
+            left = 8 * (tiling.fragments_n - n) * dtype.bytes
+            width = next(width for width in (128, 64, 32) if width <= min(widest, left))
             yield m, n, SharedType(dtype, (SLAB_ROWS, width // dtype.bytes), 1, width)
             n += width // (8 * dtype.bytes)
 
@@ -99,12 +100,13 @@ def _store_by_tma(b: Lowering, op: Op) -> None:
     dtype, destination = boxes.access.array.dtype, GlobalTile(b, boxes.access)
     # TMA clips a row only to whole pieces of 16 bytes, and would overwrite what follows a row that ends inside one.
     ragged = b.apply("ne", b.apply("urem", destination.end[1], 16 // dtype.bytes), 0)
-    buffers = b.add(b.shared, b.mul(b.warp, SLABS_PER_WARP * SLAB_BYTES))
+    slab_bytes = op.attrs["staging"].bytes // (b.warps * SLABS_PER_WARP)
+    buffers = b.add(b.shared, b.mul(b.warp, SLABS_PER_WARP * slab_bytes))
     row, column = (b.position(layout, axis, ("warp",)) for axis in (0, 1))
     follows_a_store = b.program.attrs["producer"] or any("staging" in other.attrs for other in _stores_before(b, op))
-    slabs = list(_slabs(tiling, dtype))
+    slabs = list(_slabs(tiling, dtype, slab_bytes // SLAB_ROWS))
     for sent, (m, n, type) in enumerate(slabs):
-        slab = SharedTile(type, buffers, op.attrs["staging"].offset + sent % SLABS_PER_WARP * SLAB_BYTES)
+        slab = SharedTile(type, buffers, op.attrs["staging"].offset + sent % SLABS_PER_WARP * slab_bytes)
         if sent >= SLABS_PER_WARP or (sent == 0 and follows_a_store):
             with b.in_one_lane():
                 b.emit("tma.wait_read", pending=SLABS_PER_WARP - 1 if sent else 0)

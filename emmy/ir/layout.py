@@ -191,14 +191,22 @@ class WarpTiling:
 
     @cached_property
     def layout(self) -> Layout:
+        return self._with_runs_of(2)
+
+    @cached_property
+    def layout_in_vectors(self) -> Layout:
+        """The same rows in each thread, with eight neighbours along them in place of two."""
+        return self._with_runs_of(8)
+
+    def _with_runs_of(self, run: int) -> Layout:
         return Layout.of(
             2,
             [
-                Digit("register", 2, 1, 1),
+                Digit("register", run, 1, 1),
                 Digit("register", 2, 0, 8),
-                Digit("register", self.fragments_n, 1, 8),
+                Digit("register", 2 * self.fragments_n // run, 1, 4 * run),
                 Digit("register", self.fragments_m, 0, 16 * self.warps_m),
-                Digit("lane", 4, 1, 2),
+                Digit("lane", 4, 1, run),
                 Digit("lane", 8, 0, 1),
                 Digit("warp", self.warps_m, 0, 16),
                 Digit("warp", self.warps_n, 1, 8 * self.fragments_n),

@@ -119,4 +119,4 @@ def box_rows(rows: int) -> int | None:
 
 
 # A TMA store goes out in slabs of one warp's 16 rows, and each warp takes turns between two buffers.
-SLAB_ROWS, SLAB_BYTES, SLABS_PER_WARP = 16, 16 * 128, 2
+SLAB_ROWS, SLABS_PER_WARP = 16, 2

@@ -8,6 +8,7 @@ from emmy.passes.barriers import place_barriers
 from emmy.passes.chunks import split_chunks
 from emmy.passes.context import Context, Note
 from emmy.passes.expand_math import expand_math
+from emmy.passes.masks import skip_masks
 from emmy.passes.narrow import narrow
 from emmy.passes.overlap import overlap_products
 from emmy.passes.pipeline import pipeline
@@ -36,6 +37,7 @@ TILE_PASSES: dict[str, Pass] = {
 # These decide how a GPU does the work, and change no bit of it but for the order within a reduction.
 SCHEDULE_PASSES: dict[str, Pass] = {
     "select_transport": select_transport,
+    "skip_masks": skip_masks,
     "narrow": narrow,
     "choose_warps": choose_warps,
     "assign_layouts": assign_layouts,

@@ -8,7 +8,7 @@ from emmy.ir.core import Op, Program
 from emmy.ir.kinds import MOVEMENT
 from emmy.ir.layout import WarpTiling
 from emmy.ir.movement import Movement
-from emmy.ir.scheduled import BARRIER_BYTES, SLAB_BYTES, SLABS_PER_WARP, Buffer, Ring, aligned, shared_source
+from emmy.ir.scheduled import BARRIER_BYTES, SLAB_ROWS, SLABS_PER_WARP, Buffer, Ring, aligned, shared_source
 from emmy.passes.context import Context
 from emmy.passes.tma_rules import inner_span
 
@@ -16,7 +16,7 @@ _ALIGNMENT = 1024  # that of the widest swizzle
 # Larger exchanges go in rounds. Beside products, the rings have better use for the room.
 _SCRATCH_BYTES, _SCRATCH_BYTES_BESIDE_PRODUCTS, _LEAST_SCRATCH_BYTES = 40 << 10, 18 << 10, 1 << 10
 _STAGES_WITH_PRODUCER, _STAGES = 8, 4
-_STAGES_WORTH_KEEPING = 4  # a TMA store's buffers may cost a ring its stages beyond these
+_SLOTS_WORTH_KEEPING = 4  # in all rings together; a TMA store's buffers may cost them any more
 
 
 def scratch_bytes(op: Op, warps: int) -> int:
@@ -61,9 +61,9 @@ def allocate_shared(program: Program, context: Context) -> None:
             culprit.location,
         )
     stores = [op for op in program.ops("store") if _suits_tma(op)]
-    staging = Buffer(warps * SLABS_PER_WARP * SLAB_BYTES if stores else 0)
-    if deepest(staging.bytes) < (wanted or min(stages, _STAGES_WORTH_KEEPING)):
-        stores, staging = [], Buffer(0)
+    kept = wanted or min(stages, max(2, _SLOTS_WORTH_KEEPING // max(1, sum(ring.runs_ahead for ring in rings))))
+    sizes = [warps * SLABS_PER_WARP * SLAB_ROWS * width for width in (128, 64) if stores]
+    staging = Buffer(next((size for size in sizes if deepest(size) >= kept), 0))
     stages = deepest(staging.bytes)
 
     end = staging.offset = staged
@@ -78,7 +78,7 @@ def allocate_shared(program: Program, context: Context) -> None:
             ring.barriers, end = end, end + 2 * ring.stages * BARRIER_BYTES
     program.attrs["shared_bytes"] = end
 
-    for op in stores:
+    for op in stores if staging.bytes else ():
         op.attrs["staging"] = staging
         context.note(op.location, f"store to `{op.operands[0].name}`: through shared memory, by TMA")
     for fill in program.ops("fill"):

@@ -95,6 +95,7 @@ class _Selector(Builder):
                 f"emmy.tma_load cannot load `{access.array.name}`: {no_tma}. "
                 f"Write {access.array.name}[...] instead, which uses TMA wherever it can.",
                 load.location,
+                array=access.array.name,
             )
         if wanted == "tma" and not target.has("tma"):
             raise EmmyError(f"transport='tma' is not possible: {target.name} has no TMA. Use 'auto'.", load.location)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, overload
 
 from emmy.errors import EmmyError
@@ -141,7 +142,8 @@ class Kernel:
     def _compiled(self, call: _Call) -> CompiledKernel:
         obstacle = self._guarded[0].obstacle or "a constant or a value that cannot be watched for changes"
         remarks = [] if call.warm else [f"It is traced again on every call, because it reads {obstacle}."]
-        return CompiledKernel(call.trace.variant, call.cache_dir, remarks)
+        with _naming_strides(call):
+            return CompiledKernel(call.trace.variant, call.cache_dir, remarks)
 
     def _call(self, given: tuple[Any, ...], constants: dict[str, Any], key: warm.Key | None) -> Any:
         requests = requested(self.defaults)
@@ -153,13 +155,26 @@ class Kernel:
         if not call.has_work:
             return None
         result = None
-        if call.options.device == "cuda":
-            _run_on_gpu(call, given, key)
-        else:
-            result = self.report = _run_on_host(call)
+        with _naming_strides(call):
+            if call.options.device == "cuda":
+                _run_on_gpu(call, given, key)
+            else:
+                result = self.report = _run_on_host(call)
         for index in call.trace.written:
             call.arguments[index].library.mark_written(call.arguments[index].base)
         return result
+
+
+@contextlib.contextmanager
+def _naming_strides(call: _Call) -> Iterator[None]:
+    try:
+        yield
+    except EmmyError as error:
+        if error.array in call.names:
+            view = call.arguments[call.names.index(error.array)]
+            pitches = ", ".join(f"{stride * view.dtype.bytes} bytes" for stride in view.strides)
+            error.message += f" The strides of `{error.array}` are {pitches}."
+        raise
 
 
 def _run_on_gpu(call: _Call, given: tuple[Any, ...], key: warm.Key | None) -> None:
