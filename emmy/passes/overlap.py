@@ -14,7 +14,7 @@ from emmy.ir.builder import Builder
 from emmy.ir.core import Op, Program, Region, Value
 from emmy.ir.dead_code import carried
 from emmy.ir.scalar import ELEMENTWISE
-from emmy.ir.scheduled import REGISTER_SPLITS
+from emmy.ir.scheduled import REGISTER_SPLITS, shared_source
 from emmy.ir.types import SharedType
 from emmy.passes.context import Context
 
@@ -86,6 +86,12 @@ def _refusal(program: Program, body: Region, tail: list[Op]) -> str | None:
     rings = [op.attrs["ring"] for op in body.ops if op.kind == "ring_wait"]
     if any(map(_is_shared, handed_on)):
         return "it shares an operand with another"
+    # The tail moves to just behind the first product, where the operands of later ones are still needed.
+    later = [op for op in body.ops if op.kind == "dot" and op not in tail][1:]
+    sources = [shared_source(value) for dot in later for value in dot.operands[:2]]
+    in_use = [source.attrs["buffer"] for source in sources if source and source.kind == "to_shared"]
+    if any(op.attrs["buffer"].overlaps(buffer) for op in tail if op.kind == "to_shared" for buffer in in_use):
+        return "its operand takes the place of another in shared memory"
     if any(ring.transport != "tma" or ring.stages < 2 for ring in rings):
         return "that takes TMA rings of two stages"
     live = [*handed_on, *(op.result for op in body.ops if op.kind == "dot")]
@@ -131,7 +137,7 @@ class _Rotation(Builder):
         region.substitute(dict(zip(loop.results, choice.results, strict=True)))
 
     def step(self, index: Value, state: list[Value], handed_on: list[Value] | None) -> list[Value]:
-        """One step's head, with the last step's tail behind its first product. Returns the state, and what it hands on."""
+        """One head, with the last step's tail behind its first product. Returns the state, and what it hands on."""
         mapping = dict(zip(self.body.arguments, (index, *state), strict=True))
         acc = state[self.number]
         for op in self.head:

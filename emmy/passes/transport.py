@@ -19,6 +19,7 @@ from emmy.passes.context import Context
 from emmy.passes.simplify import simplify
 
 _SMALLEST_INDIRECT_STREAM = 1024  # elements; below this a slot's barriers cost more than they hide
+_RESERVED_BYTES = 4096  # for barriers, alignment and the least scratch
 
 
 def select_transport(program: Program, context: Context) -> None:
@@ -33,6 +34,9 @@ class _Selector(Builder):
         self.facts, self.users, self.written = Facts(program), program.users(), program.written_groups()
         self.accesses = Counter(op.operands[0].type.alias_group for op in program.ops(*MEMORY))
         self.operand: dict[Value, Value] = {}  # a tile's stand-in for products: shared, or a block
+        # The bytes of one stage that the products' own operands leave over. Other streams are a luxury.
+        self.room = (context.target.shared_bytes - _RESERVED_BYTES) // (context.settings.stages or 1)
+        self.room -= sum(tile.type.size * tile.dtype.bytes for tile in _operands(program.body))
 
     def visit(self, region: Region, in_loop: bool, rare: bool) -> None:
         ops, region.ops = region.ops, []
@@ -66,7 +70,12 @@ class _Selector(Builder):
         if not (demanded or products or (indirect and self.products_fed(load.result, ELEMENTWISE | MOVEMENT))):
             self.note(load, "into registers, as it feeds no product directly")
             return
+        size = load.result.type.size * load.result.dtype.bytes
+        if not (demanded or products) and size > self.room:
+            self.note(load, "into registers, as shared memory has no room for it")
+            return
         transport, why = self.choose(load, demanded, products)
+        self.room -= size if transport and not products else 0
         self.note(load, why)
         if transport is None:
             return
@@ -190,6 +199,13 @@ class _Selector(Builder):
 
     def note(self, load: Op, text: str) -> None:
         self.context.note(load.location, f"load of `{load.operands[0].name}` {list(load.result.shape)}: {text}")
+
+
+def _operands(region: Region) -> set[Value]:
+    """Those of the products, but for work that is redone, which needs no room of its own."""
+    found = {tile for op in region.ops if op.kind == "dot" for tile in op.operands[:2]}
+    inner = [inner for op in region.ops for number, inner in enumerate(op.regions) if op.attrs.get("rare") != number]
+    return found.union(*map(_operands, inner))
 
 
 def _needs_padding(dot: Op) -> bool:

@@ -37,14 +37,15 @@ def _visit(program: Program, region: Region) -> None:
             for inner in op.regions:
                 _visit(program, inner)
     if any(map(_is_asynchronous, region.ops)):
-        _InFlight(region).run()
+        _InFlight(region, program.users()).run()
 
 
 class _InFlight(Builder):
     """Walks one region with the queue of products that have been started. They end in that order."""
 
-    def __init__(self, region: Region) -> None:
+    def __init__(self, region: Region, users: dict[Value, list[Op]]) -> None:
         super().__init__(region)
+        self.users = users
         self.queue: list[Op] = []
         self.releases: list[Op] = []  # held back while a product in flight reads their ring
         self.landed: dict[Value, Value] = {}
@@ -66,7 +67,8 @@ class _InFlight(Builder):
 
     def conflicts(self, op: Op, dot: Op) -> bool:
         if _is_asynchronous(op):
-            return dot.result in op.operands[:2]
+            # A product sums in place, so it takes over another's result only if nothing else reads that.
+            return dot.result in op.operands[:2] or (dot.result is op.operands[2] and len(self.users[dot.result]) > 1)
         if op.kind == "to_shared":
             return dot.result in op.operands or any(source.kind == "to_shared" for source in _sources(dot))
         # ptxas gives up on overlap where a product is in flight across a loop, or across a call such as printf.
