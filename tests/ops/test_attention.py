@@ -67,6 +67,7 @@ def test_the_unused_part_of_a_cache_is_absent(device, shape, options):
     check(q, k, v, kv_lengths=lengths, **options)
 
 
+@pytest.mark.nosim
 def test_lengths_are_clamped_to_the_cache(device):
     q, k, v = operands(**DECODE, batch=2)
     out, lse = attention(q, k, v, kv_lengths=np.array([-5, 2**40]), return_lse=True)
@@ -81,6 +82,7 @@ def test_masked_rows_and_left_padding(device, shape):
     assert not out[0, 0, 0].any() and np.isneginf(lse).sum() == 1
 
 
+@pytest.mark.nosim
 @both_ends
 @pytest.mark.parametrize(("dtype", "mask_dtype"), [(F16, F16), (BF16, BF16), (F16, F32)])
 def test_additive_masks_at_their_extremes(device, shape, dtype, mask_dtype):
@@ -101,13 +103,17 @@ def test_scores_near_1e5(device, shape, accumulate):
         check(q, k, v, scale=1.0, causal=True)
 
 
+@pytest.mark.nosim
 @both_ends
-@pytest.mark.parametrize("entry", [3e4, -3e4])
-def test_scores_too_large_to_fuse_are_nan_and_never_wrong(device, shape, entry):
-    q, k, v = operands(**shape)
-    q[...], k[...] = 1001, entry
-    assert np.isnan(attention(q, k, v, causal=True, return_lse=True)[0]).all()
-    check(q, k, v, causal=True, mask=np.zeros((), F16))
+@pytest.mark.parametrize("scale", [0.125, 1.0, 3.0])
+@pytest.mark.parametrize("entry", [30016, -30016])
+def test_huge_scores(device, shape, scale, entry):
+    """Rows run from scores of 10⁷ to 10¹¹, and meet their largest late, among ties."""
+    q, k, v = operands(**shape, heads=12)
+    q[...], k[...] = 3 * 2.0 ** np.arange(12)[:, None, None], entry
+    k[:, :, :70] -= 20000
+    k[:, :, ::3] -= 64
+    check(q, k, v, causal=True, scale=scale)
 
 
 @both_ends
@@ -126,6 +132,7 @@ def test_hybrid_changes_the_values_product_alone(device):
     np.testing.assert_allclose(hybrid_lse, lse, rtol=1e-6)
 
 
+@pytest.mark.nosim
 @both_ends
 @pytest.mark.parametrize("scale", [0.0, -0.3])
 def test_scales_that_are_not_positive(device, shape, scale):

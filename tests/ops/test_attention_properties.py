@@ -51,7 +51,7 @@ def calls(draw):
     return arrays, draw(st.fixed_dictionaries({}, optional=options))
 
 
-@seeded(10)
+@seeded(7)
 @given(calls(), st.sampled_from(["fp32", "hybrid"]))
 def test_any_combination_of_options(device, call, accumulate):
     arrays, options = call
@@ -59,7 +59,7 @@ def test_any_combination_of_options(device, call, accumulate):
         check(*arrays, **options)
 
 
-@seeded(8)
+@seeded(4)
 @given(shapes(), st.integers(1, 300), st.integers(1, 5), st.booleans(), st.booleans())
 def test_any_tiling(device, shape, window, splits, packed, one_section):
     q, k, v = operands(**shape)

@@ -13,7 +13,6 @@ MOST = 1 << 29  # heads in a batch, or rows of one
 LOG2_E = math.log2(math.e)
 # A running maximum starts here and not at -inf, so that a row with no key yet never computes -inf - -inf.
 LOWEST = -(2 - 2.0**-23) * 2.0**127
-LARGEST_FUSED_SCORE = 2.0**27  # in powers of two; beyond it, the maximum's rounding can push weights out of f16's range
 
 
 class Plan(NamedTuple):
@@ -27,7 +26,7 @@ class Plan(NamedTuple):
     packed: int  # of those, how many share a tile: 1, or all
     one_query: bool
     causal: bool
-    fused: bool  # a positive scale is all that scores need, so it joins the exponent's FMA
+    fused: bool  # scores need only a scale above 0 and up to 1, which joins the exponent's FMA
     score_mod: Callable[..., Tile] | None
 
 
@@ -39,7 +38,7 @@ def attend(
     emmy.static((q.shape[3], k.shape[3], v.shape[3], out.shape[-1]))
     key_dims, value_dims = emmy.span(0, plan.key_width), emmy.span(0, plan.value_width)
     splits = 1 if sums is None else _bounded(sums.shape[0])
-    gain = scale * LOG2_E if plan.fused else 1.0
+    exponents = _Exponents(scale if plan.fused else None)
     for section_index, rank, head_index, split, member in _grid(q, k, section, splits, plan):
         batch, kv_head = divmod(_bounded(section_index * section + head_index, 0), _bounded(k.shape[1]))
         rows = _rows(q, batch, kv_head * plan.group + member, rank, plan)
@@ -54,16 +53,15 @@ def attend(
             scores = emmy.var(_modified(scores, rows, keys, mask, scale, softcap, plan))
             with emmy.when(seen.has_edge_in(keys)):
                 scores[...] = emmy.where(seen.among(keys), scores, -math.inf)
-            new = emmy.maximum(largest, scores.max(1, keepdims=True) * gain)
-            weights = _exp(emmy.fma(scores, gain, -new), plan.fused)
-            decay = _exp(largest - new, plan.fused)
+            new = emmy.maximum(largest, exponents.largest(scores))
+            weights, decay = exponents.weights(scores, new), exponents.exp(largest - new)
             largest[...] = new
             total[...] = emmy.fma(total, decay, weights.sum(1, keepdims=True))
             acc *= decay
             acc += weights.to(v.dtype) @ v[batch, kv_head, keys, value_dims]
 
         if sums is None:
-            _finish(out, lse, rows.at, value_dims, acc, largest[:, 0], total[:, 0], plan.fused)
+            _finish(out, lse, rows.at, value_dims, acc, exponents.natural(largest[:, 0]), total[:, 0])
         else:
             out[split, *rows.at, value_dims] = acc
             sums[split, *rows.at, 0], sums[split, *rows.at, 1] = largest[:, 0], total[:, 0]
@@ -157,32 +155,58 @@ def _modified(
     return emmy.where(values, scores, -math.inf) if mask.dtype is emmy.bool else scores + values
 
 
-def _exp(difference: Tile, fused: bool) -> Tile:
-    """Fused scores count powers of two. Others stay natural, since a mask's lowest value × log2(e) would overflow."""
-    return emmy.exp2(difference if fused else difference * LOG2_E)
+class _Exponents:
+    """Turns scores into powers of two, less their row's largest.
+
+    Where scores need only a positive `scale`, one FMA does it all, and maxima count powers of two. Other scores come
+    scaled, and their maxima stay natural, since a mask's lowest value × log2(e) would overflow.
+    """
+
+    def __init__(self, scale: Tile | None) -> None:
+        self.scale = scale
+
+    def largest(self, scores: Tile) -> Tile:
+        raw = scores.max(1, keepdims=True)
+        return raw if self.scale is None else raw * self._gain(raw * (self.scale * LOG2_E))
+
+    def weights(self, scores: Tile, largest: Tile) -> Tile:
+        return self.exp(scores - largest if self.scale is None else emmy.fma(scores, self._gain(largest), -largest))
+
+    def exp(self, difference: Tile) -> Tile:
+        return emmy.exp2(difference * LOG2_E if self.scale is None else difference)
+
+    def natural(self, largest: Tile) -> Tile:
+        return largest if self.scale is None else largest * (self.scale / self._gain(largest))
+
+    def _gain(self, largest: Tile) -> Tile:
+        """The FMA leaves the maximum's rounding error in the exponent, and past 2**27 that would overflow f16.
+
+        A gain of 2 is exact. It is too steep, but there a score's last bit already changes its weight 256-fold.
+        """
+        assert self.scale is not None
+        return emmy.where(abs(largest) < 2.0**27, self.scale * LOG2_E, 2.0)
 
 
 def _finish(
-    out: Array, lse: Array | None, at: tuple[Any, ...], dims: Span, acc: Tile, largest: Tile, total: Tile, fused: bool
+    out: Array, lse: Array | None, at: tuple[Any, ...], dims: Span, acc: Tile, largest: Tile, total: Tile
 ) -> None:
-    """Normalises. A row with no key is zero, and one whose scores were too large to trust is NaN."""
-    if fused:
-        total = emmy.where((abs(largest) > LARGEST_FUSED_SCORE) & (largest != LOWEST), math.nan, total)
+    """Normalises. A row with no key is zero."""
     out[*at, dims] = (acc * emmy.where(total == 0, 0.0, 1 / total)[..., None]).to(out.dtype)
     if lse is not None:
         with emmy.when(dims.start == 0):
-            lse[at] = largest * (1 / LOG2_E if fused else 1.0) + emmy.log(total)
+            lse[at] = largest + emmy.log(total)
 
 
 @emmy.kernel
 def combine(
-    partials: Array, sums: Array, out: Array, lse: Array | None, *, SPLITS: int, DIMS: int, fused: bool
+    partials: Array, sums: Array, out: Array, lse: Array | None, fused_scale: Tile | None, *, SPLITS: int, DIMS: int
 ) -> None:
     """Weighs the splits of each row, of which there are at most SPLITS, and adds them in a fixed order."""
-    splits = emmy.span(0, SPLITS)
+    splits, exponents = emmy.span(0, SPLITS), _Exponents(fused_scale)
     for *row, dims in emmy.grid(out.shape, tile=(None, None, None, DIMS)):
         accs = partials[splits, *row, dims]
         maxima, totals = emmy.load(sums, splits, *row, 0, fill=LOWEST), sums[splits, *row, 1]
         largest = maxima.max()
-        weights = _exp(maxima - largest, fused)
-        _finish(out, lse, tuple(row), dims, (accs * weights[:, None]).sum(0), largest, (totals * weights).sum(), fused)
+        weights = exponents.exp(maxima - largest)
+        acc, total = (accs * weights[:, None]).sum(0), (totals * weights).sum()
+        _finish(out, lse, tuple(row), dims, acc, exponents.natural(largest), total)

@@ -10,8 +10,6 @@ import emmy
 from emmy.ops.flash import kernels
 from emmy.ops.flash.tiling import Problem, Tiling, choose, combined_dims, padded
 
-_FUSED_SCALES = 2.0**-100, 2.0**20
-
 
 class Scoring(NamedTuple):
     """`attention`'s options, checked. The mask has all four axes, and a window comes with `causal`."""
@@ -51,7 +49,7 @@ def launch(
         packed=problem.group if tiling.packed else 1,
         one_query=problem.queries == 1,
         causal=causal,
-        fused=only_scaled and _FUSED_SCALES[0] < scale < _FUSED_SCALES[1],
+        fused=only_scaled and 2.0**-100 < scale <= 1,
         score_mod=score_mod,
     )
     attend = _scheduled(tiling.warps, tiling.stages, tiling.cluster)
@@ -64,7 +62,7 @@ def launch(
     attend(q, k, v, partials, None, sums, *options, plan=plan)
     splits = 1 << (tiling.splits - 1).bit_length()  # so that a growing cache seldom compiles anew
     dims = combined_dims(splits, problem.value_width)
-    kernels.combine(partials, sums, out, lse, SPLITS=splits, DIMS=dims, fused=plan.fused)
+    kernels.combine(partials, sums, out, lse, scale if plan.fused else None, SPLITS=splits, DIMS=dims)
 
 
 def problem_of(q: emmy.View, k: emmy.View, v: emmy.View, scoring: Scoring) -> Problem:

@@ -39,38 +39,45 @@ def choose(problem: Problem, target: Any, accumulate: str) -> Tiling:
     if problem.queries <= FEW_QUERIES or problem.queries * problem.group <= FEW_ROWS:
         tiling = _for_few_rows(problem, target)
     elif target.has("wgmma") and accumulate == "fp32":
-        tiling = _for_warpgroups(problem)
+        tiling = _for_warpgroups(problem, target)
     else:
         tiling = _for_warps(problem, hybrid=accumulate != "fp32")
     return tiling._replace(splits=_splits(problem, tiling, target), section=_section(problem, target))
 
 
 def _for_few_rows(problem: Problem, target: Any) -> Tiling:
-    """Bound by memory: the longest step of which shared memory holds two."""
+    """Bound by memory. Steps are 64 keys, or fewer where shared memory would hold too little of those."""
     room = target.shared_bytes - 2 * 16 * problem.key_width - 8192
-    keys = next((n for n in (128, 64, 32) if 2 * 2 * n * (problem.key_width + problem.value_width) <= room), 16)
+    keys = next((n for n in (64, 32) if 2 * n * (problem.key_width + problem.value_width) * 3 // 2 <= room), 16)
     return Tiling(16, keys, warps=4, packed=True)
 
 
-def _for_warpgroups(problem: Problem) -> Tiling:
-    width = max(problem.key_width, problem.value_width)
+def _for_warpgroups(problem: Problem, target: Any) -> Tiling:
+    width, keys = max(problem.key_width, problem.value_width), 32 if problem.modified else 64
     if width > 256:
-        return Tiling(64, 32 if problem.modified else 64, warps=8)
-    if width > 128:
-        return Tiling(128, 32 if problem.modified else 80, warps=8)
-    return Tiling(128, 64 if problem.modified else 128, warps=8)
+        return Tiling(64, keys, warps=8)
+    if width > 128:  # 80 keys fit, but spill
+        few_tiles = 2 * problem.kv_heads * problem.group * emmy.cdiv(problem.queries, 128) <= target.sms
+        return Tiling(64, keys, warps=4) if few_tiles else Tiling(128, keys, warps=8)
+    if problem.modified:
+        return Tiling(128, 64, warps=8)
+    return Tiling(128, 128, warps=8, stages=2) if width > 64 else Tiling(192, 96, warps=12)
 
 
 def _for_warps(problem: Problem, hybrid: bool) -> Tiling:
-    """These fit 99 KB of shared memory. Hybrid needs registers for its f16 sums too."""
+    """These fit 99 KB of shared memory. Hybrid sums and modified scores each need registers of their own."""
     width = max(problem.key_width, problem.value_width)
     if width > 256:
         return Tiling(32, 16, warps=8)
+    if width > 128 and hybrid:
+        return Tiling(32, 16 if problem.modified else 32, warps=4)
     if width > 128:
-        return Tiling(32 if hybrid else 64, 16 if hybrid and problem.modified else 32, warps=4)
+        return Tiling(64, 32 if problem.modified else 64, warps=4)
     if hybrid and problem.modified:
         return Tiling(64, 64, warps=8)
-    return Tiling(128, 32 if hybrid and width > 64 else 64, warps=8)
+    if width > 64 and not problem.modified:
+        return Tiling(128, 32, warps=8 if hybrid else 4)
+    return Tiling(128, 64, warps=8)
 
 
 def _splits(problem: Problem, tiling: Tiling, target: Any) -> int:
@@ -80,7 +87,7 @@ def _splits(problem: Problem, tiling: Tiling, target: Any) -> int:
     steps = emmy.cdiv(problem.keys, tiling.keys)
     if steps <= 4:  # the second kernel would cost more than it saves
         return 1
-    most = max(1, min(target.sms // tiles, MOST_SPLITS, steps if tiling.packed else steps // 4))
+    most = max(1, min(target.sms // tiles, MOST_SPLITS, steps // (2 if tiling.packed else 4)))
     return emmy.cdiv(steps, emmy.cdiv(steps, most))
 
 
