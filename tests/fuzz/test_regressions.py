@@ -1,8 +1,9 @@
 """Kernels that once came out wrong or were refused, cut down. Each is held to the NumPy reference."""
 
-import emmy
 from fuzz.checking import check
 from fuzz.memory import Array
+
+import emmy
 
 
 def test_a_postponed_product_keeps_clear_of_a_staged_operand(device):
