@@ -41,7 +41,7 @@ def choose(problem: Problem, target: Any, accumulate: str) -> Tiling:
     elif target.has("wgmma") and accumulate == "fp32":
         tiling = _for_warpgroups(problem, target)
     else:
-        tiling = _for_warps(problem, hybrid=accumulate != "fp32")
+        tiling = _for_warps(problem, target, hybrid=accumulate != "fp32")
     return tiling._replace(splits=_splits(problem, tiling, target), section=_section(problem, target))
 
 
@@ -64,7 +64,7 @@ def _for_warpgroups(problem: Problem, target: Any) -> Tiling:
     return Tiling(128, 128, warps=8, stages=2) if width > 64 else Tiling(192, 96, warps=12)
 
 
-def _for_warps(problem: Problem, hybrid: bool) -> Tiling:
+def _for_warps(problem: Problem, target: Any, hybrid: bool) -> Tiling:
     """These fit 99 KB of shared memory. Hybrid sums and modified scores each need registers of their own."""
     width = max(problem.key_width, problem.value_width)
     if width > 256:
@@ -73,7 +73,8 @@ def _for_warps(problem: Problem, hybrid: bool) -> Tiling:
         return Tiling(32, 16 if problem.modified else 32, warps=4)
     if width > 128:
         return Tiling(64, 32 if problem.modified else 64, warps=4)
-    if hybrid and problem.modified:
+    # The larger tiles leave hybrid no register to spare, so they are kept for the cards that gain by it.
+    if hybrid and (problem.modified or target.f16_flops_per_clock == target.f32_flops_per_clock):
         return Tiling(64, 64, warps=8)
     if width > 64 and not problem.modified:
         return Tiling(128, 32, warps=8 if hybrid else 4)
