@@ -97,9 +97,9 @@ def _roles(b: Lowering, op: Op) -> None:
         b.in_producer = True
         with b.when(b.apply("eq", b.warp, b.warps)), b.in_one_lane():
             b.run(op.regions[0])
-            for fill in op.regions[0].walk():
-                if fill.kind == "fill" and fill.attrs["ring"].multicast:
-                    rings.await_peers(b, fill.attrs["ring"])
+            for ring in dict.fromkeys(fill.attrs["ring"] for fill in b.program.ops("fill")):
+                if ring.multicast:
+                    rings.await_peers(b, ring)
         b.in_producer = False
         return []
 

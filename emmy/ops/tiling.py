@@ -11,11 +11,13 @@ from dataclasses import dataclass
 import emmy
 
 _L2_OVER_DRAM = 4.0  # in bytes a second
-_SM_BYTES_PER_CLOCK = 64.0  # the most that one SM can draw
+_SM_BYTES_PER_CLOCK = 69.0  # the most that one SM can draw
 _SHARED_BYTES_PER_CLOCK = 128.0
-_BOX_CLOCKS, _STEP_CLOCKS = 40.0, 230.0  # to issue one TMA box; to go round a ring once
+_BOX_CLOCKS, _STEP_CLOCKS = 35.0, 230.0  # to issue one TMA box; to go round a ring once
+_THROTTLED_SHARE = 0.15  # of reading shared memory, which costs power and so clock
 _TILE_CLOCKS, _OUTPUT_BYTES_PER_CLOCK = 460.0, 20.0  # a tile's end, in which the tensor cores rest
-_SPLIT_CLOCKS, _CLUSTER_CLOCKS = 3200.0, 250.0  # the second kernel; a cluster's start
+_SPLIT_CLOCKS = 1600.0  # for the second kernel
+_SPLIT_PASSES = 5.0  # what writing the partial sums and reading them back costs, in plain reads from L2
 _MMA_SYNC_SHARE = 0.6  # of the rate that wgmma reaches
 _EXPOSED_SHARE = 0.25  # of reading and issuing, where the same warps do that between their products
 _FMA_FLOPS_PER_CLOCK = 128.0
@@ -23,7 +25,7 @@ _OVERLAP = 12.0  # limits combine as this norm: two that are equal cost 6% more 
 
 _DECODE_TILES = [(16, 16, 256), (16, 32, 256), (16, 64, 128), (16, 128, 128), (32, 32, 128), (32, 64, 128)]
 _SMALL_TILES = [(64, 32, 128), (64, 64, 128), (64, 128, 64), (128, 64, 64), (128, 128, 64)]
-_WARPGROUP_TILES = [(64, 128, 128), (128, 192, 64), (128, 240, 64), (128, 256, 64)]
+_WARPGROUP_TILES = [(64, 128, 128), (128, 144, 64), (128, 192, 64), (128, 240, 64), (128, 256, 64)]
 _F32_TILES = [(16, 64, 64), (64, 64, 32), (128, 128, 16)]
 _UNALIGNED_TILES = [(16, 64, 64), (64, 64, 64), (128, 128, 32)]  # these pass through registers
 
@@ -81,10 +83,17 @@ def _candidates(problem: Problem, target: emmy.Target, in_f16: bool) -> Iterator
         if bm < 64 and target.has("warp_roles"):
             # In half the shared memory, the next kernel's blocks can set up beside this one's.
             stages = min(8, max(3, (target.shared_bytes // 2 - 4096) // ((bm + bn) * bk * problem.dtype.bytes)))
-        yield Tiling(bm, bn, bk, splits, None, stages)
-        if target.has("multicast") and bm >= 64 and splits == 1 and problem.is_aligned:
-            # Sharing pays for the larger operand, which has to come from DRAM.
-            yield Tiling(bm, bn, bk, cluster=(2, 1) if problem.n >= problem.m else (1, 2))
+        yield Tiling(bm, bn, bk, splits, None, stages, _cluster(problem, target, bm, bn) if splits == 1 else None)
+
+
+def _cluster(problem: Problem, target: emmy.Target, bm: int, bn: int) -> tuple[int, int] | None:
+    """Pairs of blocks share the larger operand. Small tiles gain only if the pair are all its readers."""
+    if not target.has("multicast") or bm < 64 or not problem.is_aligned or problem.dtype is emmy.f32:
+        return None
+    cluster, readers = (
+        ((2, 1), math.ceil(problem.m / bm)) if problem.n >= problem.m else ((1, 2), math.ceil(problem.n / bn))
+    )
+    return cluster if readers == 2 or (readers % 2 == 0 and bm * bn >= 128 * 128) else None
 
 
 def estimate(problem: Problem, tiling: Tiling, target: emmy.Target, in_f16: bool) -> float:
@@ -108,8 +117,8 @@ def estimate(problem: Problem, tiling: Tiling, target: emmy.Target, in_f16: bool
     ]
     clocks = _combined(limits) + waves * (_TILE_CLOCKS + rows * bn * out_size / _OUTPUT_BYTES_PER_CLOCK)
     if tiling.splits > 1:
-        clocks += _SPLIT_CLOCKS + 2 * tiling.splits * outputs * 4 / (_L2_OVER_DRAM * dram_rate)
-    return clocks + _CLUSTER_CLOCKS * (tiling.cluster is not None)
+        clocks += _SPLIT_CLOCKS + _SPLIT_PASSES * tiling.splits * outputs * 4 / (_L2_OVER_DRAM * dram_rate)
+    return clocks
 
 
 def _step_clocks(problem: Problem, tiling: Tiling, target: emmy.Target, in_f16: bool) -> float:
@@ -126,7 +135,7 @@ def _step_clocks(problem: Problem, tiling: Tiling, target: emmy.Target, in_f16: 
     issue = _STEP_CLOCKS + _BOX_CLOCKS * 2 * math.ceil(bk * size / 128)
     multiply, read = 2 * bm * bn * bk / rate, rows_read * bk * size / _SHARED_BYTES_PER_CLOCK
     if target.has("warp_roles"):
-        return _combined([multiply, read, issue])
+        return _combined([multiply, read, issue]) + _THROTTLED_SHARE * read
     return multiply + _EXPOSED_SHARE * (read + issue)
 
 

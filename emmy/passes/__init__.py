@@ -44,8 +44,8 @@ SCHEDULE_PASSES: dict[str, Pass] = {
     "choose_roles": choose_roles,
     "form_rings": form_rings,
     "allocate_shared": allocate_shared,
-    "pipeline": pipeline,
     "overlap_products": overlap_products,
+    "pipeline": pipeline,
     "place_waits": place_waits,
     "place_barriers": place_barriers,
 }

@@ -5,6 +5,7 @@ work. So the second product is put off to the next step, and starts right behind
 
     first(0) work(0)    [ first(i) second(i - 1) work(i) ]...    second(n - 1)
 
+Its loads are put off with it, so the producer asks for tiles in the order in which they are needed.
 The order of every sum stays as it was, and so does every bit.
 """
 
@@ -64,9 +65,9 @@ def _last_product(body: Region, loop: Op) -> tuple[int, list[Op]] | None:
         if (fetches or is_free) and readers and readers - patches <= tail and not set(op.results) & set(body.results):
             tail.update({op, *patches})
     rings = [op.attrs["ring"] for op in tail if op.kind == "ring_wait"]
-    tail.update(op for op in body.ops if op.kind == "ring_release" and op.attrs["ring"] in rings)
+    tail.update(op for op in body.ops if op.kind in ("fill", "ring_release") and op.attrs["ring"] in rings)
     # The waits go first: each ends a basic block, and so keeps ptxas from mixing the rest into the product before.
-    return number, sorted((op for op in body.ops if op in tail), key=lambda op: op.kind != "ring_wait")
+    return number, sorted((op for op in body.ops if op in tail), key=lambda op: op.kind not in ("fill", "ring_wait"))
 
 
 def _is_shared(value: Value) -> bool:
@@ -92,8 +93,8 @@ def _refusal(program: Program, body: Region, tail: list[Op]) -> str | None:
     in_use = [source.attrs["buffer"] for source in sources if source and source.kind == "to_shared"]
     if any(op.attrs["buffer"].overlaps(buffer) for op in tail if op.kind == "to_shared" for buffer in in_use):
         return "its operand takes the place of another in shared memory"
-    if any(ring.transport != "tma" or ring.stages < 2 for ring in rings):
-        return "that takes TMA rings of two stages"
+    if any(ring.transport != "tma" for ring in rings):
+        return "its loads are not all the producer's"
     live = [*handed_on, *(op.result for op in body.ops if op.kind == "dot")]
     needed = sum(value.type.layout.registers * value.dtype.bytes // 4 for value in live if value.shape)
     warps = program.attrs["warps"]
