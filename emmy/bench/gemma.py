@@ -48,8 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if min(*args.prefill, args.decode) < 1:
-        raise EmmyError("--prefill and --decode must be 1 or more.")
+    if min(*args.prefill, args.decode) < 8:
+        raise EmmyError("--prefill and --decode must be 8 or more.")
     if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
         raise EmmyError("this needs PyTorch and transformers. In Emmy's folder, run `pip install '.[torch]'`.")
     baseline = _read_baseline(args.baseline) if args.baseline else None
@@ -125,8 +125,9 @@ def _describe(name: str, result: dict[str, Any]) -> str:
     times, peaks = result["ms"], result["bytes"]
     cells = [f"{EMMY} {times[EMMY]:.2f} ms"]
     cells += [f"{peer} {times[peer]:.2f} ({times[peer] / times[EMMY]:.2f}×)" for peer in times if peer != EMMY]
-    if "generate ms" in result:
-        cells.append(f"{EMMY} through generate {result['generate ms']:.2f}")
+    for key, how in {"new length ms": "at a new length", "generate ms": "through generate"}.items():
+        if key in result:
+            cells.append(f"{EMMY} {how} {result[key]:.2f}")
     return f"{name:14}{', '.join(cells)}; peak {peaks[EMMY] / 1e9:.3f} GB, {EAGER} {peaks[EAGER] / 1e9:.3f}"
 
 

@@ -69,8 +69,10 @@ class Prefill(Measurement):
             name: functools.partial(self.peer, self.peers[name]) for name in self.setup.peers
         }
         milliseconds = _race(contenders | {EMMY: lambda: ours})
+        shorter = [functools.partial(ours.func, self.ids[:, cut:], logits_to_keep=1) for cut in (1, 2, 3)]
         return {
             "ms": milliseconds,
+            "new length ms": 1000 * statistics.median(map(_seconds, shorter)),
             "bytes": {EAGER: self.peak_bytes(self.peer(self.stock)), EMMY: self.peak_bytes(ours)},
         }
 

@@ -18,6 +18,7 @@ from emmy.runtime.modules import function_on
 from emmy.runtime.options import Block, requested, situation, validate
 from emmy.runtime.programs import Trace
 from emmy.runtime.staging import run_staged
+from emmy.runtime.tapes import TAPING, Noted, noted
 from emmy.runtime.tracebacks import for_user
 from emmy.runtime.tracing import Traces
 from emmy.runtime.views import View, as_numpy
@@ -157,7 +158,9 @@ class Kernel:
         result = None
         with _naming_strides(call):
             if call.options.device == "cuda":
-                _run_on_gpu(call, given, key)
+                plan = _run_on_gpu(call, given, None if TAPING in requests else key)
+                if TAPING in requests:
+                    noted.get().append(Noted(plan, call.arguments))
             else:
                 result = self.report = _run_on_host(call)
         for index in call.trace.written:
@@ -177,17 +180,18 @@ def _naming_strides(call: _Call) -> Iterator[None]:
         raise
 
 
-def _run_on_gpu(call: _Call, given: tuple[Any, ...], key: warm.Key | None) -> None:
+def _run_on_gpu(call: _Call, given: tuple[Any, ...], key: warm.Key | None) -> Plan:
     card, variant = call.options.card, call.trace.variant
     assert card is not None
     binary = variant.binary(call.cache_dir)
     plan = Plan(function_on(card, variant.digest, binary.ptx, binary.launch), call.trace, call.arguments)
     if not call.is_on_gpu:
         run_staged(plan, call.arguments)
-        return
+        return plan
     plan.prepare([view.address if isinstance(view, View) else view.value for view in call.arguments]).launch()
     if key is not None and call.warm is not None:
         call.warm.add(key, given, call.arguments, plan)
+    return plan
 
 
 def _run_on_host(call: _Call) -> Any:

@@ -1,6 +1,8 @@
 """The fused path: its answers, its cache, and the calls that it must leave to the model's own layers."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -8,20 +10,21 @@ import transformers
 from small_models import WINDOW, assert_as_accurate, build, logits_of, tokens
 
 import emmy
+from emmy.testing import assert_close
 from emmy.torch import accelerate, report, restore
-from emmy.torch.gemma import decoder, replay
+from emmy.torch.gemma import decoder, forward, replay
 
 
 @pytest.fixture
 def launches(monkeypatch):
     """The number of tokens in each pass through the fused layers. A replayed graph adds none."""
-    seen, run = [], decoder.Decoder.run
+    seen, run = [], decoder.Decoder.logits
 
     def counted(self, embedded, *rest):
         seen.append(embedded.shape[1])
         return run(self, embedded, *rest)
 
-    monkeypatch.setattr(decoder.Decoder, "run", counted)
+    monkeypatch.setattr(decoder.Decoder, "logits", counted)
     return seen
 
 
@@ -34,7 +37,7 @@ def pair(place, name="gemma", dtype=torch.float16, options=None, **changes):
 def test_prefill_and_decode_past_the_window(place, launches, dtype):
     ids, pieces = tokens(1, 2 * WINDOW, place), [WINDOW - 3] + [1] * (WINDOW + 3)
     assert_as_accurate(*pair(place, dtype=dtype), lambda model: logits_of(model, ids, pieces))
-    assert launches == (pieces if place == "cpu" else pieces[:3])  # one step to compile, and one to capture
+    assert launches == (pieces if place == "cpu" else pieces[:4])  # two steps, and the capture
 
 
 def test_hybrid_accumulation(place):
@@ -101,9 +104,13 @@ def test_the_cache_stays_transformers_own(place):
     assert_as_accurate(model, stock, run)
 
 
-@pytest.mark.parametrize("how", [{}, {"num_beams": 2}, {"prompt_lookup_num_tokens": 2}], ids=str)
-def test_generate_gives_the_same_tokens(place, launches, how):
-    model, stock = pair(place)
+@pytest.mark.parametrize(
+    ("name", "how"),
+    [("gemma", {}), ("gemma", {"num_beams": 2}), ("gemma", {"prompt_lookup_num_tokens": 2}), ("multimodal gemma", {})],
+    ids=str,
+)
+def test_generate_gives_the_same_tokens(place, launches, name, how):
+    model, stock = pair(place, name)
     ids = tokens(1, 3, place).repeat(1, 2)
     ours, theirs = (one.generate(ids, max_new_tokens=6, do_sample=False, **how) for one in (model, stock))
     assert ours.tolist() == theirs.tolist()
@@ -113,13 +120,13 @@ def test_generate_gives_the_same_tokens(place, launches, how):
 @torch.no_grad()
 def test_embeddings_labels_and_tuples(place, launches):
     model, stock = pair(place)
-    ids = tokens(1, 5, place)
+    ids = tokens(2, 5, place)
     embedded = stock.model.embed_tokens(ids)
     before = embedded.clone()
     loss, logits = model(inputs_embeds=embedded, labels=ids, use_cache=False, return_dict=False)
     assert loss.item() == pytest.approx(stock(ids, labels=ids).loss.item(), rel=2e-3)
     assert torch.equal(embedded, before)
-    assert torch.equal(model(ids, logits_to_keep=2).logits, logits[:, -2:])
+    assert_close(model(ids, logits_to_keep=2).logits, logits[:, -2:], 1e-3)
     assert launches == [5, 5]
 
 
@@ -142,13 +149,26 @@ def test_weights_may_change_between_steps(place):
 
     def run(model):
         cache = transformers.DynamicCache(config=model.config)
-        results = logits_of(model, ids, [5, 1, 1], cache=cache)
+        results = logits_of(model, ids, [4, 1, 1, 1], cache=cache)
         attention = model.model.layers[0].self_attn
         attention.k_proj.weight.data = attention.k_proj.weight.flip(0)
         attention.o_proj.weight.mul_(-1)
         return results + logits_of(model, ids[:, 7:], [1, 1, 1], cache=cache)
 
     assert_as_accurate(*pair(place), run)
+
+
+def test_freed_weights_are_noticed_before_any_launch_and_are_not_held():
+    model, _ = pair("cpu")
+    logits_of(model, tokens(1, 6), [5, 1])
+    watch, storage = (
+        forward._states[model].watch,
+        weakref.ref(model.model.layers[0].self_attn.q_proj.weight.untyped_storage()),
+    )
+    gc.collect()
+    assert not watch.losses
+    model.bfloat16()
+    assert watch.losses and storage() is None
 
 
 def test_a_copy_runs_on_its_own_weights(launches):

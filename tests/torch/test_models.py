@@ -48,6 +48,14 @@ def test_generate(place, name, cache):
     assert ours.tolist() == theirs.tolist()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["llama", "gemma"])
+def test_generate_compiles_itself_with_a_static_cache(name):
+    (model, stock), ids = pair(name, "cuda"), tokens(1, 3, "cuda")
+    ours = model.generate(ids, max_new_tokens=5, cache_implementation="static")
+    assert ours.tolist() == stock.generate(ids, max_new_tokens=5).tolist()
+
+
 @pytest.mark.parametrize("name", ["neox", "gpt2", "gemma"])
 def test_no_product_is_left_to_pytorch(name):
     class Operators(TorchDispatchMode):

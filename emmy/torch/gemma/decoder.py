@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 import emmy
+from emmy.runtime.tapes import Taped
 from emmy.torch.gemma import kernels
-from emmy.torch.gemma.weights import Layer, layer_of
+from emmy.torch.gemma.weights import layer_of
 
 
 class Memory(NamedTuple):
@@ -23,24 +24,28 @@ class Memory(NamedTuple):
 class Decoder:
     def __init__(self, text: Any, head: Any) -> None:
         self.layers = [layer_of(module) for module in text.layers]
-        self.rotary, self.last_norm, self.eps = text.rotary_emb, text.norm.weight, text.norm.eps
+        self.rotary, self.eps = text.rotary_emb, text.norm.eps
+        self.next_norms = [*(layer.before_attention for layer in self.layers[1:]), text.norm.weight]
         self.head, self.cap = head.weight, text.config.final_logit_softcapping
 
-    def run(self, embedded: Tensor, positions: Tensor, memory_of: Callable[[int], Memory]) -> Tensor:
-        """The last hidden states. It overwrites `embedded`, which is contiguous and becomes the residual stream."""
-        residual, eps = embedded.flatten(0, 1), self.eps
+    def logits(self, embedded: Tensor, positions: Tensor, memory_of: Callable[[int], Memory], wanted: int) -> Tensor:
+        """For the last `wanted` tokens. `embedded` is contiguous, and is overwritten as the residual stream."""
+        residual, eps = embedded, self.eps
         turns = {kind: self.turns(kind, positions) for kind in self.rotary.layer_types}
         x = emmy.ops.rms_norm(residual, self.layers[0].before_attention, eps)
-        next_norms = [*(layer.before_attention for layer in self.layers[1:]), self.last_norm]
-        for index, (layer, next_norm) in enumerate(zip(self.layers, next_norms, strict=True)):
-            update = emmy.ops.linear(self._attend(x, layer, turns[layer.kind], memory_of(index)), layer.o)
-            kernels.add_and_normalise(residual, update, layer.after_attention, None, layer.before_mlp, x, eps)
-            update = emmy.ops.linear(kernels.gate_and_up(x, layer.gate, layer.up), layer.down)
-            kernels.add_and_normalise(residual, update, layer.after_mlp, layer.gain, next_norm, x, eps)
-        return x.view_as(embedded)
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return emmy.ops.linear(hidden, self.head, epilogue=None if self.cap is None else kernels.soft_cap(self.cap))
+        for index, (layer, next_norm) in enumerate(zip(self.layers, self.next_norms, strict=True)):
+            out = x
+            if index == len(self.layers) - 1 and wanted < x.shape[1]:  # of the rest, only keys and values are needed
+                residual = residual[:, -wanted:].contiguous()
+                out = torch.empty_like(residual)
+            _attention_half(
+                residual, x, None if out is x else out, turns[layer.kind], *memory_of(index),
+                layer.qkv, layer.q_norm, layer.k_norm, layer.o, layer.after_attention, layer.before_mlp,
+                layer.window, layer.scale, eps,
+            )  # fmt: skip
+            x = out
+            _mlp_half(residual, x, layer.gate, layer.up, layer.down, layer.after_mlp, layer.gain, next_norm, eps)
+        return emmy.ops.linear(x, self.head, epilogue=None if self.cap is None else kernels.soft_cap(self.cap))
 
     def turns(self, kind: str, positions: Tensor) -> Tensor:
         frequencies = getattr(self.rotary, f"{kind}_inv_freq")
@@ -48,13 +53,43 @@ class Decoder:
         kernels.tabulate_turns(positions, frequencies, turns, float(getattr(self.rotary, f"{kind}_attention_scaling")))
         return turns
 
-    def _attend(self, x: Tensor, layer: Layer, turns: Tensor, memory: Memory) -> Tensor:
-        keys, values, lengths, mask = memory
-        projected = emmy.ops.linear(x, layer.qkv).view(*turns.shape[:2], -1, layer.dim)
-        queries = x.new_empty((*turns.shape[:2], layer.q_heads, layer.dim))
-        kernels.place_heads(projected, turns, layer.q_norm, layer.k_norm, queries, keys, values, lengths, self.eps)
-        del projected
-        out = torch.empty_like(queries)
-        rules: Any = dict(causal=True, window=layer.window, scale=layer.scale, mask=mask, kv_lengths=lengths)
-        emmy.ops.attention(queries.transpose(1, 2), keys, values, **rules, out=out.transpose(1, 2))
-        return out.view(len(x), -1)
+
+@Taped
+def _attention_half(
+    residual: Tensor, x: Tensor, out: Tensor | None, turns: Tensor,
+    keys: Tensor, values: Tensor, lengths: Tensor | None, mask: Tensor | None,
+    qkv: Tensor, q_norm: Tensor, k_norm: Tensor, o: Tensor, after: Tensor, next_norm: Tensor,
+    window: int | None, scale: float, eps: float,
+) -> None:  # fmt: skip
+    """Adds attention to the residual, which may hold only the last of x's tokens. Its norm goes to `out`, or to x."""
+    (batch, tokens, _), wanted, dim = x.shape, residual.shape[1], keys.shape[3]
+    projected = _shaped(emmy.ops.linear(x, qkv), batch, tokens, -1, dim)
+    queries = emmy.view(emmy.empty((batch, tokens, o.shape[1] // dim, dim), like=x))
+    kernels.place_heads(projected, turns, q_norm, k_norm, queries, keys, values, lengths, eps)
+    mixed = emmy.view(emmy.empty((batch, wanted, *queries.shape[2:]), like=x))
+    rules: Any = dict(causal=True, window=window, scale=scale, mask=mask, kv_lengths=lengths)
+    emmy.ops.attention(
+        queries[:, -wanted:].transpose(0, 2, 1, 3), keys, values, **rules, out=mixed.transpose(0, 2, 1, 3)
+    )
+    update = emmy.ops.linear(_shaped(mixed, batch * wanted, -1), o)
+    kernels.add_and_normalise(_rows(residual), update, after, None, next_norm, _rows(x if out is None else out), eps)
+
+
+@Taped
+def _mlp_half(
+    residual: Tensor, x: Tensor, gate: Tensor, up: Tensor, down: Tensor, after: Tensor, gain: Tensor,
+    next_norm: Tensor, eps: float,
+) -> None:  # fmt: skip
+    """Adds the MLP of x to the residual, whose norm goes to x."""
+    update = emmy.ops.linear(kernels.gate_and_up(_rows(x), gate, up), down)
+    kernels.add_and_normalise(_rows(residual), update, after, gain, next_norm, _rows(x), eps)
+
+
+def _shaped(contiguous: Any, *shape: int) -> emmy.View:
+    reshaped = emmy.view(contiguous).reshape(shape)
+    assert reshaped is not None
+    return reshaped
+
+
+def _rows(tokens: Tensor) -> emmy.View:
+    return _shaped(tokens, -1, tokens.shape[-1])

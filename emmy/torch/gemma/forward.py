@@ -34,7 +34,7 @@ class _Call(NamedTuple):
     past_key_values: Any = None
     labels: Tensor | None = None
     use_cache: bool | None = None
-    logits_to_keep: int | Tensor = 0
+    logits_to_keep: int = 0
     return_dict: bool | None = None
 
 
@@ -58,7 +58,7 @@ def fuse(model: Any) -> str | None:
         return "another library has replaced its forward"
     if _text_model(model).config._attn_implementation != hugging_face.NAME:
         return "its attention is not Emmy's"
-    if reason := _state(model).refusal:
+    if reason := _new_state(model).refusal:
         del _states[model]
         return reason
     model.forward = types.MethodType(_forward_for(model.__class__), model)
@@ -75,10 +75,8 @@ def _text_model(model: Any) -> Any:
     return getattr(model.model, "language_model", model.model)
 
 
-def _state(model: Any) -> _State:
-    state, parts = _states.get(model), (_text_model(model), model.lm_head)
-    if state is None or state.parts != parts or state.watch.has_changed():
-        state = _states[model] = _State(*parts)
+def _new_state(model: Any) -> _State:
+    state = _states[model] = _State(_text_model(model), model.lm_head)
     return state
 
 
@@ -87,15 +85,10 @@ def _forward_for(kind: Any) -> Callable[..., Any]:
     names = list(inspect.signature(kind.forward).parameters)[1:-1]
 
     def forward(model: Any, *args: Any, **kwargs: Any) -> Any:
-        if (
-            not torch.compiler.is_compiling()
-            and len(args) <= len(names)
-            and kwargs.keys().isdisjoint(names[: len(args)])
-        ):
-            call = _plain_call(model, dict(zip(names, args, strict=False)) | kwargs)
-            if call and (decoder := _state(model).decoder) and _can_serve(model, decoder, call):
-                with block(model.emmy_options):
-                    return _fused_forward(model, decoder, call)
+        if not torch.compiler.is_compiling() and len(args) <= len(names):
+            call = _plain_call(model, dict(**dict(zip(names, args, strict=False)), **kwargs))
+            if call and (output := _serve(model, call)) is not None:
+                return output
         return kind.forward(model, *args, **kwargs)
 
     forward.__signature__ = inspect.signature(kind.forward)  # type: ignore[attr-defined]  # `generate` reads it
@@ -112,7 +105,24 @@ def _plain_call(model: Any, arguments: dict[str, Any]) -> _Call | None:
     given = {name: value for name, value in arguments.items() if value is not None}
     if not given.keys() <= set(_Call._fields) or ("input_ids" in given) == ("inputs_embeds" in given):
         return None
+    if not (isinstance(kept := given.get("logits_to_keep", 0), int) and kept >= 0):
+        return None
     return _Call(**{"use_cache": _text_model(model).config.use_cache, "return_dict": model.config.return_dict} | given)
+
+
+def _serve(model: Any, call: _Call) -> Any:
+    """The output, or None if the model's own layers must give it."""
+    state = _states.get(model)
+    if state is None or state.watch.losses or state.parts != (_text_model(model), model.lm_head):
+        state = _new_state(model)
+    if state.decoder and _can_serve(model, state.decoder, call):
+        with block(model.emmy_options):
+            if (output := _fused_forward(model, state.decoder, call, state.watch.has_changed)) is not None:
+                return output
+    if not state.watch.has_changed():
+        return None
+    del _states[model]
+    return _serve(model, call)
 
 
 def _can_serve(model: Any, decoder: Decoder, call: _Call) -> bool:
@@ -141,7 +151,8 @@ def _can_serve(model: Any, decoder: Decoder, call: _Call) -> bool:
     return mask is None or (isinstance(mask, Tensor) and mask.shape == (batch, seen + tokens))
 
 
-def _fused_forward(model: Any, decoder: Decoder, call: _Call) -> Any:
+def _fused_forward(model: Any, decoder: Decoder, call: _Call, is_stale: Callable[[], bool]) -> Any:
+    """None where the decoder turns out to be stale."""
     text, cache, mask = _text_model(model), call.past_key_values, call.attention_mask
     embedded = _embed(model, call)
     (batch, tokens, _), device = embedded.shape, embedded.device
@@ -151,14 +162,17 @@ def _fused_forward(model: Any, decoder: Decoder, call: _Call) -> Any:
     positions = torch.arange(seen, seen + tokens, device=device) if call.position_ids is None else call.position_ids
     positions = positions.to(device, torch.int64).expand(batch, tokens)
     mask = None if mask is None or mask.all() else mask.to(device, torch.bool)
-    rows = slice(-call.logits_to_keep, None) if isinstance(call.logits_to_keep, int) else call.logits_to_keep
     if tokens == 1 and seen:
-        logits = _run_of(decoder, cache, embedded, mask is not None).step(cache, embedded, positions, mask)[:, rows]
+        logits = _run_of(decoder, cache, embedded, mask is not None).step(cache, embedded, positions, mask, is_stale)
+    elif is_stale():
+        logits = None
     else:
         if cache is not None:
             _runs.pop(cache, None)
         memory_of = functools.partial(_appended, decoder, cache, batch, tokens, mask)
-        logits = decoder.logits(decoder.run(embedded, positions, memory_of)[:, rows])
+        logits = decoder.logits(embedded, positions, memory_of, min(call.logits_to_keep or tokens, tokens))
+    if logits is None:
+        return None
     loss = None if call.labels is None else model.loss_function(logits, call.labels, text.config.vocab_size)
     output = stock.Gemma4UnifiedCausalLMOutputWithPast(loss=loss, logits=logits, past_key_values=cache)
     return output if call.return_dict else output.to_tuple()

@@ -24,6 +24,7 @@ class Run:
         self._decoder, self._setting, self._is_padded = decoder, setting, is_padded
         self._steps, self._taken = min(max(cache.get_seq_length() // 8, FEWEST_STEPS), MOST_STEPS), 0
         self._graph: Any = None
+        self._logits: Any = None  # where the graph leaves them
         batch = len(embedded)
         self._embedded = torch.empty_like(embedded, memory_format=torch.contiguous_format)
         self._positions = embedded.new_empty((batch, 1), dtype=torch.int64)
@@ -48,8 +49,13 @@ class Run:
         is_untouched = list(map(id, _tensors_of(cache))) == list(map(id, self._shown))
         return is_same and is_untouched and self._taken < self._steps
 
-    def step(self, cache: Any, embedded: Tensor, positions: Tensor, mask: Tensor | None) -> Tensor:
-        """One token's logits."""
+    def step(
+        self, cache: Any, embedded: Tensor, positions: Tensor, mask: Tensor | None, is_stale: Callable[[], bool]
+    ) -> Tensor | None:
+        """One token's logits; or None, with the cache as it was, if the model has changed since the decoder was made.
+
+        Asking takes the host a twentieth of a step, so a graph is already running by then.
+        """
         taken = self._taken + 1
         self._embedded.copy_(embedded)
         self._positions.copy_(positions)
@@ -57,21 +63,24 @@ class Run:
             lengths.fill_(start + taken)
             if slots is not None and mask is not None:
                 slots[:, 0, 0, : start + taken] = mask[:, -(start + taken) :]
-        # The first step compiles. It is also the only one where something, such as a beam search, ends every run.
-        if taken == 1 or not embedded.is_cuda:
-            logits = self._launch()
-        else:
-            if self._graph is None:
-                self._graph, self._logits = _capture(self._launch, embedded.device)
+        if self._graph is not None:
             self._graph.replay()
+        if is_stale():
+            return None
+        if self._graph is not None:
             logits = self._logits.clone()
+        else:
+            logits = self._launch()
+            # While the GPU is busy with that. Never at the first step: a beam search ends every run there.
+            if taken == 2 and embedded.is_cuda:
+                self._graph, self._logits = _capture(self._launch, embedded.device)
         for entry, memory, start in zip(cache.layers, self._memories, self._starts, strict=True):
             caches.show(entry, memory.keys, memory.values, start + taken, added=1)
         self._taken, self._shown = taken, _tensors_of(cache)
         return logits
 
     def _launch(self) -> Tensor:
-        return self._decoder.logits(self._decoder.run(self._embedded, self._positions, self._memories.__getitem__))
+        return self._decoder.logits(self._embedded, self._positions, self._memories.__getitem__, 1)
 
 
 def _tensors_of(cache: Any) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """What the fused kernels take from a model, whether they may, and whether any of it has changed since."""
 
+import weakref
 from collections.abc import Iterator
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
@@ -93,7 +94,7 @@ def refusal(text: Any, head: nn.Module) -> str | None:
 
 
 class Watch:
-    """Notices a tensor that has moved, a module that was replaced, or a new hook. It runs before every token."""
+    """Notices a tensor that has moved, a module that was replaced, or a new hook. It looks at every token."""
 
     def __init__(self, text: nn.Module, head: nn.Module) -> None:
         modules = [*text.modules(), head]
@@ -101,6 +102,10 @@ class Watch:
         self._children = [one._modules for one in modules if one._modules]
         self._hooks = [table for one in modules for table in (one._forward_hooks, one._forward_pre_hooks)]
         self._seen = self._look()
+        # Reports that memory has been freed. While there are none, it is safe to launch first and look afterwards.
+        self.losses: list[object] = []
+        storages = [tensor.untyped_storage() for tensor in _values(self._tensors) if tensor is not None]
+        self._sentries = [weakref.ref(storage, self.losses.append) for storage in storages]
 
     def has_changed(self) -> bool:
         return self._look() != self._seen
