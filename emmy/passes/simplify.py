@@ -129,10 +129,12 @@ class Simplifier(FoldingBuilder):
                 index if index.tile_axis is None else Index(index.start, index.limit, axes.index(index.tile_axis))
                 for index in access.indices
             ]
-            load.attrs.update(replace(access, indices=tuple(indices), shape=type.shape).attrs())
-            source.type = type
-            self.uses[source] = 0
-            return source
+            attrs = load.attrs | replace(access, indices=tuple(indices), shape=type.shape).attrs()
+            turned, depth = Op("load", load.operands, attrs, [type], (), load.location), self.depth[source]
+            ops = self.open_regions[depth].ops
+            ops.insert(ops.index(load), turned)
+            self.depth[turned.result] = depth
+            return turned.result
         return self.value("transpose", [source], type, axes=axes)
 
 
