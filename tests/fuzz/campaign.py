@@ -40,6 +40,7 @@ PATHS = {
     "ring of several stages": r"ring for .*: \d+ stages",
     "producer warp": r"filled by a producer warp",
     "product under the next step": r"runs under the next step",
+    "skipped mask": r"the mask is skipped",
     "multicast": r"each fetch a part",
     "TMA store": r"through shared memory, by TMA",
     "exchange between threads": r"changes threads",

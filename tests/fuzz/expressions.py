@@ -105,15 +105,20 @@ class Expressions(Draft):
 
     def compare_positions(self, shape):
         """As a causal mask or a window does."""
-        sides = [[self.scalar(-4, 40)], []]
+        sides = [[self.scalar(-4, self.pick(8, 200))], []]
         for number, length in enumerate(shape):
             self.pick(*sides).append(self.position(length) + _along(number, shape))
         left, right = (self.pick(" + ", " - ").join(side) or self.scalar(0, 20) for side in self.shuffled(sides))
-        return f"({left} {self.pick('<', '<=', '>', '>=', '==', '!=')} {right})"
+        return f"({left} {self.pick('<', '<=', '>', '>=', self.pick('==', '!='))} {right})"
+
+    def window(self, shape):
+        """A mask that holds everywhere in some steps of a loop, and only in part in others."""
+        ways = self.compare_positions, self.compare_positions, self.condition
+        return " & ".join(self.pick(*ways)(shape) for _ in range(self.pick(1, 1, 2)))
 
     def position(self, length):
         spans = [f"{axis.text}.index" for axis in self.visible("axes") if axis.size == length]
-        return self.pick(*spans, f"emmy.arange({length})")
+        return self.pick(*spans, *spans, f"emmy.arange({length})")
 
     def mask(self, shape, probability):
         if not self.chance(probability):

@@ -312,6 +312,8 @@ class _Writer(Expressions):
                 right = self.factor((self.depth, inner), dtype)
                 terms.append(self.assign(self.multiply(left, right, dtype), (rows, inner), "f32", 16 * self.depth))
             x = terms[0] if count == 1 else self.assign(" - ".join(map(str, terms)), (rows, inner), "f32", math.inf)
+            if self.chance(0.4):
+                x = self.assign(f"emmy.where({self.window(x.shape)}, {x}, 1)", x.shape, x.dtype, x.bound)
             x = self.at_most(self.derive(x, keeps_shape=True) if self.chance(0.3) else x, SMALL)
             if self.chance(0.15):
                 self.store(x)
@@ -332,7 +334,7 @@ class _Writer(Expressions):
         with self.steps(keys):
             scores = self.multiply(queries, self.factor((self.depth, keys), dtype), dtype)
             if self.chance(0.5):
-                scores = f"emmy.where({self.condition((rows, keys))}, {scores}, -np.inf)"
+                scores = f"emmy.where({self.window((rows, keys))}, {scores}, -np.inf)"
             scores = self.assign(scores, (rows, keys), "f32", math.inf)
             new = self.assign(f"emmy.maximum({top}, {scores}.max(1, keepdims=True))", (rows, 1), "f32", math.inf)
             weights = self.assign(f"emmy.exp2(emmy.maximum({scores} - {new}, -2))", (rows, keys), "f32", math.inf)
