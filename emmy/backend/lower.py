@@ -14,7 +14,7 @@ from emmy.ir.dead_code import keep_only
 from emmy.ir.formula import formula_of
 from emmy.ir.launch import Launch
 from emmy.ir.layout import LANES
-from emmy.ir.scheduled import REGISTER_SPLITS
+from emmy.ir.scheduled import REGISTER_SPLITS, rings_of
 from emmy.ir.types import TileType
 from emmy.settings import Settings
 
@@ -47,16 +47,18 @@ def lower(program: Program, settings: Settings) -> tuple[Program, Launch]:
     keep_only(body, [op for op in body.walk() if op.kind in INSTRUCTIONS and INSTRUCTIONS[op.kind].effect == "memory"])
     order_depth_first(body)
     body.arguments = [value for _, value in b.parameters.values()]
-    grid = next(iter(program.ops("grid")), None)
+    axes = [
+        axis
+        for grid in program.ops("grid")
+        for axis in zip(grid.operands, grid.attrs["steps"], program.attrs["cluster"], strict=True)
+    ]
     launch = Launch(
         entry="emmy_" + re.sub(r"\W", "_", program.name, flags=re.ASCII),
         parameters=[parameter for parameter, _ in b.parameters.values()],
         threads=threads,
         shared_bytes=program.attrs["shared_bytes"],
-        extents=[formula_of(program, extent) or [] for extent in grid.operands] if grid else [],
-        steps=[step * size for step, size in zip(grid.attrs["steps"], program.attrs["cluster"], strict=True)]
-        if grid
-        else [],
+        extents=[formula_of(program, extent) or [] for extent, _, _ in axes],
+        steps=[step * size for _, step, size in axes],
         cluster=blocks,
         persistent=program.attrs["producer"],
         dependent=b.target.has("dependent_launch"),
@@ -97,7 +99,7 @@ def _roles(b: Lowering, op: Op) -> None:
         b.in_producer = True
         with b.when(b.apply("eq", b.warp, b.warps)), b.in_one_lane():
             b.run(op.regions[0])
-            for ring in dict.fromkeys(fill.attrs["ring"] for fill in b.program.ops("fill")):
+            for ring in rings_of(b.program):
                 if ring.multicast:
                     rings.await_peers(b, ring)
         b.in_producer = False

@@ -20,7 +20,7 @@ Asynchronous copies
     store(access; extents, staging)  goes through shared memory and TMA
 
 Synchronisation
-    dot_wait(*values; pending, reads) -> values    at most `pending` wgmma products are still in flight
+    dot_wait(*values; pending, reads, after_work) -> values    at most `pending` wgmma products are still in flight
     barrier()                        among the warps that compute
     roles() {producer} {consumer}    one thread runs the first region, and the warps that compute run the second
 
@@ -30,7 +30,7 @@ Synchronisation
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from emmy.ir.core import Op, Value
+from emmy.ir.core import Op, Program, Value
 from emmy.ir.types import SharedType
 
 BARRIER_BYTES = 8
@@ -74,6 +74,9 @@ class Ring:
     offset: int = 0
     barriers: int = 0  # the offset of `stages` "full" mbarriers, and as many "empty" ones after them
 
+    def is_like(self, other: "Ring") -> bool:
+        return all(vars(self)[key] == vars(other)[key] for key in ("transport", "tiles", "runs_ahead", "multicast"))
+
     def tile_offset(self, number: int) -> int:
         return sum(aligned(tile.bytes, self.alignment) for tile in self.tiles[:number])
 
@@ -87,6 +90,10 @@ class Ring:
 
     def __str__(self) -> str:
         return f"{self.name}({self.transport} × {self.stages})"
+
+
+def rings_of(program: Program) -> list[Ring]:
+    return list(dict.fromkeys(op.attrs["ring"] for op in program.ops("fill")))
 
 
 def aligned(number: int, alignment: int) -> int:

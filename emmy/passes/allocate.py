@@ -8,7 +8,7 @@ from emmy.ir.core import Op, Program
 from emmy.ir.kinds import MOVEMENT
 from emmy.ir.layout import WarpTiling
 from emmy.ir.movement import Movement
-from emmy.ir.scheduled import BARRIER_BYTES, SLAB_ROWS, SLABS_PER_WARP, Buffer, Ring, aligned, shared_source
+from emmy.ir.scheduled import BARRIER_BYTES, SLAB_ROWS, SLABS_PER_WARP, Buffer, aligned, rings_of, shared_source
 from emmy.passes.context import Context
 from emmy.passes.tma_rules import inner_span
 
@@ -32,16 +32,15 @@ def scratch_bytes(op: Op, warps: int) -> int:
 
 def allocate_shared(program: Program, context: Context) -> None:
     warps, available = program.attrs["warps"], context.target.shared_bytes
-    rings: list[Ring] = [op.attrs["ring"] for op in program.ops("fill")]
+    rings = rings_of(program)
     staged = _pack_staged_tiles(program)
 
     def size(stages: int, extra: int) -> int:
         total = staged + extra
         for ring in rings:
             slots = stages if ring.runs_ahead else 1
-            total += aligned(slots * ring.slot_bytes, _ALIGNMENT) + 2 * slots * BARRIER_BYTES * (
-                ring.transport == "tma"
-            )
+            total += aligned(slots * ring.slot_bytes, _ALIGNMENT)
+            total += 2 * slots * BARRIER_BYTES if ring.transport == "tma" else 0
         return total
 
     wanted = context.settings.stages
@@ -66,8 +65,17 @@ def allocate_shared(program: Program, context: Context) -> None:
     staging = Buffer(next((size for size in sizes if deepest(size) >= kept), 0))
     stages = deepest(staging.bytes)
 
-    end = staging.offset = staged
-    end += staging.bytes
+    for op in stores if staging.bytes else ():
+        op.attrs["staging"] = staging
+        context.note(op.location, f"store to `{op.operands[0].name}`: through shared memory, by TMA")
+    staging.offset = staged
+    _place_rings(program, stages, scratch, staged + staging.bytes)
+    _explain_rings(program, context)
+
+
+def _place_rings(program: Program, stages: int, scratch: int, end: int) -> None:
+    """Behind them come the scratch area and the mbarriers, which need less alignment."""
+    rings = rings_of(program)
     for ring in rings:
         ring.stages, ring.offset = stages if ring.runs_ahead else 1, end
         end += aligned(ring.stages * ring.slot_bytes, _ALIGNMENT)
@@ -78,15 +86,13 @@ def allocate_shared(program: Program, context: Context) -> None:
             ring.barriers, end = end, end + 2 * ring.stages * BARRIER_BYTES
     program.attrs["shared_bytes"] = end
 
-    for op in stores if staging.bytes else ():
-        op.attrs["staging"] = staging
-        context.note(op.location, f"store to `{op.operands[0].name}`: through shared memory, by TMA")
+
+def _explain_rings(program: Program, context: Context) -> None:
     for fill in program.ops("fill"):
         ring = fill.attrs["ring"]
         names = " and ".join(f"`{copy.operands[0].name}`" for copy in fill.regions[0].ops)
-        issuer = (
-            "a producer warp" if ring.transport == "tma" and program.attrs["producer"] else "the warps that compute"
-        )
+        by_producer = ring.transport == "tma" and program.attrs["producer"]
+        issuer = "a producer warp" if by_producer else "the warps that compute"
         depth = f"{ring.stages} stages" if ring.stages > 1 else "one stage"
         context.note(fill.location, f"ring for {names}: {depth} of {ring.slot_bytes:,} bytes, filled by {issuer}")
 

@@ -54,9 +54,10 @@ def _run_ahead(program: Program, outer: Region, loop: Op, fill: Op) -> None:
     with before.inside(Region([Value(start.type, "early")])) as prologue:
         fill_step(before, prologue.arguments[0])
     before.op("for", bounds, (), [prologue])
-    repeats = program.attrs["producer"] or any(loop in op.regions[0].walk() for op in program.ops("for"))
+    has_other_users = sum(op.attrs["ring"] is ring for op in program.ops("ring_wait")) > 1
+    is_nested = any(loop in op.regions[0].walk() for op in program.ops("for"))
     for op in prologue.walk():
-        if op.kind == "fill" and not repeats:
+        if op.kind == "fill" and not (program.attrs["producer"] or has_other_users or is_nested):
             op.attrs["first_use"] = True  # so the slots are free
     outer.ops[outer.ops.index(loop) : outer.ops.index(loop)] = before.region.ops
 

@@ -9,13 +9,21 @@ from emmy.passes.roles import can_run_early
 
 
 def form_rings(program: Program, context: Context) -> None:
-    owners = {region: op for op in program.body.walk() for region in op.regions}
-    count = 0
+    loops = {op.regions[0]: op for op in program.ops("for")}
+    served: dict[Ring, list[Op]] = {}  # the loops whose steps each ring serves
     for region in list(program.body.regions()):
-        in_loop = region in owners and owners[region].kind == "for"
-        for streams in _groups(region, _gather_early_copies(program, region) if in_loop else []):
-            _form_ring(program, region, in_loop, streams, f"ring{count}")
-            count += 1
+        loop = loops.get(region)
+        for streams in _groups(region, _gather_early_copies(program, region) if loop else []):
+            ring = _new_ring(program, region, loop is not None, streams, f"ring{len(served)}")
+            if loop is not None:
+                ring = next((old for old in served if old.is_like(ring) and _is_idle_in(loop, served[old])), ring)
+            served.setdefault(ring, []).extend([loop] if loop else [])
+            _split_streams(program, region, streams, ring)
+
+
+def _is_idle_in(loop: Op, served: list[Op]) -> bool:
+    """A loop leaves its rings empty, so one that comes after it can use them, and needs no memory of its own."""
+    return bool(served) and not any(loop in other.walk() or other in loop.walk() for other in served)
 
 
 def _readers(region: Region, shared: Value) -> list[Op]:
@@ -61,17 +69,19 @@ def address_slice(program: Program, body: Region, needed: list[Value]) -> list[O
     return None if wanted.intersection(body.arguments[1:]) else ops[::-1]
 
 
-def _form_ring(program: Program, region: Region, in_loop: bool, streams: list[Op], name: str) -> None:
-    transport, location = streams[0].attrs["transport"], streams[0].location
+def _new_ring(program: Program, region: Region, in_loop: bool, streams: list[Op], name: str) -> Ring:
+    transport = streams[0].attrs["transport"]
     if transport == "tma" and program.attrs["producer"]:
         runs_ahead = any(streams[0] in loop.walk() for loop in program.ops("for"))
     else:
         needed = [value for stream in streams for value in stream.operands]
         runs_ahead = in_loop and address_slice(program, region, needed) is not None
-    tiles = [stream.result for stream in streams]
     multicast = tuple(stream.attrs["multicast"] for stream in streams if "multicast" in stream.attrs)
-    ring = Ring(name, transport, [tile.type for tile in tiles], runs_ahead, multicast)
+    return Ring(name, transport, [stream.result.type for stream in streams], runs_ahead, multicast)
 
+
+def _split_streams(program: Program, region: Region, streams: list[Op], ring: Ring) -> None:
+    tiles, location = [stream.result for stream in streams], streams[0].location
     # The fill stands where the last load did. Views and patches of the earlier ones move down behind the wait.
     filled = region.ops.index(streams[-1])
     readers = {reader for tile in tiles for reader in _readers(region, tile)}
@@ -92,7 +102,7 @@ def _form_ring(program: Program, region: Region, in_loop: bool, streams: list[Op
         del stream.attrs["transport"]
     fill = [Op("fill", (), {"ring": ring}, (), [Region(ops=streams)], location)]
     release = [Op("ring_release", (), {"ring": ring, "read_by_threads": by_threads}, (), (), location)]
-    if transport == "cp_async":  # its slots are freed by the barrier in the next wait
+    if ring.transport == "cp_async":  # its slots are freed by the barrier in the next wait
         fill, release = [*fill, Op("commit_copies", location=location)], []
     ops = region.ops
     before = [op for op in (*ops[:filled], *fill, *ops[filled:first]) if op not in early and op not in streams]

@@ -13,7 +13,7 @@ from emmy.ir.formula import Formula, formula_of
 from emmy.ir.kinds import MEMORY, MOVEMENT
 from emmy.ir.scalar import ELEMENTWISE
 from emmy.ir.scheduled import SLAB_ROWS, shared_type
-from emmy.ir.types import SharedType, TileType, f32, i64
+from emmy.ir.types import SHORT_AXIS, SharedType, TileType, f32, i64
 from emmy.passes import tma_rules
 from emmy.passes.context import Context
 from emmy.passes.simplify import simplify
@@ -151,7 +151,9 @@ class _Selector(Builder):
                     elif fixed is not None and fixed != formula_of(self.program, ends[0]):
                         ends.append(self.cast(term, i64))
                 if varying:
-                    patches.append((index.tile_axis, self.apply("sub", self.least(varying), index.start)))
+                    # No end beyond the array matters, and a far one would make the difference wrap.
+                    end = self.apply("max", self.least([*varying, self.const(SHORT_AXIS, i64)]), 0)
+                    patches.append((index.tile_axis, self.apply("sub", end, index.start)))
             extent = self.least(ends)
             indices.append(index if index.limit is None else Index(index.start, extent, index.tile_axis))
             extents.append(formula_of(self.program, extent) or [])

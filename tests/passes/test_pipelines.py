@@ -90,3 +90,18 @@ def test_division_and_roots_beside_a_product_round_as_numpy_does(device):
         for result, expected in zip(results, (x / y, np.sqrt(x)), strict=True):
             np.testing.assert_array_equal(result, expected)
             np.testing.assert_array_equal(np.signbit(result[result == 0]), np.signbit(expected[result == 0]))
+
+
+def test_loops_that_follow_each_other_share_one_ring(device):
+    @emmy.kernel(stages=3)
+    def in_parts(a, b, c):  # with a ring for each loop, this would not fit an RTX card
+        for rows, cols in emmy.grid(c.shape, tile=(128, 128)):
+            acc = emmy.zeros((128, 128))
+            for start, stop in ((0, 128), (128, 128), (128, 192), (192, a.shape[1])):
+                for ks in emmy.tiles(start, stop, 64):
+                    acc += a[rows, ks] @ b[ks, cols]
+            c[rows, cols] = acc
+
+    a, b, c = small_integers(300, 456), small_integers(456, 72, seed=1), np.empty((300, 72), np.float32)
+    in_parts(a, b, c)
+    np.testing.assert_array_equal(c, exact(a, b))
