@@ -16,7 +16,7 @@ LAYERS = [
     {"testing"},
     {"numerics"},
     {"torch"},
-    {"bench"},
+    {"bench", "evaluation"},
     {"cli"},
 ]
 HEIGHTS = {name: height for height, names in enumerate(LAYERS) for name in names}

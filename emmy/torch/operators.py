@@ -51,9 +51,12 @@ def attention_with(q: Tensor, *arguments: Any) -> Tensor:
 
 def _is_unobserved(tensor: Tensor) -> bool:
     """Whether nothing records the call, so that it may skip the dispatcher, which costs more than the launch."""
-    if torch.compiler.is_compiling() or torch.is_grad_enabled() or type(tensor) is not Tensor or tensor.is_meta:
-        return False
-    return not (torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
+    return not (is_traced() or torch.is_grad_enabled() or tensor.is_meta) and type(tensor) is Tensor
+
+
+def is_traced() -> bool:
+    """By torch.compile, torch.jit or a dispatch mode. They see operators, and would miss a bare launch."""
+    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
 
 
 def _run_matmul(a: Tensor, b: Tensor, options: str) -> Tensor:

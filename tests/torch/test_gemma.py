@@ -144,7 +144,7 @@ def test_hidden_states_hooks_and_gradients_go_through_the_layers(place, launches
 
 
 @torch.no_grad()
-def test_weights_may_change_between_steps(place):
+def test_the_model_may_change_between_steps(place):
     ids = tokens(1, 10, place)
 
     def run(model):
@@ -153,7 +153,9 @@ def test_weights_may_change_between_steps(place):
         attention = model.model.layers[0].self_attn
         attention.k_proj.weight.data = attention.k_proj.weight.flip(0)
         attention.o_proj.weight.mul_(-1)
-        return results + logits_of(model, ids[:, 7:], [1, 1, 1], cache=cache)
+        results += logits_of(model, ids[:, 7:], [1, 1, 1], cache=cache)
+        attention.scaling, model.config.final_logit_softcapping = 0.5, 1.0
+        return results + logits_of(model, ids, [1], cache=cache)
 
     assert_as_accurate(*pair(place), run)
 
@@ -169,6 +171,16 @@ def test_freed_weights_are_noticed_before_any_launch_and_are_not_held():
     assert not watch.losses
     model.bfloat16()
     assert watch.losses and storage() is None
+
+
+@torch.no_grad()
+def test_a_cache_does_not_keep_its_model():
+    model, _ = pair("cpu")
+    cache, weight = transformers.DynamicCache(config=model.config), weakref.ref(model.lm_head.weight)
+    logits_of(model, tokens(1, 6), [5, 1], cache=cache)
+    del model
+    gc.collect()
+    assert weight() is None and cache in forward._runs
 
 
 def test_a_copy_runs_on_its_own_weights(launches):

@@ -19,6 +19,7 @@ from emmy.torch.gemma import weights
 from emmy.torch.gemma.decoder import Decoder, Memory
 from emmy.torch.gemma.replay import Run
 from emmy.torch.linear_layers import autocast_dtype
+from emmy.torch.operators import is_traced
 from emmy.torch.options import block
 
 MODELS = (stock.Gemma4UnifiedForCausalLM, stock.Gemma4UnifiedForConditionalGeneration)
@@ -85,7 +86,7 @@ def _forward_for(kind: Any) -> Callable[..., Any]:
     names = list(inspect.signature(kind.forward).parameters)[1:-1]
 
     def forward(model: Any, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and len(args) <= len(names):
+        if not is_traced() and len(args) <= len(names):
             call = _plain_call(model, dict(**dict(zip(names, args, strict=False)), **kwargs))
             if call and (output := _serve(model, call)) is not None:
                 return output

@@ -1,6 +1,8 @@
 """Decodes at the GPU's pace: a run of one-token steps keeps its arrays at fixed addresses, and replays a CUDA graph."""
 
 import functools
+import threading
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -15,13 +17,15 @@ FEWEST_STEPS, MOST_STEPS = 64, 256
 
 # By stream. Its graphs run one after another, so they share a memory pool, which lasts only as long as a graph does.
 _latest_graphs: dict[Any, Any] = {}
+_capturing = threading.Lock()
 
 
 class Run:
     """`setting` stands for all else that the graph depends on."""
 
     def __init__(self, decoder: Decoder, cache: Any, embedded: Tensor, is_padded: bool, setting: Hashable) -> None:
-        self._decoder, self._setting, self._is_padded = decoder, setting, is_padded
+        self._decoder: Any = weakref.ref(decoder)  # a cache that outlives its model must not keep the weights
+        self._setting, self._is_padded = setting, is_padded
         self._steps, self._taken = min(max(cache.get_seq_length() // 8, FEWEST_STEPS), MOST_STEPS), 0
         self._graph: Any = None
         self._logits: Any = None  # where the graph leaves them
@@ -45,7 +49,7 @@ class Run:
         self._shown = _tensors_of(cache)
 
     def continues(self, decoder: Decoder, cache: Any, is_padded: bool, setting: Hashable) -> bool:
-        is_same = decoder is self._decoder and (is_padded, setting) == (self._is_padded, self._setting)
+        is_same = decoder is self._decoder() and (is_padded, setting) == (self._is_padded, self._setting)
         is_untouched = list(map(id, _tensors_of(cache))) == list(map(id, self._shown))
         return is_same and is_untouched and self._taken < self._steps
 
@@ -73,32 +77,33 @@ class Run:
             logits = self._launch()
             # While the GPU is busy with that. Never at the first step: a beam search ends every run there.
             if taken == 2 and embedded.is_cuda:
-                self._graph, self._logits = _capture(self._launch, embedded.device)
+                self._logits = torch.empty_like(logits)  # outside the pool, where other graphs would overwrite it
+                self._graph = _capture(lambda: self._logits.copy_(self._launch()), embedded.device)
         for entry, memory, start in zip(cache.layers, self._memories, self._starts, strict=True):
             caches.show(entry, memory.keys, memory.values, start + taken, added=1)
         self._taken, self._shown = taken, _tensors_of(cache)
         return logits
 
     def _launch(self) -> Tensor:
-        return self._decoder.logits(self._embedded, self._positions, self._memories.__getitem__, 1)
+        return self._decoder().logits(self._embedded, self._positions, self._memories.__getitem__, 1)
 
 
 def _tensors_of(cache: Any) -> list[Tensor]:
     return [tensor for entry in cache.layers for tensor in (entry.keys, entry.values)]
 
 
-def _capture(launch: Callable[[], Tensor], device: torch.device) -> tuple[Any, Tensor]:
+def _capture(launch: Callable[[], Tensor], device: torch.device) -> Any:
     """Not `torch.cuda.graph`, which would wait for the GPU, collect garbage and empty the allocator's cache."""
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream(device)
-    latest = _latest_graphs.get(stream)
-    with torch.cuda.stream(_capture_stream(stream)):
+    with _capturing, torch.cuda.stream(_capture_stream(stream)):
+        latest = _latest_graphs.get(stream)
         graph.capture_begin(pool=latest and latest.pool(), capture_error_mode="thread_local")
         try:
-            result = launch()
+            launch()
         finally:
             graph.capture_end()
-    _latest_graphs[stream] = graph
-    return graph, result
+        _latest_graphs[stream] = graph
+    return graph
 
 
 @functools.cache

@@ -24,6 +24,7 @@ _KNOWN_MODULES = {
     stock.Gemma4UnifiedTextRotaryEmbedding,
     stock.Gemma4UnifiedTextScaledWordEmbedding,
 }
+_SETTINGS = ("eps", "scaling", "sliding_window", "final_logit_softcapping", "num_hidden_layers")
 
 
 class Layer(NamedTuple):
@@ -94,13 +95,15 @@ def refusal(text: Any, head: nn.Module) -> str | None:
 
 
 class Watch:
-    """Notices a tensor that has moved, a module that was replaced, or a new hook. It looks at every token."""
+    """Notices a tensor that has moved, a module that was replaced, a new hook or a changed setting."""
 
     def __init__(self, text: nn.Module, head: nn.Module) -> None:
         modules = [*text.modules(), head]
         self._tensors = [table for one in modules for table in (one._parameters, one._buffers) if table]
         self._children = [one._modules for one in modules if one._modules]
         self._hooks = [table for one in modules for table in (one._forward_hooks, one._forward_pre_hooks)]
+        settings = [(vars(one), name) for one in (*modules, text.config) for name in _SETTINGS if name in vars(one)]
+        self._owners, self._names = zip(*settings, *((vars(one), "forward") for one in modules), strict=True)
         self._seen = self._look()
         # Reports that memory has been freed. While there are none, it is safe to launch first and look afterwards.
         self.losses: list[object] = []
@@ -112,7 +115,8 @@ class Watch:
 
     def _look(self) -> tuple[list[Any], ...]:
         addresses = [tensor is not None and tensor.data_ptr() for tensor in _values(self._tensors)]
-        return addresses, list(_values(self._children)), list(chain.from_iterable(filter(None, self._hooks)))
+        hooks = list(chain.from_iterable(filter(None, self._hooks)))
+        return addresses, list(_values(self._children)), hooks, list(map(dict.get, self._owners, self._names))
 
 
 def pack(text: Any) -> None:
