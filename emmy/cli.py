@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 import emmy
-from emmy.bench import attention, demo, error, gemm, gemma, kernels
+from emmy.bench import attention, demo, error, examples, gemm, gemma, kernels
 from emmy.errors import EmmyError
 from emmy.evaluation import command as evaluation
 from emmy.runtime import cache, driver
@@ -39,6 +39,7 @@ def _parser() -> argparse.ArgumentParser:
     _add(benchmark, "attention", attention)
     _add(benchmark, "gemma", gemma)
     _add(benchmark, "kernels", kernels)
+    _add(benchmark, "examples", examples)
     _add(benchmark, "error", error)
     return parser
 

@@ -1,0 +1,105 @@
+"""Attention that PyTorch can differentiate. Two kernels and no atomics, so every run gives the same gradients."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+import emmy
+from emmy import Array, Tile
+
+LOG2_E = math.log2(math.e)
+
+
+def _pairs(x: Array, rows: int) -> Any:
+    return emmy.grid((*x.shape[:2], emmy.cdiv(x.shape[2], 2 * rows)))
+
+
+def _blocks(x: Array, rows: int, pair: Tile) -> Iterable[Tile]:
+    """One block of rows from each end of the sequence, so that all causal pairs have equal work."""
+    partner = emmy.cdiv(x.shape[2], rows) - 1 - pair
+    return emmy.range(pair, partner + 1, emmy.maximum(partner - pair, 1))
+
+
+@emmy.kernel
+def query_gradients(
+    q: Array, k: Array, v: Array, out: Array, lse: Array, d_out: Array, dq: Array, delta: Array,
+    *, causal: bool, ROWS: int, STEP: int,
+) -> None:  # fmt: skip
+    """Also writes `delta`, each row's sum of out * d_out, for the other kernel."""
+    length, dim = q.shape[2], emmy.static(q.shape[3])
+    for *head, pair in _pairs(q, ROWS):
+        for block in _blocks(q, ROWS, pair):
+            rows = emmy.span(block * ROWS, ROWS)
+            queries, d_outs = q[*head, rows, :], d_out[*head, rows, :]
+            deltas = (out[*head, rows, :].to(emmy.f32) * d_outs).sum(1)
+            delta[*head, rows] = deltas
+            offsets = lse[*head, rows][:, None] * -LOG2_E
+            acc = emmy.zeros((ROWS, dim))
+            for cols in emmy.tiles(emmy.minimum(rows.start + ROWS, length) if causal else length, STEP):
+                keys = k[*head, cols, :]
+                scores, d_weights = emmy.mma(queries, keys.T), emmy.mma(d_outs, v[*head, cols, :].T)
+                weights = emmy.exp2(emmy.fma(scores, LOG2_E * dim**-0.5, offsets))
+                weights = emmy.where(cols.index <= rows.index[:, None] if causal else cols.valid, weights, 0)
+                acc += emmy.mma((weights * (d_weights - deltas[:, None])).to(k.dtype), keys)
+            dq[*head, rows, :] = acc * dim**-0.5
+
+
+@emmy.kernel
+def key_gradients(
+    q: Array, k: Array, v: Array, lse: Array, d_out: Array, delta: Array, dk: Array, dv: Array,
+    *, causal: bool, ROWS: int, STEP: int,
+) -> None:  # fmt: skip
+    """Scores are transposed here, with a row for each key, so that they stay in registers for the next product."""
+    length, dim = q.shape[2], emmy.static(q.shape[3])
+    for *head, pair in _pairs(k, ROWS):
+        for block in _blocks(k, ROWS, pair):
+            rows = emmy.span(block * ROWS, ROWS)
+            keys, values = k[*head, rows, :], v[*head, rows, :]
+            d_keys, d_values = emmy.zeros((ROWS, dim)), emmy.zeros((ROWS, dim))
+            for cols in emmy.tiles(rows.start if causal else 0, length, STEP):
+                queries, d_outs = q[*head, cols, :], d_out[*head, cols, :]
+                offsets = lse[*head, cols] * -LOG2_E
+                weights = emmy.exp2(emmy.fma(emmy.mma(keys, queries.T), LOG2_E * dim**-0.5, offsets))
+                if causal:
+                    weights = emmy.where(rows.index[:, None] <= cols.index, weights, 0)
+                weights, deltas = weights.to(q.dtype), delta[*head, cols]  # rounded early, as registers are short
+                d_weights = emmy.mma(values, d_outs.T)
+                d_values += emmy.mma(weights, d_outs)
+                d_keys += emmy.mma((weights * (d_weights - deltas)).to(q.dtype), queries)
+            dk[*head, rows, :], dv[*head, rows, :] = d_keys * dim**-0.5, d_values
+
+
+def gradients(
+    q: Any, k: Any, v: Any, out: Any, lse: Any, d_out: Any, causal: bool,
+    *, query_tile: tuple[int, int] | None = None, key_tile: tuple[int, int] | None = None,
+) -> tuple[Any, Any, Any]:  # fmt: skip
+    """The gradients of q, k and v, from what `emmy.ops.attention(..., return_lse=True)` returned."""
+    default = (128, 64) if emmy.target().has("wgmma") else (64, 32)
+    dq, dk, dv = (emmy.empty(q.shape, emmy.view(q).dtype, like=q) for _ in range(3))
+    delta = emmy.empty(lse.shape, emmy.f32, like=q)
+    rows, step = query_tile or default
+    query_gradients(q, k, v, out, lse, d_out, dq, delta, causal=causal, ROWS=rows, STEP=step)
+    rows, step = key_tile or default
+    key_gradients(q, k, v, lse, d_out, delta, dk, dv, causal=causal, ROWS=rows, STEP=step)
+    return dq, dk, dv
+
+
+class Attention(torch.autograd.Function):
+    """`Attention.apply(q, k, v, causal)`, for three [batch, heads, length, dim] tensors of one shape."""
+
+    @staticmethod
+    def forward(ctx: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool) -> torch.Tensor:
+        if not q.shape == k.shape == v.shape:
+            raise emmy.EmmyError(f"q, k and v must have one shape, not {q.shape}, {k.shape} and {v.shape}.")
+        out, lse = emmy.ops.attention(q, k, v, causal=causal, return_lse=True)
+        ctx.save_for_backward(q, k, v, out, lse)
+        ctx.causal = causal
+        return out
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, d_out: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        q, k, v, out, lse = ctx.saved_tensors
+        return *gradients(q, k, v, out, lse, d_out.contiguous(), ctx.causal), None

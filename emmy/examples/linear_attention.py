@@ -1,0 +1,41 @@
+"""Causal linear attention in chunks: quadratic inside each, with a state that sums up all the earlier ones."""
+
+from typing import Any
+
+import emmy
+from emmy import Array
+
+
+@emmy.kernel(warps=4)
+def attend_chunks(
+    q: Array, k: Array, v: Array, first: Array | None, out: Array, last: Array, *, CHUNK: int, COLUMNS: int
+) -> None:
+    emmy.check((q.shape == k.shape) & (q.shape[:3] == v.shape[:3]), "q, k and v must match, but for v's last axis")
+    if first is not None:
+        emmy.check(first.shape == last.shape, "the state must have the shape [batch, heads, key dim, value dim]")
+    causal = emmy.arange(CHUNK)[:, None] >= emmy.arange(CHUNK)
+    for batch, head, cols in emmy.grid((*v.shape[:2], v.shape[3]), tile=(None, None, COLUMNS)):
+        state = emmy.zeros((emmy.static(k.shape[3]), COLUMNS))
+        if first is not None:
+            state[...] = first[batch, head, :, cols]
+        for chunk in emmy.tiles(q.shape[2], CHUNK):
+            queries, keys, values = q[batch, head, chunk, :], k[batch, head, chunk, :], v[batch, head, chunk, cols]
+            scores = emmy.where(causal, emmy.mma(queries, keys.T), 0)
+            acc = emmy.var(emmy.mma(queries, state.to(q.dtype)))
+            acc += emmy.mma(scores.to(v.dtype), values)
+            state += emmy.mma(keys.T, values)
+            out[batch, head, chunk, cols] = acc
+        last[batch, head, :, cols] = state
+
+
+def linear_attention(
+    q: Any, k: Any, v: Any, state: Any = None, *, chunk: int = 64, columns: int = 64
+) -> tuple[Any, Any]:
+    """out[t] = q[t] @ (state + the sum of outer(k[s], v[s]) for s <= t), for [batch, heads, length, dim] arrays.
+
+    Returns that, and the f32 state from which a later call can go on.
+    """
+    out = emmy.empty(v.shape, emmy.view(v).dtype, like=v)
+    last = emmy.empty((*v.shape[:2], k.shape[3], v.shape[3]), emmy.f32, like=v)
+    attend_chunks(q, k, v, state, out, last, CHUNK=chunk, COLUMNS=columns)
+    return out, last
