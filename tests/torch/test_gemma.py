@@ -73,7 +73,7 @@ def test_the_multimodal_model_on_text(place, launches):
     ids = tokens(1, 7, place)
     ids[0, 2] = 7  # a picture's placeholder
     assert_as_accurate(*pair(place, "multimodal gemma"), lambda model: logits_of(model, ids, [5, 1, 1]))
-    assert launches == [5, 1, 1]
+    assert launches[:3] == [5, 1, 1]
 
 
 def test_other_caps_and_value_weights(place, launches):

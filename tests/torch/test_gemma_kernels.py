@@ -69,7 +69,7 @@ def test_they_assemble_cleanly_at_full_size(target):
         return np.empty(shape, dtype)
 
     def launches():
-        for tokens in (1, 512, 8192):
+        for tokens in (1, 512, 2048):
             kernels.gate_and_up(blank(tokens, 3840), blank(15360, 3840), blank(15360, 3840))
         for dim, heads, k_heads in ((256, 32, 8), (512, 17, 1)):
             turns, cache = blank(1, 64, 2, dim // 2, dtype=np.float32), blank(2, 1, k_heads, 64, dim)

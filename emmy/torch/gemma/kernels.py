@@ -13,6 +13,7 @@ from emmy.ops.gemm import typical_rows
 from emmy.ops.tiling import Problem, choose
 
 _GELU_GAIN = -2 * math.sqrt(2 / math.pi) * math.log2(math.e)
+_WIDEST = 256  # columns of accumulators that a block's registers hold
 
 
 def normalised(values: Tile, eps: Tile) -> Tile:
@@ -109,7 +110,9 @@ def _gated_launcher(m: int, n: int, k: int, dtype: emmy.DType, options: emmy.Opt
     """It loads and multiplies what one product of twice the width does, so it takes that product's tile."""
     tiling = choose(Problem(m, 2 * n, k, 1, dtype, dtype, True, True), options.target, options.accumulate)
     kernel = _scheduled(tiling.warps, tiling.stages, tiling.cluster)
-    return functools.partial(kernel, BM=tiling.bm, BN=tiling.bn // 2, BK=tiling.bk)
+    # But each half reads x from shared memory again, so a wide tile must be the widest.
+    width = _WIDEST if tiling.bn > _WIDEST // 2 else tiling.bn
+    return functools.partial(kernel, BM=tiling.bm, BN=width // 2, BK=tiling.bk)
 
 
 @functools.cache
