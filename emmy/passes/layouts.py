@@ -15,11 +15,11 @@ from emmy.ir.access import Access
 from emmy.ir.core import Op, Program, Value
 from emmy.ir.dead_code import carried
 from emmy.ir.kinds import MOVEMENT
-from emmy.ir.layout import LANES, Layout, coalesced_layout, power_of_two_above
+from emmy.ir.layout import LANES, Layout, WarpTiling, coalesced_layout, power_of_two_above
 from emmy.ir.scalar import ELEMENTWISE
 from emmy.ir.types import TileType
 from emmy.passes.tma_rules import inner_span
-from emmy.passes.warps import tile_accumulator
+from emmy.passes.warps import is_computed_from_shared, tile_accumulator
 
 ACCESSES = ("load", "store", "atomic_add")
 Node = Value | Op  # an access is a node itself, as it may have no tile but recomputed ones
@@ -88,6 +88,8 @@ class Layouts:
         for op in ops:
             self._link(op)
         self._spread([(op.result, tile_accumulator(program, op.result.shape).layout) for op in program.ops("dot")])
+        for dot in program.ops("dot"):
+            self._keep_in_registers(dot)
         for members in self._groups_by_size():
             if self._root(members[0]) not in self.chosen:
                 self._spread([(members[0], self._default(members))])
@@ -151,6 +153,12 @@ class Layouts:
             if layout is not None and root not in self.chosen:
                 self.chosen[root] = layout
                 pending.extend((other, derive(layout)) for other, derive in self.links[root])
+
+    def _keep_in_registers(self, dot: Op) -> None:
+        """A left operand that is worked out from shared memory can be read in the fragments that the product takes."""
+        x, tiling = dot.operands[0], tile_accumulator(self.program, dot.result.shape)
+        if self._held(x) and tiling.warps_n == 1 and is_computed_from_shared(x):
+            self._spread([(x, WarpTiling.covering(x.shape, tiling.warps_m, 1).layout)])
 
     def _groups_by_size(self) -> list[list[Node]]:
         groups = defaultdict(list)

@@ -22,7 +22,9 @@ def choose_warps(program: Program, context: Context) -> None:
         and not program.attrs["sums_in_f16"]  # those are made by mma.sync on every card
         and any(dot.operands[0].dtype is not f32 and _fits_warpgroups(dot.result.shape) for dot in dots)
     )
-    program.attrs["whole_rows"] = _reads_along_rows(program, dots)
+    program.attrs["whole_rows"] = _reads_along_rows(program, dots) or any(
+        is_computed_from_shared(dot.operands[0]) for dot in dots
+    )
     tiles = [value for op in program.body.walk() for value in op.results if _in_registers(value)]
     largest = max(tiles, key=lambda value: value.type.size, default=None)
     size = largest.type.size if largest else 1
@@ -92,6 +94,18 @@ def _reads_along_rows(program: Program, dots: list[Op]) -> bool:
                 reached = [result for result in user.results if result.shape and result not in seen]
                 seen.update(reached)
                 pending += reached
+    return False
+
+
+def is_computed_from_shared(operand: Value) -> bool:
+    seen, pending = {operand}, [operand] if operand.dtype is not f32 else []
+    while pending:
+        op = pending.pop().op
+        if op is not None and op.kind == "from_shared":
+            return True
+        if op is not None and (op.kind in ELEMENTWISE or op.kind == "concat"):
+            pending += [value for value in op.operands if value not in seen]
+            seen.update(op.operands)
     return False
 
 
