@@ -208,8 +208,10 @@ class Driver:
 
     def cuModuleLoadDataEx(self, out, image, count, names, values):
         given = dict(zip(read(names, c_int, count & 0xFF), read(values, c_uint64, count & 0xFF), strict=True))
-        ctypes.memmove(given[5], self.assembler_error, min(len(self.assembler_error), given[6] & 0xFFFFFFFF))
+        if 5 in given:
+            ctypes.memmove(given[5], self.assembler_error, min(len(self.assembler_error), given[6] & 0xFFFFFFFF))
         self.cuModuleLoadData(out, image)
+        self.modules[-1].keeps_lines = given.get(13, 0) & 0xFFFFFFFF == 1
 
     def cuModuleUnload(self, module):
         pass

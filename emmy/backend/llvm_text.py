@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from emmy.backend.instructions import INSTRUCTIONS, Instruction
 from emmy.backend.llvm_doubles import divide, square_root
 from emmy.backend.llvm_scalars import PURE_CALL, ScalarWriter, llvm_type
+from emmy.errors import Location
 from emmy.ir.core import Op, Program, Region, Value
 from emmy.ir.launch import Launch
 from emmy.ir.scalar import to_bits
@@ -18,20 +19,30 @@ _METADATA = """
 !0 = !{!"branch_weights", i32 1, i32 2000}
 !1 = !{!"branch_weights", i32 2000, i32 1}
 !2 = !{!"llvm.loop.unroll.disable"}
+!3 = !{i32 2, !"Debug Info Version", i32 3}
+!4 = !DIFile(filename: "kernel", directory: "")
+!5 = distinct !DICompileUnit(language: DW_LANG_C, file: !4, isOptimized: true, emissionKind: DebugDirectivesOnly)
+!6 = !DISubroutineType(types: !{})
+!7 = distinct !DISubprogram(name: "kernel", file: !4, type: !6, scopeLine: 1, spFlags: DISPFlagDefinition, unit: !5)
+!llvm.module.flags = !{!3}
+!llvm.dbg.cu = !{!5}
 """
+_FIRST_LINE_NODE = 8
 
 
-def to_llvm(program: Program, launch: Launch) -> str:
-    return _Writer(may_call=launch.registers is None).module(program, launch)
+def to_llvm(program: Program, launch: Launch, locations: Sequence[Location] = ()) -> str:
+    """An instruction's line is the number of its location in `locations`, counted from 1."""
+    return _Writer(launch.registers is None, locations).module(program, launch)
 
 
 class _Writer(ScalarWriter):
-    def __init__(self, may_call: bool) -> None:
+    def __init__(self, may_call: bool, locations: Sequence[Location]) -> None:
         super().__init__()
         self.may_call = may_call
         self.names: dict[Value, str] = {}
         self.block = "entry"
-        self.loops = 0
+        self.line_nodes = {location: _FIRST_LINE_NODE + number for number, location in enumerate(locations)}
+        self.loop_nodes: list[int] = []
         self.hoisted: list[str] = []
 
     def module(self, program: Program, launch: Launch) -> str:
@@ -54,7 +65,9 @@ class _Writer(ScalarWriter):
             attributes += ' "nvvm.minctasm"="1"'  # use all the registers that one block can have
         if launch.cluster > 1:
             attributes += f' "nvvm.cluster_dim"="{launch.cluster}"'
-        loops = [f"!{3 + number} = distinct !{{!{3 + number}, !2}}" for number in range(self.loops)]
+        nodes = [f"!{n} = !DILocation(line: {n - _FIRST_LINE_NODE + 1}, scope: !7)" for n in self.line_nodes.values()]
+        nodes += [f"!{n} = distinct !{{!{n}, !2}}" for n in self.loop_nodes]
+        attributes += " !dbg !7" * bool(self.line_nodes)
         return "\n".join(
             [
                 'target triple = "nvptx64-nvidia-cuda"',
@@ -66,7 +79,7 @@ class _Writer(ScalarWriter):
                 *self.lines,
                 "ret void\n}",
                 _METADATA,
-                *loops,
+                *nodes,
             ]
         )
 
@@ -84,6 +97,7 @@ class _Writer(ScalarWriter):
 
     def region(self, region: Region) -> None:
         for op in region.ops:
+            first = len(self.lines)
             if op.kind in INSTRUCTIONS:
                 names = self.instruction(op, INSTRUCTIONS[op.kind])
             elif op.kind == "const":
@@ -95,6 +109,13 @@ class _Writer(ScalarWriter):
             else:
                 names = [self.elementwise(op, [self.names[value] for value in op.operands])]
             self.names.update(zip(op.results, names, strict=True))
+            if op.location in self.line_nodes:
+                self.locate(first, f", !dbg !{self.line_nodes[op.location]}")
+
+    def locate(self, first: int, suffix: str) -> None:
+        """Labels take no location, and the operations inside a region have their own already."""
+        lines = self.lines[first:]
+        self.lines[first:] = [line if line.endswith(":") or "!dbg" in line else line + suffix for line in lines]
 
     def branch(self, op: Op) -> list[str]:
         *blocks, join = (self.fresh("b") for _ in range(3))
@@ -128,7 +149,8 @@ class _Writer(ScalarWriter):
         again = self.define(f"icmp slt {self.typed(following)}, {self.names[stop]}")
         rolled = ""
         if any(inner.kind in _ROLLED for inner in body.walk()):
-            rolled, self.loops = f", !llvm.loop !{3 + self.loops}", self.loops + 1
+            self.loop_nodes.append(_FIRST_LINE_NODE + len(self.line_nodes) + len(self.loop_nodes))
+            rolled = f", !llvm.loop !{self.loop_nodes[-1]}"
         self.lines.append(f"br i1 {again}, label %{inside}, label %{after}{rolled}")
         pairs = [(start, following), *zip(initial, body.results, strict=True)]
         phis = [self.phi(pair, (before, self.block)) for pair in pairs]

@@ -2,9 +2,12 @@
 
 import functools
 import threading
+from collections.abc import Sequence
 from typing import Any
 
+from emmy.backend.line_info import only_numbers
 from emmy.backend.llvm_text import to_llvm
+from emmy.errors import Location
 from emmy.ir.core import Program
 from emmy.ir.launch import Launch
 from emmy.targets import Target
@@ -14,13 +17,14 @@ _TMA_INTO_OWN_BLOCK = 86  # the version that brought .shared::cta
 _LOCK = threading.Lock()  # a target machine serves one thread at a time
 
 
-def to_ptx(program: Program, launch: Launch, target: Target) -> str:
+def to_ptx(program: Program, launch: Launch, target: Target, locations: Sequence[Location] = ()) -> str:
+    """With `locations`, the PTX has their numbers, for `line_info.with_locations` to fill in."""
     import llvmlite.binding as llvm
 
     version = _LOWEST_VERSIONS[target.arch]  # the lower, the older the drivers that can load it
     if any(op.attrs["space"] == "cta" for op in program.ops("tma.load")):
         version = max(version, _TMA_INTO_OWN_BLOCK)
-    text = to_llvm(program, launch)
+    text = to_llvm(program, launch, locations)
     with _LOCK:
         machine = _target_machine(target.arch, version)
         module = llvm.parse_assembly(text)
@@ -30,7 +34,7 @@ def to_ptx(program: Program, launch: Launch, target: Target) -> str:
         tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
         builder = llvm.create_pass_builder(machine, tuning)
         builder.getModulePassManager().run(module, builder)
-        return machine.emit_assembly(module)
+        return only_numbers(machine.emit_assembly(module))
 
 
 @functools.cache

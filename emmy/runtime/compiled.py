@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
-from emmy.errors import EmmyError
+from typing import TYPE_CHECKING
+
+from emmy.backend.line_info import locations_by_line
+from emmy.errors import EmmyError, Location
+from emmy.ir.core import Program
 from emmy.ir.printer import format_program
 from emmy.runtime.programs import Variant, pass_names
 from emmy.runtime.tracebacks import for_user
+
+if TYPE_CHECKING:
+    from emmy.display.subject import Registers
 
 
 class CompiledKernel:
@@ -27,17 +34,37 @@ class CompiledKernel:
             f"<{self.name} for {self.target.name}: {self.threads} threads, {self.shared_bytes} bytes of shared memory>"
         )
 
+    def _repr_html_(self) -> str:
+        from emmy.display import page
+
+        return page(self)._repr_html_()
+
     @property
     def stages(self) -> list[str]:
         """The names that `ir` takes, in order."""
         return ["trace", *pass_names(), "lower"]
 
+    @property
+    def ptx_locations(self) -> list[Location | None]:
+        """For each line of `.ptx`, the Python line that it came from: `.file`, `.line` and `.source`."""
+        return locations_by_line(self.ptx, self._variant.locations)
+
     def ir(self, after: str | None = None, *, locations: bool = False) -> str:
         """The program as text after a pass; by default the scheduled program, just before it is lowered."""
+        return format_program(self.program(after), locations=locations)
+
+    def program(self, after: str | None = None) -> Program:
+        """A copy of the program that `ir` prints."""
         after = after or self.stages[-2]
         if after not in self.stages:
             raise for_user(EmmyError(f"there is no pass {after!r}: use one of {', '.join(self.stages)}."))
-        return format_program(self._variant.after(after), locations=locations)
+        return (self._variant.scheduled[0] if after == self.stages[-2] else self._variant.after(after)).clone()
+
+    def registers(self) -> Registers | None:
+        """Each thread's `.count` and `.local_bytes`, and their `.source`. None with neither a GPU nor ptxas."""
+        from emmy.runtime.registers import registers_of
+
+        return registers_of(self.ptx, self.launch, self._variant.digest, self.target.arch)
 
     def explain(self) -> str:
         """What was chosen for each load and product, and why anything faster was refused."""

@@ -96,7 +96,7 @@ class Card:
         self.capability = self._attribute("COMPUTE_CAPABILITY_MAJOR"), self._attribute("COMPUTE_CAPABILITY_MINOR")
         self.sms = self._attribute("MULTIPROCESSOR_COUNT")
         self.shared_bytes = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-        self.modules: dict[str, Any] = {}  # never unloaded, since a CUDA graph may hold on to their functions
+        self.modules: dict[Any, Any] = {}  # never unloaded, since a CUDA graph may hold on to their functions
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")

@@ -104,7 +104,8 @@ class Function:
 
 
 def function_on(card: Card, digest: str, ptx: str, launch: Launch) -> Function:
-    return card.modules.get(digest) or card.modules.setdefault(digest, Function(card, ptx, launch))
+    key = digest, ptx  # the digest leaves out where the kernel's lines are
+    return card.modules.get(key) or card.modules.setdefault(key, Function(card, ptx, launch))
 
 
 def _attribute(name: str) -> Any:
@@ -128,7 +129,7 @@ def _check_driver(ptx: str) -> None:
 
 def _load(ptx: str) -> Any:
     api, image = driver.api(), ptx.encode() + b"\0"
-    status, module = api.cuModuleLoadData(image)
+    status, module = api.cuModuleLoadDataEx(image, 1, [api.CUjit_option.CU_JIT_GENERATE_LINE_INFO], [1])
     if not status:
         return module
     log = bytearray(_LOG_BYTES)

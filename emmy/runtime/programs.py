@@ -8,7 +8,8 @@ from dataclasses import asdict, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from emmy.errors import EmmyError
+from emmy.backend.line_info import with_locations
+from emmy.errors import EmmyError, Location
 from emmy.ir.core import Program, Value
 from emmy.ir.formula import Formula, evaluate_formula, formula_of
 from emmy.ir.launch import Launch
@@ -75,7 +76,7 @@ class Binary(NamedTuple):
 
     ptx: str
     launch: Launch
-    notes: list[tuple[int | None, str]]  # with the number of a traced operation, since a kernel's lines can move
+    notes: list[tuple[int | None, str]]  # with an index into the variant's locations, since a kernel's lines can move
 
 
 class Variant:
@@ -103,11 +104,27 @@ class Variant:
         return lower(self.scheduled[0].clone(), self.settings)
 
     @cached_property
+    def locations(self) -> tuple[Location, ...]:
+        """The source lines, in the order of their first use."""
+        return tuple(dict.fromkeys(op.location for op in self.traced.body.walk() if op.location))
+
+    @cached_property
     def digest(self) -> str:
+        """It covers which operations share a line, but not where the lines are."""
         settings = json.dumps(asdict(self.settings), default=sorted)
-        return cache.digest(format_program(self.traced), settings, *pass_names())
+        numbers = self._location_numbers()
+        lines = str([numbers.get(op.location) for op in self.traced.body.walk()])
+        return cache.digest(format_program(self.traced), lines, settings, *pass_names())
+
+    def _location_numbers(self) -> dict[Location | None, int]:
+        return {location: number for number, location in enumerate(self.locations)}
 
     def binary(self, folder: str | None) -> Binary:
+        """Its PTX points at the lines where the kernel is now."""
+        binary = self._stored(folder)
+        return binary._replace(ptx=with_locations(binary.ptx, self.locations))
+
+    def _stored(self, folder: str | None) -> Binary:
         if known := _binaries.get((self.digest, folder)):
             return known
         if entry := cache.load(folder, self.digest):
@@ -121,9 +138,9 @@ class Variant:
         from emmy.backend.ptx import to_ptx
 
         thread_program, launch = self.lowered
-        numbers = {op.location: number for number, op in enumerate(self._located_ops()) if op.location}
-        notes = [(numbers.get(note.location), note.text) for note in self.scheduled[1]]  # type: ignore[arg-type]
-        return Binary(to_ptx(thread_program, launch, self.settings.target), launch, notes)
+        numbers = self._location_numbers()
+        notes = [(numbers.get(note.location), note.text) for note in self.scheduled[1]]
+        return Binary(to_ptx(thread_program, launch, self.settings.target, self.locations), launch, notes)
 
     def after(self, stage: str) -> Program:
         """The program after a pass, or at either end: "trace" or "lower"."""
@@ -141,12 +158,7 @@ class Variant:
     def notes(self, binary: Binary) -> list[Note]:
         from emmy.passes.context import Note
 
-        ops = self._located_ops()
-        return [Note(None if number is None else ops[number].location, text) for number, text in binary.notes]
-
-    def _located_ops(self) -> list[Any]:
-        """Those that the digest's text has a line for."""
-        return [op for op in self.traced.body.walk() if op.kind != "const"]
+        return [Note(None if number is None else self.locations[number], text) for number, text in binary.notes]
 
 
 def pass_names() -> tuple[str, ...]:
