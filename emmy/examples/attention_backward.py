@@ -1,25 +1,14 @@
 """Attention that PyTorch can differentiate. Two kernels and no atomics, so every run gives the same gradients."""
 
 import math
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 import emmy
-from emmy import Array, Tile
+from emmy import Array
 
 LOG2_E = math.log2(math.e)
-
-
-def _pairs(x: Array, rows: int) -> Any:
-    return emmy.grid((*x.shape[:2], emmy.cdiv(x.shape[2], 2 * rows)))
-
-
-def _blocks(x: Array, rows: int, pair: Tile) -> Iterable[Tile]:
-    """One block of rows from each end of the sequence, so that all causal pairs have equal work."""
-    partner = emmy.cdiv(x.shape[2], rows) - 1 - pair
-    return emmy.range(pair, partner + 1, emmy.maximum(partner - pair, 1))
 
 
 @emmy.kernel
@@ -29,21 +18,21 @@ def query_gradients(
 ) -> None:  # fmt: skip
     """Also writes `delta`, each row's sum of out * d_out, for the other kernel."""
     length, dim = q.shape[2], emmy.static(q.shape[3])
-    for *head, pair in _pairs(q, ROWS):
-        for block in _blocks(q, ROWS, pair):
-            rows = emmy.span(block * ROWS, ROWS)
-            queries, d_outs = q[*head, rows, :], d_out[*head, rows, :]
-            deltas = (out[*head, rows, :].to(emmy.f32) * d_outs).sum(1)
-            delta[*head, rows] = deltas
-            offsets = lse[*head, rows][:, None] * -LOG2_E
-            acc = emmy.zeros((ROWS, dim))
-            for cols in emmy.tiles(emmy.minimum(rows.start + ROWS, length) if causal else length, STEP):
-                keys = k[*head, cols, :]
-                scores, d_weights = emmy.mma(queries, keys.T), emmy.mma(d_outs, v[*head, cols, :].T)
-                weights = emmy.exp2(emmy.fma(scores, LOG2_E * dim**-0.5, offsets))
-                weights = emmy.where(cols.index <= rows.index[:, None] if causal else cols.valid, weights, 0)
-                acc += emmy.mma((weights * (d_weights - deltas[:, None])).to(k.dtype), keys)
-            dq[*head, rows, :] = acc * dim**-0.5
+    blocks = emmy.cdiv(length, ROWS)
+    for batch, rank, head in emmy.grid((q.shape[0], blocks, q.shape[1])):
+        rows = emmy.span(emmy.maximum(blocks - 1 - rank, 0) * ROWS, ROWS)  # the longest causal rows come first
+        queries, d_outs = q[batch, head, rows, :], d_out[batch, head, rows, :]
+        deltas = (out[batch, head, rows, :].to(emmy.f32) * d_outs).sum(1)
+        delta[batch, head, rows] = deltas
+        offsets = lse[batch, head, rows][:, None] * -LOG2_E
+        acc = emmy.zeros((ROWS, dim))
+        for cols in emmy.tiles(emmy.minimum(rows.start + ROWS, length) if causal else length, STEP):
+            keys = k[batch, head, cols, :]
+            scores, d_weights = emmy.mma(queries, keys.T), emmy.mma(d_outs, v[batch, head, cols, :].T)
+            weights = emmy.exp2(emmy.fma(scores, LOG2_E * dim**-0.5, offsets))
+            weights = emmy.where(cols.index <= rows.index[:, None] if causal else cols.valid, weights, 0)
+            acc += emmy.mma((weights * (d_weights - deltas[:, None])).to(k.dtype), keys)
+        dq[batch, head, rows, :] = acc * dim**-0.5
 
 
 @emmy.kernel
@@ -53,22 +42,20 @@ def key_gradients(
 ) -> None:  # fmt: skip
     """Scores are transposed here, with a row for each key, so that they stay in registers for the next product."""
     length, dim = q.shape[2], emmy.static(q.shape[3])
-    for *head, pair in _pairs(k, ROWS):
-        for block in _blocks(k, ROWS, pair):
-            rows = emmy.span(block * ROWS, ROWS)
-            keys, values = k[*head, rows, :], v[*head, rows, :]
-            d_keys, d_values = emmy.zeros((ROWS, dim)), emmy.zeros((ROWS, dim))
-            for cols in emmy.tiles(rows.start if causal else 0, length, STEP):
-                queries, d_outs = q[*head, cols, :], d_out[*head, cols, :]
-                offsets = lse[*head, cols] * -LOG2_E
-                weights = emmy.exp2(emmy.fma(emmy.mma(keys, queries.T), LOG2_E * dim**-0.5, offsets))
-                if causal:
-                    weights = emmy.where(rows.index[:, None] <= cols.index, weights, 0)
-                weights, deltas = weights.to(q.dtype), delta[*head, cols]  # rounded early, as registers are short
-                d_weights = emmy.mma(values, d_outs.T)
-                d_values += emmy.mma(weights, d_outs)
-                d_keys += emmy.mma((weights * (d_weights - deltas)).to(q.dtype), queries)
-            dk[*head, rows, :], dv[*head, rows, :] = d_keys * dim**-0.5, d_values
+    for batch, rows, head in emmy.grid((k.shape[0], length, k.shape[1]), tile=(None, ROWS, None)):
+        keys, values = k[batch, head, rows, :], v[batch, head, rows, :]
+        d_keys, d_values = emmy.zeros((ROWS, dim)), emmy.zeros((ROWS, dim))
+        for cols in emmy.tiles(rows.start if causal else 0, length, STEP):
+            queries, d_outs = q[batch, head, cols, :], d_out[batch, head, cols, :]
+            offsets = lse[batch, head, cols] * -LOG2_E
+            weights = emmy.exp2(emmy.fma(emmy.mma(keys, queries.T), LOG2_E * dim**-0.5, offsets))
+            if causal:
+                weights = emmy.where(rows.index[:, None] <= cols.index, weights, 0)
+            weights, deltas = weights.to(q.dtype), delta[batch, head, cols]  # rounded early, as registers are short
+            d_weights = emmy.mma(values, d_outs.T)
+            d_values += emmy.mma(weights, d_outs)
+            d_keys += emmy.mma((weights * (d_weights - deltas)).to(q.dtype), queries)
+        dk[batch, head, rows, :], dv[batch, head, rows, :] = d_keys * dim**-0.5, d_values
 
 
 def gradients(

@@ -23,8 +23,9 @@ def plan_tiles(ends: Array, plan: Array, *, BM: int) -> None:
 @emmy.kernel
 def multiply_tiles(x: Array, weights: Array, plan: Array, out: Array, *, BM: int, BN: int, BK: int) -> None:
     emmy.check(x.shape[1] == weights.shape[1], "x's columns must match each expert's rows")
-    for tile, cols in emmy.grid((plan.shape[0], out.shape[1]), tile=(None, BN)):
-        expert, start, stop = plan[tile, 0], plan[tile, 1], plan[tile, 2]
+    # A grid of spans is dealt in bands, whose tiles share their operands in L2.
+    for slot, cols in emmy.grid((plan.shape[0] * BM, out.shape[1]), tile=(BM, BN)):
+        expert, start, stop = (plan[slot.start // BM, field] for field in range(3))
         with emmy.when(start < stop):
             acc = emmy.zeros((BM, BN))
             for ks in emmy.tiles(x.shape[1], BK):

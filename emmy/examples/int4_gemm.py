@@ -28,7 +28,8 @@ def _unpack(words: Tile, nibble: int) -> Tile:
     """Converting an integer is slow. So the nibble stays in place, under the exponent that makes its last bit 1."""
     half, bit = divmod(4 * nibble, 16)
     exponent = 23 - bit
-    biased = (words >> 16 * half) & (15 << bit) | (127 + exponent << 23)
+    under_ones = (words >> 16 * half) | -1 << 16  # shared by four nibbles, each of which then needs a single AND
+    biased = under_ones & (127 + exponent << 23 | 15 << bit)
     return biased.bitcast(emmy.f32) - (2.0**exponent + 8)
 
 
@@ -36,7 +37,7 @@ def _unpack(words: Tile, nibble: int) -> Tile:
 def multiply(x: Array, packed: Array, scales: Array, out: Array, *, BN: int) -> None:
     """out[s] is the product over the s-th share of K. The weights are the left operand, where tiles are tall."""
     K = x.shape[1]
-    emmy.check((K % STEP == 0) & (K == 8 * packed.shape[1]), "x's rows must be as long as those that were packed")
+    emmy.check((K % STEP == 0) & (8 * packed.shape[1] == K), "x's rows must be as long as those that were packed")
     emmy.check(scales.shape == (K // GROUP, packed.shape[0]), "scales must have the shape [K / 128, N]")
     share = emmy.cdiv(K // STEP, out.shape[0])
     for split, rows, cols in emmy.grid(out.shape, tile=(None, 16, BN)):
