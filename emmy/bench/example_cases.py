@@ -158,7 +158,7 @@ CASES = [
     Case("paged 64 batch 1", paged, (1, 32768, 64)),
     Case("paged 16 batch 16", paged, (16, 4096, 16), _each(splits=[4], stages=[4])),
     Case("linear d128", linear, (4, 16, 8192, 128), _each(chunk=[128], columns=[64, 128], warps=[8])),
-    Case("linear d64", linear, (8, 16, 4096, 64), _each(chunk=[128])),
+    Case("linear d64", linear, (8, 16, 4096, 64), _each(chunk=[128], warps=[8])),
     Case("backward causal d128", backward, (True, 4, 16, 4096, 128), _each(key_tile=[(128, 32)])),
     Case("backward full d128", backward, (False, 4, 16, 4096, 128)),
     Case("backward causal d64", backward, (True, 4, 32, 4096, 64), _each(query_tile=[(128, 128)])),
