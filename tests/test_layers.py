@@ -10,10 +10,10 @@ import emmy
 LAYERS = [
     {"errors", "targets", "settings", "ir"},
     {"lang", "passes", "backend"},
-    {"cpu"},
+    {"cpu", "display"},
     {"runtime"},
     {"ops"},
-    {"testing"},
+    {"testing", "examples"},
     {"numerics"},
     {"torch"},
     {"bench", "evaluation"},
@@ -36,5 +36,5 @@ def test_a_part_imports_only_from_below(part):
     files = [*ROOT.glob(f"{part}.py"), *ROOT.glob(f"{part}/**/*.py")]
     assert files
     used = {name for path in files for name in imported_parts(path)} - {part}
-    lowest = HEIGHTS["ir"] if part != "ops" else HEIGHTS["ops"]  # the library knows only the public names
+    lowest = HEIGHTS["ops" if part in ("ops", "examples") else "ir"]  # those two know only the public names
     assert {name for name in used if not lowest <= HEIGHTS[name] < max(HEIGHTS[part], 1)} == set()

@@ -61,7 +61,7 @@ class CompiledKernel:
         return (self._variant.scheduled[0] if after == self.stages[-2] else self._variant.after(after)).clone()
 
     def registers(self) -> Registers | None:
-        """Each thread's `.count` and `.local_bytes`, and their `.source`. None with neither a GPU nor ptxas."""
+        """For each thread, `.used` and `.local_bytes`, and their `.source`. None with neither a GPU nor ptxas."""
         from emmy.runtime.registers import registers_of
 
         return registers_of(self.ptx, self.launch, self._variant.digest, self.target.arch)
