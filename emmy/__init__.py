@@ -12,6 +12,8 @@ from emmy.runtime.compiled import CompiledKernel
 from emmy.runtime.devices import Options, current_options, target
 from emmy.runtime.kernel import Kernel, compile, kernel
 from emmy.runtime.options import options
+from emmy.runtime.tuning.results import Tuning
+from emmy.runtime.tuning.tuned import TunedKernel, autotune
 from emmy.runtime.views import View
 from emmy.targets import Target
 
@@ -29,7 +31,10 @@ __all__ = [
     "Kernel",
     "Options",
     "Target",
+    "TunedKernel",
+    "Tuning",
     "View",
+    "autotune",
     "compile",
     "current_options",
     "empty",

@@ -10,7 +10,7 @@ import struct
 import subprocess
 import threading
 from collections import Counter
-from ctypes import CFUNCTYPE, c_char_p, c_int, c_uint32, c_uint64, c_void_p
+from ctypes import CFUNCTYPE, c_char_p, c_float, c_int, c_uint32, c_uint64, c_void_p
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
@@ -18,6 +18,7 @@ import numpy as np
 
 INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE, INVALID_CONTEXT, INVALID_PTX, INVALID_HANDLE = 1, 2, 100, 201, 218, 400
 CAPTURE_UNSUPPORTED, RELAXED = 900, 2
+LARGE_BYTES = 1 << 26  # such memory is never touched, so it costs nothing
 
 SHIM = """
 #include <string.h>
@@ -85,10 +86,11 @@ class Driver:
     assembler_error: bytes = b""
     capturing: bool = False
     on_launch: object = None
+    microseconds: float = 0.0  # the clock that events read; `on_launch` may advance it
 
     def __post_init__(self):
         self.thread = ThreadState()
-        self.calls, self.memory = Counter(), {}
+        self.calls, self.memory, self.events = Counter(), {}, []
         self.modules, self.maps, self.launches, self.timeline, self.faults = [], [], [], [], []
 
     def array(self, shape, dtype, ordinal=0, stream=None, at=None):
@@ -98,7 +100,7 @@ class Driver:
         return SimpleNamespace(__cuda_array_interface__={**interface, "stream": stream}, address=address)
 
     def allocate(self, size, ordinal):
-        backing = np.full(size + 256, 0xEE, np.uint8)
+        backing = np.full(size + 256, 0xEE, np.uint8) if size < LARGE_BYTES else np.empty(size + 256, np.uint8)
         address = -(-backing.ctypes.data // 256) * 256
         self.memory[address] = SimpleNamespace(size=size, ordinal=ordinal, backing=backing)
         return address
@@ -184,16 +186,37 @@ class Driver:
         need(self.allocation(source, size).ordinal == self.context - 1)
         ctypes.memmove(destination, source, size)
 
+    def cuMemcpyDtoDAsync(self, destination, source, size, stream):
+        need(self.allocation(destination, size).ordinal == self.allocation(source, size).ordinal == self.context - 1)
+        ctypes.memmove(destination, source, size)
+        self.timeline.append(("copy", stream))
+
+    def cuMemsetD8Async(self, destination, byte, size, stream):
+        need(self.allocation(destination, size).ordinal == self.context - 1)
+        if size < LARGE_BYTES:
+            ctypes.memset(destination, byte & 0xFF, size)
+        self.timeline.append(("fill", stream))
+
     def cuStreamSynchronize(self, stream):
         need(self.context)
+        need(not self.capturing, CAPTURE_UNSUPPORTED)
 
     def cuEventCreate(self, out, flags):
-        put(out, self.context)
+        need(self.context)
+        self.events.append(None)
+        put(out, len(self.events))
+
+    def cuEventSynchronize(self, event):
+        need(self.events[event - 1] is not None and not self.capturing)
+
+    def cuEventElapsedTime(self, out, start, end):
+        put(out, (self.events[end - 1] - self.events[start - 1]) / 1000, c_float)
 
     def cuEventDestroy(self, event):
         pass
 
     def cuEventRecord(self, event, stream):
+        self.events[event - 1] = self.microseconds
         self.timeline.append(("record", stream))
 
     def cuStreamWaitEvent(self, stream, event, flags):
@@ -285,7 +308,7 @@ class Library:
     """libcuda.so.1 for the rest of this process. While `driver` is None it reports that there is no GPU."""
 
     def __init__(self, folder, compiler):
-        self.driver = None
+        self.driver, self.lock = None, threading.RLock()
         (folder / "shim.c").write_text(SHIM)
         command = [compiler, "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", "libcuda.so.1", "shim.c"]
         subprocess.run(command, cwd=folder, check=True)
@@ -304,7 +327,8 @@ class Library:
                 return NO_DEVICE
             driver.calls[name] += 1
             try:
-                method(driver, *arguments)
+                with self.lock:
+                    method(driver, *arguments)
             except Refused as refusal:
                 return refusal.args[0]
             except Exception as fault:

@@ -38,6 +38,8 @@ class Parameters:
         self.names = [entry.name for entry in entries if entry.kind <= entry.POSITIONAL_OR_KEYWORD]
         self.rest = next((entry.name for entry in entries if entry.kind is entry.VAR_POSITIONAL), None)
         self.positional = frozenset(self.names)
+        self.constants = [entry.name for entry in entries if entry.kind is entry.KEYWORD_ONLY]
+        self.takes_any = any(entry.kind is entry.VAR_KEYWORD for entry in entries)
 
     def name(self, position: int) -> str:
         return self.names[position] if position < len(self.names) else f"{self.rest}[{position - len(self.names)}]"

@@ -189,17 +189,17 @@ class Foreign(Library):
         if library := _ambient_library():
             return view(library.empty(shape, dtype, device))
         card = driver.cards()[int(device[5:])]
-        memory = _Allocation(card, math.prod(shape) * dtype.bytes, self.own_stream)
+        memory = Allocation(card, math.prod(shape) * dtype.bytes, self.own_stream)
         return View(memory.address, shape, dense_strides(shape), dtype, device, memory, Foreign(0))
 
 
-class _Allocation:
+class Allocation:
     """Memory from the driver's pool. It comes and goes in the order of the default stream, which never closes."""
 
     def __init__(self, card: driver.Card, size: int, users_stream: int) -> None:
         api = driver.api()
         with card.current():
-            if int(driver.call("cuStreamIsCapturing", api.CUstream(users_stream))):
+            if card.is_capturing(users_stream):
                 raise EmmyError(
                     "emmy.empty cannot allocate for this kind of array while a CUDA graph is captured. "
                     "Allocate before the capture, or use PyTorch or CuPy arrays."

@@ -13,6 +13,7 @@ import re
 import tempfile
 import time
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -49,42 +50,40 @@ def location(folder: str | None = None) -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "emmy"
 
 
-def _checksum(key: str, body: bytes) -> bytes:
+def checksum(key: str, body: bytes) -> bytes:
     return hashlib.sha256(key.encode() + body).hexdigest().encode()
 
 
-def load(folder: str | None, key: str) -> dict[str, Any] | None:
+def read_private(path: Path) -> bytes | None:
+    """None where the file cannot be read, or another user could have written it."""
     try:
-        path = location(folder) / f"{key}.kernel"
         with path.open("rb") as file:
             status = os.fstat(file.fileno())
             if hasattr(os, "geteuid") and (status.st_uid != os.geteuid() or status.st_mode & 0o022):
                 return None
-            version, checksum, body = file.read().split(b"\n", 2)
-    except (OSError, RuntimeError, ValueError):
+            return file.read()
+    except OSError:
         return None
-    if version != FORMAT or checksum != _checksum(key, body):
-        return None
-    with contextlib.suppress(OSError):
-        os.utime(path)  # eviction takes the least recently used
-    return json.loads(body)
 
 
-def store(folder: str | None, key: str, entry: dict[str, Any]) -> None:
-    body, limit = json.dumps(entry).encode(), _limit()
+def write_atomically(path: Path, content: bytes) -> None:
+    descriptor, partial = tempfile.mkstemp(".partial", f"{digest(path.name)}.", path.parent)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(content)
+        os.replace(partial, path)
+    finally:
+        Path(partial).unlink(missing_ok=True)
+
+
+def write_in(folder: str | None, write: Callable[[Path], None]) -> None:
+    """Calls `write` with the cache's folder. A failure costs one warning."""
     try:
         if _hash_compiler() != _COMPILER:  # edited or upgraded while running, so no key says what made this entry
             return
         root = location(folder)
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        descriptor, partial = tempfile.mkstemp(".partial", f"{key}.", root)
-        try:
-            with open(descriptor, "wb") as file:
-                file.write(b"\n".join([FORMAT, _checksum(key, body), body]))
-            os.replace(partial, root / f"{key}.kernel")
-        finally:
-            Path(partial).unlink(missing_ok=True)
-        _evict(root, limit)
+        write(root)
     except (OSError, RuntimeError) as problem:
         if folder not in _warned:
             _warned.add(folder)
@@ -93,6 +92,36 @@ def store(folder: str | None, key: str, entry: dict[str, Any]) -> None:
                 "Set EMMY_CACHE_DIR to a writable folder.",
                 stacklevel=2,
             )
+
+
+def load(folder: str | None, key: str) -> dict[str, Any] | None:
+    try:
+        path = location(folder) / f"{key}.kernel"
+    except RuntimeError:
+        return None
+    entry = read(path)
+    if entry is not None:
+        with contextlib.suppress(OSError):
+            os.utime(path)  # eviction takes the least recently used
+    return entry
+
+
+def read(path: Path) -> dict[str, Any] | None:
+    try:
+        version, stated, body = (read_private(path) or b"").split(b"\n", 2)
+    except ValueError:
+        return None
+    return json.loads(body) if version == FORMAT and stated == checksum(path.stem, body) else None
+
+
+def store(folder: str | None, key: str, entry: dict[str, Any]) -> None:
+    body, limit = json.dumps(entry).encode(), _limit()
+
+    def write(root: Path) -> None:
+        write_atomically(root / f"{key}.kernel", b"\n".join([FORMAT, checksum(key, body), body]))
+        _evict(root, limit)
+
+    write_in(folder, write)
 
 
 def _limit() -> int:

@@ -137,6 +137,10 @@ class Card:
             finally:
                 api().cuThreadExchangeStreamCaptureMode(previous)
 
+    def is_capturing(self, stream: int) -> bool:
+        with self.current():
+            return bool(int(call("cuStreamIsCapturing", api().CUstream(stream))))
+
     def in_context(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """A driver function that runs in this card's context, whichever is current."""
 

@@ -5,37 +5,21 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, overload
+from typing import Any, overload
 
 from emmy.errors import EmmyError
 from emmy.runtime import warm
 from emmy.runtime.arguments import Parameters, check_outputs, check_runnable, common_device, describe
+from emmy.runtime.calls import Call, plan_for, run_on_gpu, run_on_host
 from emmy.runtime.compiled import CompiledKernel
-from emmy.runtime.devices import RECORDER, Options, resolve
+from emmy.runtime.devices import RECORDER, resolve
 from emmy.runtime.guards import NEVER_HOLDS, Snapshot, constants_key
-from emmy.runtime.launching import Plan
-from emmy.runtime.modules import function_on
 from emmy.runtime.options import Block, requested, situation, validate
-from emmy.runtime.programs import Trace
-from emmy.runtime.staging import run_staged
 from emmy.runtime.tapes import TAPING, Noted, noted
 from emmy.runtime.tracebacks import for_user
 from emmy.runtime.tracing import Traces
-from emmy.runtime.views import View, as_numpy
+from emmy.runtime.views import View
 from emmy.runtime.warm import DESCRIBERS, WarmCache
-
-
-class _Call(NamedTuple):
-    """A call that has been traced and checked. The lists leave out the arguments that are None."""
-
-    arguments: list[Any]  # a View or a Scalar each
-    names: list[str]
-    options: Options
-    cache_dir: str | None
-    trace: Trace
-    warm: WarmCache | None  # where its launch may be remembered
-    has_work: bool
-    is_on_gpu: bool
 
 
 class _Recorder:
@@ -120,7 +104,7 @@ class Kernel:
             return self(*values, **constants)
         return self._call(tuple(values), constants, None)
 
-    def _prepare(self, given: tuple[Any, ...], constants: dict[str, Any], requests: dict[str, Any]) -> _Call:
+    def _prepare(self, given: tuple[Any, ...], constants: dict[str, Any], requests: dict[str, Any]) -> Call:
         described = [describe(value, self._parameters.name(position)) for position, value in enumerate(given)]
         arguments: list[Any] = [argument for argument in described if argument is not None]
         names = [self._parameters.name(position) for position, value in enumerate(given) if value is not None]
@@ -138,9 +122,9 @@ class Kernel:
             check_outputs(arguments, names, trace.written)
         folder, is_on_gpu = requests.get("cache_dir"), ordinal is not None
         lasting = cache if is_lasting else None
-        return _Call(arguments, names, options, folder, trace, lasting, trace.has_work(facts), is_on_gpu)
+        return Call(arguments, names, options, folder, trace, lasting, trace.has_work(facts), is_on_gpu)
 
-    def _compiled(self, call: _Call) -> CompiledKernel:
+    def _compiled(self, call: Call) -> CompiledKernel:
         obstacle = self._guarded[0].obstacle or "a constant or a value that cannot be watched for changes"
         remarks = [] if call.warm else [f"It is traced again on every call, because it reads {obstacle}."]
         with _naming_strides(call):
@@ -158,18 +142,21 @@ class Kernel:
         result = None
         with _naming_strides(call):
             if call.options.device == "cuda":
-                plan = _run_on_gpu(call, given, None if TAPING in requests else key)
+                plan = plan_for(call)
+                run_on_gpu(plan, call.arguments, call.is_on_gpu)
                 if TAPING in requests:
                     noted.get().append(Noted(plan, call.arguments))
+                elif call.is_on_gpu and key is not None and call.warm is not None:
+                    call.warm.add(key, given, call.arguments, plan)
             else:
-                result = self.report = _run_on_host(call)
+                result = self.report = run_on_host(call)
         for index in call.trace.written:
             call.arguments[index].library.mark_written(call.arguments[index].base)
         return result
 
 
 @contextlib.contextmanager
-def _naming_strides(call: _Call) -> Iterator[None]:
+def _naming_strides(call: Call) -> Iterator[None]:
     try:
         yield
     except EmmyError as error:
@@ -178,34 +165,6 @@ def _naming_strides(call: _Call) -> Iterator[None]:
             pitches = ", ".join(f"{stride * view.dtype.bytes} bytes" for stride in view.strides)
             error.message += f" The strides of `{error.array}` are {pitches}."
         raise
-
-
-def _run_on_gpu(call: _Call, given: tuple[Any, ...], key: warm.Key | None) -> Plan:
-    card, variant = call.options.card, call.trace.variant
-    assert card is not None
-    binary = variant.binary(call.cache_dir)
-    plan = Plan(function_on(card, variant.digest, binary.ptx, binary.launch), call.trace, call.arguments)
-    if not call.is_on_gpu:
-        run_staged(plan, call.arguments)
-        return plan
-    plan.prepare([view.address if isinstance(view, View) else view.value for view in call.arguments]).launch()
-    if key is not None and call.warm is not None:
-        call.warm.add(key, given, call.arguments, plan)
-    return plan
-
-
-def _run_on_host(call: _Call) -> Any:
-    variant = call.trace.variant
-    values = [as_numpy(argument) if isinstance(argument, View) else argument.value for argument in call.arguments]
-    if call.options.device == "sim":
-        from emmy.cpu.sim import simulate
-
-        return simulate(*variant.lowered, values, variant.settings, call.names)
-    from emmy.cpu.interpreter import interpret
-
-    _ = variant.scheduled  # a kernel that the GPU would refuse is refused here too
-    interpret(variant.tile_program, values, variant.settings)
-    return None
 
 
 @overload

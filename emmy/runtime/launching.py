@@ -18,9 +18,9 @@ from emmy.ir.launch import Parameter
 from emmy.runtime import driver
 from emmy.runtime.arguments import Scalar
 from emmy.runtime.arrays import Library
+from emmy.runtime.conditions import Conditions
 from emmy.runtime.memo import Memo
 from emmy.runtime.modules import Function
-from emmy.runtime.programs import Trace
 from emmy.runtime.tensor_maps import Encoder, encode, encoder_for
 from emmy.runtime.views import View
 
@@ -35,8 +35,14 @@ class _Geometry(NamedTuple):
     configs: Memo[int, Any]  # by stream
 
 
+def libraries_of(arguments: Sequence[View | Scalar]) -> list[Library]:
+    """A launch goes to the stream of the first."""
+    libraries = dict.fromkeys(view.library.lasting for view in arguments if isinstance(view, View))
+    return sorted(libraries, key=lambda library: library.rank) or [Library()]
+
+
 class Plan:
-    def __init__(self, function: Function, trace: Trace, arguments: Sequence[View | Scalar]) -> None:
+    def __init__(self, function: Function, trace: Conditions, arguments: Sequence[View | Scalar]) -> None:
         self.function, self.trace = function, trace
         self.card, launch = function.card, function.launch
         self.launch_kernel = driver.api().cuLaunchKernelEx
@@ -45,8 +51,8 @@ class Plan:
         self._layouts = {index: (view.dtype, view.shape, view.strides) for index, view in views.items()}
         self._empty = {index for index, view in views.items() if 0 in view.shape}
 
-        libraries = sorted(dict.fromkeys(view.library.lasting for view in views.values()), key=lambda it: it.rank)
-        self.stream_of = (libraries[0] if libraries else Library()).stream
+        libraries = libraries_of(arguments)
+        self.stream_of = libraries[0].stream
         self.other_libraries = libraries[1:]
 
         # The driver takes a list of pointers to the parameters. Lengths and strides have one home for all launches.

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from emmy.backend.line_info import with_locations
-from emmy.errors import EmmyError, Location
+from emmy.errors import Location
 from emmy.ir.core import Program, Value
-from emmy.ir.formula import Formula, evaluate_formula, formula_of
+from emmy.ir.formula import Formula, formula_of
+from emmy.ir.kinds import MEMORY
 from emmy.ir.launch import Launch
 from emmy.ir.printer import format_program
 from emmy.ir.types import ArrayType
 from emmy.runtime import cache
+from emmy.runtime.conditions import Check, Conditions
 from emmy.runtime.memo import Memo
 from emmy.settings import Settings
 
@@ -23,13 +24,18 @@ if TYPE_CHECKING:
     from emmy.passes.context import Note
 
 
-class Trace:
-    """A traced program, and what the host needs from it. An index counts the arguments that are not None."""
+class Trace(Conditions):
+    """A traced program, and what the host needs from it."""
 
     def __init__(self, program: Program, settings: Settings) -> None:
         self.program, self.settings = program, settings
         parameters = program.parameters
-        self.written = sorted(parameters.index(array) for array in program.written_arrays())
+        super().__init__(
+            [str(parameter.name) for parameter in parameters],
+            sorted(parameters.index(array) for array in program.written_arrays()),
+            [Check(self._formula(op.operands[0]), op.attrs["message"], op.location) for op in program.ops("check")],
+            [self._formula(extent) for op in program.ops("grid") for extent in op.operands],
+        )
         self.static_axes = tuple(
             (index, axis)
             for index, parameter in enumerate(parameters)
@@ -37,9 +43,6 @@ class Trace:
             for axis, length in enumerate(parameter.type.shape)
             if length is not None
         )
-        self._checks = [(self._formula(op.operands[0]), op) for op in program.ops("check")]
-        self._extents = [self._formula(extent) for op in program.ops("grid") for extent in op.operands]
-        self.formulas = [formula for formula, _ in self._checks] + self._extents
         self.variant = self._variant()
 
     def _formula(self, value: Value) -> Formula:
@@ -47,18 +50,9 @@ class Trace:
         assert formula is not None, "the tracer admits only checks and grids that the host can work out"
         return formula
 
-    def check(self, facts: Sequence[Any]) -> None:
-        """`facts` has a shape for each array, and a number for each scalar."""
-        for formula, op in self._checks:
-            if not evaluate_formula(formula, facts):
-                given = ", ".join(
-                    f"{parameter.name}.shape = {fact}" if isinstance(fact, tuple) else f"{parameter.name} = {fact}"
-                    for parameter, fact in zip(self.program.parameters, facts, strict=True)
-                )
-                raise EmmyError(f"{op.attrs['message']} (here {given})", op.location)
-
-    def has_work(self, facts: Sequence[Any]) -> bool:
-        return all(evaluate_formula(extent, facts) > 0 for extent in self._extents)
+    @property
+    def read(self) -> set[int]:
+        return {self.program.parameters.index(op.operands[0]) for op in self.program.ops(*MEMORY) if op.kind != "store"}
 
     def _variant(self) -> Variant:
         # Overlap among arrays that are only read changes no code.
@@ -121,20 +115,22 @@ class Variant:
 
     def binary(self, folder: str | None) -> Binary:
         """Its PTX points at the lines where the kernel is now."""
-        binary = self._stored(folder)
+        binary = self.find_binary(folder) or self.keep_binary(folder, self.build())
         return binary._replace(ptx=with_locations(binary.ptx, self.locations))
 
-    def _stored(self, folder: str | None) -> Binary:
+    def find_binary(self, folder: str | None) -> Binary | None:
         if known := _binaries.get((self.digest, folder)):
             return known
         if entry := cache.load(folder, self.digest):
             binary = Binary(entry["ptx"], Launch.from_json(entry["launch"]), entry["notes"])
-        else:
-            binary = self._build()
-            cache.store(folder, self.digest, {**binary._asdict(), "launch": binary.launch.to_json()})
+            return _binaries.remember((self.digest, folder), binary)
+        return None
+
+    def keep_binary(self, folder: str | None, binary: Binary) -> Binary:
+        cache.store(folder, self.digest, {**binary._asdict(), "launch": binary.launch.to_json()})
         return _binaries.remember((self.digest, folder), binary)
 
-    def _build(self) -> Binary:
+    def build(self) -> Binary:
         from emmy.backend.ptx import to_ptx
 
         thread_program, launch = self.lowered

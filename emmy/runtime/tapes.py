@@ -20,11 +20,10 @@ from emmy.runtime.memo import Memo
 from emmy.runtime.options import Block, requested, situation
 from emmy.runtime.signature import MAX_ALIGNMENT, alias_groups
 from emmy.runtime.views import View
-from emmy.runtime.warm import DESCRIBERS
+from emmy.runtime.warm import DESCRIBERS, SCALAR_FACTS
 
 TAPING = "taping"  # in the scope while launches are noted, which keeps them off the kernels' own quick path
 _SCRATCH_ALIGNMENT = 512
-_SCALAR_FACTS = 3  # an array's description is longer
 
 
 class Noted(NamedTuple):
@@ -52,9 +51,9 @@ class Taped:
             described = [DESCRIBERS[type(value)](value) for value in given]
         except (KeyError, RuntimeError):  # an array with no quick description, or none yet
             return self._function(*given)
-        key = situation(), *[entry[1:] if len(entry) > _SCALAR_FACTS else entry for entry in described]
+        key = situation(), *[entry[1:] if len(entry) > SCALAR_FACTS else entry for entry in described]
         if (tape := self._tapes.get(key)) is None:
-            self._record(key, given, [at for at, entry in enumerate(described) if len(entry) > _SCALAR_FACTS])
+            self._record(key, given, [at for at, entry in enumerate(described) if len(entry) > SCALAR_FACTS])
         elif not tape.play(given, [described[position][0] for position in tape.positions]):
             self._function(*given)
 

@@ -34,6 +34,11 @@ def for_user(error: EmmyError) -> EmmyError:
     return error
 
 
+def detached(error: EmmyError) -> EmmyError:
+    """A copy to keep. The original's frames would keep the caller's arrays alive."""
+    return EmmyError(error.message, error.location)
+
+
 def _users_part(entry: TracebackType | None) -> TracebackType | None:
     theirs = []
     while entry is not None:

@@ -20,6 +20,7 @@ from emmy.runtime.signature import MAX_ALIGNMENT, alias_groups
 from emmy.runtime.views import View
 
 Description = tuple[Any, ...]
+SCALAR_FACTS = 3  # an array's description is longer
 Key = tuple[Any, ...]  # the options, the constants, and then a description for each argument
 
 

@@ -51,7 +51,7 @@ def compiles_to(monkeypatch, fake, tmp_path):
             ptx = f".version {version}\n.entry entry({', '.join(map(declare, launch.parameters))})"
             return programs.Binary(ptx, launch, [])
 
-        monkeypatch.setattr(programs.Variant, "_build", build)
+        monkeypatch.setattr(programs.Variant, "build", build)
         return built
 
     yield install

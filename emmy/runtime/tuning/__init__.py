@@ -1,0 +1,1 @@
+"""`emmy.autotune`: compiling the candidates, trying them on copies, and keeping the winners."""
