@@ -2,10 +2,12 @@
 
 ptxas makes a call for the hard cases of div.rn and sqrt.rn, and around a call it allows a thread only the registers
 that it had at entry. In f64 there are no hard cases, and the cards that have setmaxnreg are fast at it. Each recipe
-starts from 20 bits, doubles them twice, and rounds to f32 once more, which 53 bits make harmless.
+refines a guess of 20 bits to the f64 result. Rounding that to f32 is harmless, as it has over twice the bits.
 """
 
 from emmy.backend.llvm_scalars import PURE_CALL, ScalarWriter
+
+_JUST_BELOW_ONE = "0x3FEFFFFFFF800000"  # 1 - 2**-30
 
 
 class _Doubles:
@@ -30,20 +32,24 @@ class _Doubles:
         """z - x·y."""
         return self.fma(self.writer.define(f"fneg double {x}"), y, z)
 
-    def narrow(self, refined: str, special: str) -> str:
-        """Refining turns a zero or an infinity into NaN, or loses a zero's sign."""
-        is_ordinary = self.writer.define(f"fcmp one double {refined}, 0.0")
-        chosen = self.writer.define(f"select i1 {is_ordinary}, double {refined}, double {special}")
-        return self.writer.define(f"fptrunc double {chosen} to float")
+    def unless_nan(self, refined: str, special: str) -> str:
+        """Refining turns a zero or an infinity into NaN."""
+        is_number = self.writer.define(f"fcmp ord double {refined}, 0.0")
+        return self.writer.define(f"select i1 {is_number}, double {refined}, double {special}")
+
+    def narrow(self, x: str) -> str:
+        return self.writer.define(f"fptrunc double {x} to float")
 
 
 def divide(writer: ScalarWriter, x: str, y: str) -> str:
+    """x·(high + low). Nearly all of it depends on y alone, and is shared by a row that has one divisor."""
     d = _Doubles(writer)
     x, y = d.widen(x), d.widen(y)
     guess = d.guess("rcp", y)
     inverse = d.fma(d.rest(y, guess, "1.0"), guess, guess)
-    quotient = d.mul(x, inverse)
-    return d.narrow(d.fma(d.rest(y, quotient, x), inverse, quotient), d.mul(x, guess))
+    high = d.mul(inverse, _JUST_BELOW_ONE)  # so that `low` has the same sign, and zeros and infinities in x survive
+    low = d.mul(d.rest(y, high, "1.0"), inverse)
+    return d.narrow(d.fma(x, d.unless_nan(high, guess), d.mul(x, d.unless_nan(low, guess))))
 
 
 def square_root(writer: ScalarWriter, x: str) -> str:
@@ -52,4 +58,4 @@ def square_root(writer: ScalarWriter, x: str) -> str:
     guess = d.guess("rsqrt", x)
     inverse = d.fma(d.rest(d.mul(x, guess), guess, "1.0"), d.mul(guess, "0.5"), guess)
     root = d.mul(x, inverse)
-    return d.narrow(d.fma(d.rest(root, root, x), d.mul(inverse, "0.5"), root), d.guess("rcp", guess))
+    return d.narrow(d.unless_nan(d.fma(d.rest(root, root, x), d.mul(inverse, "0.5"), root), d.guess("rcp", guess)))

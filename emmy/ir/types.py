@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from emmy.errors import EmmyError
+
 if TYPE_CHECKING:
     from emmy.ir.layout import Layout
 
@@ -23,6 +25,15 @@ class DType:
 
     def __repr__(self) -> str:
         return self.name
+
+    def __eq__(self, other: object) -> bool:
+        """`if a.dtype == np.float16:` would otherwise take the wrong branch without a word."""
+        is_numpys = isinstance(other, np.dtype) or (isinstance(other, type) and issubclass(other, np.generic))
+        if is_numpys or (type(other).__module__, type(other).__name__) == ("torch", "dtype"):
+            raise EmmyError(f"this dtype is emmy.{self}, and {other!r} is another library's: compare it with Emmy's")
+        return self is other
+
+    __hash__ = object.__hash__
 
     def __reduce__(self) -> str:
         return "bool_" if self.kind == "bool" else self.name

@@ -127,7 +127,9 @@ def _contents(thing: Any) -> Parts:
         if thing.dtype == object:
             return _states(*thing.flat)
         return _states(thing.tobytes()) if thing.nbytes <= _LARGEST_WATCHED_ARRAY else {}
-    if isinstance(thing, bytearray | array.array):
+    if isinstance(thing, np.flatiter):
+        return _states(thing.index, thing.base)
+    if isinstance(thing, bytearray | array.array | memoryview):
         return _states(bytes(thing))
     if isinstance(thing, FunctionType):
         return _closure(thing) | _states(thing.__defaults__, thing.__kwdefaults__)

@@ -135,6 +135,8 @@ class Tile(Traced):
 
     def bitcast(self, dtype: DType) -> Tile:
         """The same bits, read as another dtype of the same width."""
+        if self.dtype is bool_:
+            raise error("a bool has no bits to read: convert it with .to(dtype)")
         if as_dtype(dtype).bytes != self.dtype.bytes or dtype is bool_:
             raise error(f"{self.dtype} cannot be bitcast to {dtype}: that needs a number type of the same width")
         return Tile(current().elementwise("bitcast", [self._read()], dtype))

@@ -14,7 +14,7 @@ _L2_OVER_DRAM = 4.0  # in bytes a second
 _SM_BYTES_PER_CLOCK = 69.0  # the most that one SM can draw
 _SHARED_BYTES_PER_CLOCK = 128.0
 _BOX_CLOCKS, _STEP_CLOCKS = 35.0, 230.0  # to issue one TMA box; to go round a ring once
-_THROTTLED_SHARE = 0.15  # of reading shared memory, which costs power and so clock
+_THROTTLED_SHARE = 0.3  # of reading shared memory, which costs power and so clock
 _TILE_CLOCKS, _OUTPUT_BYTES_PER_CLOCK = 460.0, 20.0  # a tile's end, in which the tensor cores rest
 _SPLIT_CLOCKS = 1600.0  # for the second kernel
 _SPLIT_PASSES = 5.0  # what writing the partial sums and reading them back costs, in plain reads from L2
@@ -60,8 +60,13 @@ class Tiling:
 
 
 def choose(problem: Problem, target: emmy.Target, accumulate: str) -> Tiling:
+    return ranked(problem, target, accumulate)[0]
+
+
+def ranked(problem: Problem, target: emmy.Target, accumulate: str) -> list[Tiling]:
+    """Every candidate, the one that should be fastest first."""
     in_f16 = accumulate != "fp32" and problem.dtype is emmy.f16
-    return min(_candidates(problem, target, in_f16), key=lambda tiling: estimate(problem, tiling, target, in_f16))
+    return sorted(_candidates(problem, target, in_f16), key=lambda tiling: estimate(problem, tiling, target, in_f16))
 
 
 def _candidates(problem: Problem, target: emmy.Target, in_f16: bool) -> Iterator[Tiling]:

@@ -12,7 +12,7 @@ def block_refusal(access: Access) -> str | None:
     if any(index.is_gather for index in access.indices):
         return "it is indexed by a tile"
     if len(access.shape) != 2 or sum(index.tile_axis is not None for index in access.indices) != 2:
-        return "it is not indexed by exactly two spans"
+        return "it is not indexed by exactly two spans (a span of size 1 counts) and otherwise by scalars"
     if access.mask.constant is not True:
         return "it has a mask"
     return None

@@ -45,9 +45,10 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "accumulate": _one_of("fp32", "hybrid", "fp16", "auto"),
     "promote_every": (lambda value: _is_count(value) and value % 16 == 0, "a positive multiple of 16"),
     "transport": _one_of("auto", "tma", "cp_async"),
-    "warps": (_is_count, "a positive integer"),
+    "warps": (lambda value: _is_count(value) and value <= 32, "an integer from 1 to 32"),
     "stages": (_is_count, "a positive integer"),
     "cluster": (_is_cluster, "a positive integer, or a tuple of them for the grid's last axes"),
+    "tune": (lambda value: isinstance(value, bool), "True or False"),
     "cache_dir": (lambda value: isinstance(value, str | os.PathLike), "a folder's path"),
 }
 
@@ -71,6 +72,8 @@ def _check(name: str, value: Any, spelling: str) -> None:
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, bool):
+        return value
     if isinstance(value, tuple):
         return tuple(map(int, value))
     return int(value) if isinstance(value, Integral) else os.fspath(value) if value is not None else None
@@ -79,7 +82,7 @@ def _plain(value: Any) -> Any:
 def options(**requests: Any) -> Block:
     """Sets options for everything that this thread calls inside the `with` block.
 
-    They are device, target, accumulate, promote_every, transport, warps, stages, cluster and cache_dir.
+    They are device, target, accumulate, promote_every, transport, warps, stages, cluster, tune and cache_dir.
     """
     try:
         return Block(validate(requests))

@@ -22,6 +22,8 @@ MISTAKES = [
     (lambda a, s: emmy.zeros(a.shape[0]), "emmy.static"),  # here
     (lambda a, s: emmy.tiles(8, a.shape[0]), "emmy.static"),  # here
     (lambda a, s: math.sqrt(a[0]), "emmy.sqrt"),  # here
+    (lambda a, s: a.dtype == np.float16, "compare it with Emmy's"),  # here
+    (lambda a, s: (a[s] > 0).bitcast(emmy.u8), ".to(dtype)"),  # here
     (lambda a, s: int(a[0]), ".to(dtype)"),  # here
     (lambda a, s: np.exp(a[s]), "emmy.exp"),  # here
     (lambda a, s: np.asarray(a[s]), "NumPy cannot"),  # here
