@@ -47,14 +47,14 @@ def key_gradients(
         d_keys, d_values = emmy.zeros((ROWS, dim)), emmy.zeros((ROWS, dim))
         for cols in emmy.tiles(rows.start if causal else 0, length, STEP):
             queries, d_outs = q[batch, head, cols, :], d_out[batch, head, cols, :]
-            offsets = lse[batch, head, cols] * -LOG2_E
+            offsets, deltas = lse[batch, head, cols] * -LOG2_E, delta[batch, head, cols]
             weights = emmy.exp2(emmy.fma(emmy.mma(keys, queries.T), LOG2_E * dim**-0.5, offsets))
             if causal:
                 weights = emmy.where(rows.index[:, None] <= cols.index, weights, 0)
-            weights, deltas = weights.to(q.dtype), delta[batch, head, cols]  # rounded early, as registers are short
-            d_weights = emmy.mma(values, d_outs.T)
-            d_values += emmy.mma(weights, d_outs)
-            d_keys += emmy.mma((weights * (d_weights - deltas)).to(q.dtype), queries)
+            d_weights = emmy.var(emmy.broadcast_to(-deltas, weights.shape))  # subtracting later would spill registers
+            d_weights += emmy.mma(values, d_outs.T)
+            d_values += emmy.mma(weights.to(q.dtype), d_outs)
+            d_keys += emmy.mma((weights * d_weights).to(q.dtype), queries)
         dk[batch, head, rows, :], dv[batch, head, rows, :] = d_keys * dim**-0.5, d_values
 
 

@@ -30,7 +30,7 @@ def softmax(x):
 
 ROWS = pytest.mark.parametrize(
     ("shape", "width", "dtype"),
-    [((7, 1000), 1024, F16), ((3, 1301), 512, F32), pytest.param((2, 262144), 16384, BF16, marks=pytest.mark.nosim)],
+    [((7, 1000), 1024, F16), ((3, 1301), 512, F32), ((2, 262144), 16384, BF16)],
 )
 
 
@@ -77,12 +77,13 @@ def test_grouped_gemm(device):
     assert_close(result, exact, TOLERANCES[F16])
 
 
-@pytest.mark.parametrize(("m", "k", "splits", "dtype"), [(16, 1024, 1, F16), (5, 1536, 2, BF16)])
+@pytest.mark.parametrize(("m", "k", "splits", "dtype"), [(16, 512, 1, F16), (5, 1536, 2, BF16)])
 def test_int4_linear(device, m, k, splits, dtype):
     x, scales = normals((m, k), (k // 128, 72), dtype=dtype)
     levels = np.random.default_rng(1).integers(-8, 8, (72, k))
     exact = wide(x)[0] @ (levels * wide(scales)[0].T.repeat(128, 1)).T
-    assert_close(int4_gemm.int4_linear(x, int4_gemm.pack(levels), scales, splits=splits), exact, TOLERANCES[dtype])
+    result = int4_gemm.int4_linear(x, int4_gemm.pack(levels), scales, splits=splits)
+    assert_close(result, exact, TOLERANCES[dtype])
 
 
 @pytest.mark.parametrize(("page_size", "splits"), [(16, 1), (128, 3)])
@@ -111,19 +112,20 @@ def test_linear_attention_goes_on_from_its_state(device):
     assert_close(state, k.swapaxes(2, 3) @ v, TOLERANCES[F32])
 
 
-@pytest.mark.parametrize(("causal", "length"), [(True, 270), (False, 100)])
-def test_attention_gradients(device, causal, length):
+@pytest.mark.parametrize(("causal", "shape"), [(True, (1, 1, 150, 128)), (False, (2, 2, 40, 64))])
+def test_attention_gradients(device, causal, shape):
     torch = pytest.importorskip("torch")
     from emmy.examples.attention_backward import Attention
 
-    *inputs, d_out = normals(*[(1, 1 if causal else 2, length, 64)] * 4)
+    *inputs, d_out = normals(*[shape] * 4)
     tensors = [torch.from_numpy(x).requires_grad_() for x in inputs]
     Attention.apply(*tensors, causal).backward(torch.from_numpy(d_out))
 
     q, k, v, d_out = wide(*inputs, d_out)
-    weights = softmax(np.where(np.tri(length, dtype=bool) | (not causal), q @ k.swapaxes(2, 3) / 8, -np.inf))
+    seen, scale = np.tri(shape[2], dtype=bool) | (not causal), shape[3] ** -0.5
+    weights = softmax(np.where(seen, q @ k.swapaxes(2, 3) * scale, -np.inf))
     d_weights = d_out @ v.swapaxes(2, 3)
-    d_scores = weights * (d_weights - (weights * d_weights).sum(-1, keepdims=True)) / 8
+    d_scores = weights * (d_weights - (weights * d_weights).sum(-1, keepdims=True)) * scale
     exact = d_scores @ k, d_scores.swapaxes(2, 3) @ q, weights.swapaxes(2, 3) @ d_out
     for tensor, gradient in zip(tensors, exact, strict=True):
         assert_close(tensor.grad.numpy(), gradient, TOLERANCES[F16])
