@@ -44,7 +44,8 @@ def trace(function: Callable[..., Any], arguments: Sequence[Spec], constants: Ma
             op.location = location
         try:
             result = function(*stand_ins, **constants)
-        except EmmyError:
+        except EmmyError as mistake:
+            mistake.location = mistake.location or _users_line(mistake, location)
             raise
         except Exception as cause:
             raise _as_emmy_error(cause, location) from cause
@@ -77,14 +78,18 @@ def _stand_in(tracer: Tracer, name: str, spec: Spec) -> Array | Tile | None:
     return Tile(value)
 
 
-def _as_emmy_error(cause: Exception, location: Location) -> EmmyError:
+def _users_line(cause: Exception, location: Location) -> Location:
     for frame, line in traceback.walk_tb(cause.__traceback__):
         if not is_internal(frame) and frame.f_globals.get("__name__", "").partition(".")[0] != "numpy":
             location = Location(frame.f_code.co_filename, line)
+    return location
+
+
+def _as_emmy_error(cause: Exception, location: Location) -> EmmyError:
     message = type(cause).__name__ + (f": {cause}" if str(cause) else "")
     if "ufunc" in message:
         message += ". NumPy cannot work on a traced value: use Emmy's functions, such as emmy.exp"
-    return EmmyError(message, location)
+    return EmmyError(message, _users_line(cause, location))
 
 
 def _fold_static_lengths(program: Program) -> None:
