@@ -84,11 +84,8 @@ def _candidates(problem: Problem, target: emmy.Target, in_f16: bool) -> Iterator
         if bm >= 2 * max(problem.m, 16) or splits > max(1, problem.k // bk):
             continue
         bm = 8 if problem.m <= 8 else bm
-        stages = None
-        if bm < 64 and target.has("warp_roles"):
-            # In half the shared memory, the next kernel's blocks can set up beside this one's.
-            stages = min(8, max(3, (target.shared_bytes // 2 - 4096) // ((bm + bn) * bk * problem.dtype.bytes)))
-        yield Tiling(bm, bn, bk, splits, None, stages, _cluster(problem, target, bm, bn) if splits == 1 else None)
+        # The stages fill shared memory. With room for two blocks on an SM, some cards pair them up and leave SMs idle.
+        yield Tiling(bm, bn, bk, splits, cluster=_cluster(problem, target, bm, bn) if splits == 1 else None)
 
 
 def _cluster(problem: Problem, target: emmy.Target, bm: int, bn: int) -> tuple[int, int] | None:
