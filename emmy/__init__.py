@@ -10,6 +10,7 @@ from emmy.lang import *  # noqa: F403
 from emmy.runtime.arrays import empty, view
 from emmy.runtime.compiled import CompiledKernel
 from emmy.runtime.devices import Options, current_options, target
+from emmy.runtime.export import LoadedKernel, load_kernel
 from emmy.runtime.kernel import Kernel, compile, kernel
 from emmy.runtime.options import options
 from emmy.runtime.tuning.results import Tuning
@@ -18,6 +19,7 @@ from emmy.runtime.views import View
 from emmy.targets import Target
 
 if TYPE_CHECKING:
+    from emmy import display as display
     from emmy import numerics as numerics
     from emmy import ops as ops
     from emmy import testing as testing
@@ -29,6 +31,7 @@ __all__ = [
     "DType",
     "EmmyError",
     "Kernel",
+    "LoadedKernel",
     "Options",
     "Target",
     "TunedKernel",
@@ -39,13 +42,14 @@ __all__ = [
     "current_options",
     "empty",
     "kernel",
+    "load_kernel",
     "options",
     "target",
     "view",
 ]
 __all__ += lang.__all__
 
-_IMPORTED_ON_USE = ("numerics", "ops", "testing")
+_IMPORTED_ON_USE = ("display", "numerics", "ops", "testing")
 
 if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
 

@@ -2,8 +2,11 @@
 
 import argparse
 import io
+import re
 import sys
+import time
 from collections.abc import Sequence
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -12,6 +15,7 @@ from emmy.bench import attention, demo, error, examples, gemm, gemma, kernels
 from emmy.errors import EmmyError
 from emmy.evaluation import command as evaluation
 from emmy.runtime import cache, driver
+from emmy.runtime.tuning import winners
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -31,6 +35,11 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="emmy", description="A Python language and compiler for GPU tile kernels.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("info", help="Print the card, driver, target and cache.").set_defaults(run=_info)
+    caches = commands.add_parser("cache", help="List or clear the compiled kernels and the tunings.")
+    caches.add_argument("action", nargs="?", choices=("list", "clear"), default="list")
+    caches.add_argument("--kernels", action="store_true", help="The compiled kernels; `clear` takes these by default.")
+    caches.add_argument("--tunings", action="store_true", help="Autotuning's winners, which `clear` otherwise keeps.")
+    caches.set_defaults(run=_cache)
     _add(commands, "demo", demo)
     _add(commands, "eval", evaluation)
     benchmarks = commands.add_parser("bench", help="Measure speed or accuracy.")
@@ -52,23 +61,59 @@ def _add(commands: Any, name: str, module: ModuleType) -> None:
 
 
 def _info(_: argparse.Namespace) -> None:
-    cards, options = driver.cards(), emmy.current_options()
-    target = options.target
+    cards = driver.cards()
     facts = {
+        "emmy": emmy.__version__,
         "card": "; ".join(card.name for card in cards) or f"none: {driver.why_no_card()}",
         "driver": "CUDA {}.{}".format(*driver.version()) if cards else "none",
-        "device": options.device,
-        "target": f"{target.name}: {target.card}, {target.sms} SMs, {target.shared_bytes} bytes of shared memory",
         "cache": _describe_cache(),
     }
-    for name, fact in facts.items():
+    for name, fact in facts.items():  # first, since they explain why the rest may fail
         print(f"{name:8}{fact}")
+    options, target = emmy.current_options(), emmy.target()
+    print(f"device  {options.device}")
+    print(f"target  {target.name}: {target.card}, {target.sms} SMs, {target.shared_bytes} bytes of shared memory")
 
 
 def _describe_cache() -> str:
     try:
-        folder = cache.location()
+        folder = _cache_folder()
+    except EmmyError as failure:
+        return f"none: {failure}"
+    sizes = [status.st_size for path, status in cache.entries(folder) if path.suffix == ".kernel"]
+    tunings = sum(len(winners.read(path)) for path in winners.files(folder))
+    return f"{folder}: {len(sizes)} kernels, {sum(sizes) / 1e6:.1f} MB, {tunings} tunings"
+
+
+def _cache_folder() -> Path:
+    try:
+        return cache.location()
     except RuntimeError:
-        return "none: there is no home folder, and EMMY_CACHE_DIR is not set"
-    sizes = [status.st_size for _, status in cache.entries(folder)]
-    return f"{folder}: {len(sizes)} kernels, {sum(sizes) / 1e6:.1f} MB"
+        raise EmmyError("there is no home folder, and EMMY_CACHE_DIR is not set") from None
+
+
+def _cache(args: argparse.Namespace) -> None:
+    folder, is_filtered = _cache_folder(), args.kernels or args.tunings
+    wants_tunings = args.tunings or (args.action == "list" and not is_filtered)
+    kernels = cache.entries(folder) if args.kernels or not is_filtered else []
+    tunings = winners.files(folder) if wants_tunings else []
+    if args.action == "clear":
+        for path in [*(path for path, _ in kernels), *tunings]:
+            try:
+                path.unlink(missing_ok=True)
+            except OSError as problem:
+                raise EmmyError(f"{path} cannot be removed: {problem.strerror}.") from None
+    else:
+        for path, status in kernels:
+            if path.suffix == ".kernel":
+                used = time.strftime("%Y-%m-%d %H:%M", time.localtime(status.st_mtime))
+                print(f"kernel  {used}  {status.st_size / 1e3:6.0f} kB  {_describe_kernel(cache.read(path))}")
+        for path in tunings:
+            for body in winners.read(path).values():
+                print(f"tuning  {path.name.partition('.')[0]}  {winners.summary(body)}")
+    print(_describe_cache())
+
+
+def _describe_kernel(entry: dict[str, Any] | None) -> str:
+    target = entry and re.search(r"^\.target (\w+)", entry["ptx"], re.MULTILINE)
+    return f"{entry['launch']['entry'].removeprefix('emmy_')} for {target[1]}" if entry and target else "unreadable"

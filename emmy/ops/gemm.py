@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import emmy
 from emmy import Array, Span, Tile
-from emmy.ops.tiling import Problem, Tiling, choose
+from emmy.ops.tiling import Problem, Tiling, choose, ranked
 
 Axes = tuple[int, ...]
+TUNED_TILINGS = 8
 
 
 class Epilogue(NamedTuple):
@@ -140,9 +141,23 @@ def _plan(
     given: Tiling | tuple[Any, ...], a_axes: Axes, b_axes: Axes, options: emmy.Options
 ) -> tuple[Callable[..., None], int]:
     """The kernel with its constants, and the number of splits, for a tiling or for a problem."""
+    if options.tune and not isinstance(given, Tiling):
+        return _tuned_plan(Problem(*given), a_axes, b_axes, options)
     tiling = given if isinstance(given, Tiling) else choose(Problem(*given), options.target, options.accumulate)
     constants = dict(BM=tiling.bm, BN=tiling.bn, BK=tiling.bk, splits=tiling.splits, a_axes=a_axes, b_axes=b_axes)
     return functools.partial(_scheduled(tiling.warps, tiling.stages, tiling.cluster), **constants), tiling.splits
+
+
+def _tuned_plan(problem: Problem, a_axes: Axes, b_axes: Axes, options: emmy.Options) -> tuple[Callable[..., None], int]:
+    """Measures the cost model's best few. Their outputs must be comparable, so all cut K as its own choice does."""
+    best, *_ = tilings = ranked(problem, options.target, options.accumulate)
+    alike = [it for it in tilings if it.splits == best.splits and (best.splits == 1 or it.bk == best.bk)]
+    configurations = [
+        dict(BM=it.bm, BN=it.bn, BK=it.bk, warps=it.warps, stages=it.stages, cluster=it.cluster)
+        for it in list(dict.fromkeys(alike))[:TUNED_TILINGS]
+    ]
+    tuned = emmy.autotune(configurations, key=lambda *_: problem)(emmy.kernel(product))
+    return functools.partial(tuned, splits=best.splits, a_axes=a_axes, b_axes=b_axes), best.splits
 
 
 @functools.cache

@@ -18,6 +18,7 @@ class Call(NamedTuple):
 
     arguments: list[Any]  # a View or a Scalar each
     names: list[str]
+    positions: int  # how many arguments there were, None included
     options: Options
     cache_dir: str | None
     trace: Trace

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING
 
 from emmy.backend.line_info import locations_by_line
 from emmy.errors import EmmyError, Location
 from emmy.ir.core import Program
 from emmy.ir.printer import format_program
+from emmy.runtime import export
+from emmy.runtime.interface import Interface
 from emmy.runtime.programs import Variant, pass_names
 from emmy.runtime.tracebacks import for_user
 
@@ -18,9 +21,9 @@ if TYPE_CHECKING:
 class CompiledKernel:
     """One kernel for one signature: `.ptx`, `.shared_bytes`, `.threads`, `.ir()` and `.explain()`."""
 
-    def __init__(self, variant: Variant, cache_dir: str | None, remarks: list[str]) -> None:
+    def __init__(self, variant: Variant, cache_dir: str | None, remarks: list[str], interface: Interface) -> None:
         binary = variant.binary(cache_dir)
-        self._variant, self._remarks = variant, remarks
+        self._variant, self._remarks, self._interface = variant, remarks, interface
         self.name = variant.traced.name
         self.target = variant.settings.target
         self.ptx = binary.ptx
@@ -65,6 +68,10 @@ class CompiledKernel:
         from emmy.runtime.registers import registers_of
 
         return registers_of(self.ptx, self.launch, self._variant.digest, self.target.arch)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the PTX, with a description of its launch, for `emmy.load_kernel`."""
+        export.save(path, self.name, self.ptx, self.launch, self._interface)
 
     def explain(self) -> str:
         """What was chosen for each load and product, and why anything faster was refused."""

@@ -21,6 +21,7 @@ class Options(Settings):
     """Every option, resolved: `target` is a description, and `accumulate` is never "auto"."""
 
     device: str = "cpu"
+    tune: bool = False  # whether the library measures its candidates, and does not just estimate their times
     card: driver.Card | None = field(default=None, repr=False)  # on "cuda"
 
     @property
@@ -52,7 +53,7 @@ def resolve(requests: Mapping[str, Any], ordinal: int | None = None) -> Options:
     chosen["target"] = target
     if chosen.get("accumulate") == "auto":
         chosen["accumulate"] = "hybrid" if hardware.f16_flops_per_clock > hardware.f32_flops_per_clock else "fp32"
-    return Options(**chosen, device=device, card=card if device == "cuda" else None)
+    return Options(**chosen, device=device, tune=requests.get("tune", False), card=card if device == "cuda" else None)
 
 
 def _card(ordinal: int | None) -> driver.Card | None:

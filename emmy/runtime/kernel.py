@@ -8,12 +8,15 @@ from collections.abc import Callable, Iterator
 from typing import Any, overload
 
 from emmy.errors import EmmyError
+from emmy.lang.trace import ScalarSpec
 from emmy.runtime import warm
 from emmy.runtime.arguments import Parameters, check_outputs, check_runnable, common_device, describe
 from emmy.runtime.calls import Call, plan_for, run_on_gpu, run_on_host
 from emmy.runtime.compiled import CompiledKernel
+from emmy.runtime.conditions import Conditions
 from emmy.runtime.devices import RECORDER, resolve
 from emmy.runtime.guards import NEVER_HOLDS, Snapshot, constants_key
+from emmy.runtime.interface import Expected, Interface
 from emmy.runtime.options import Block, requested, situation, validate
 from emmy.runtime.tapes import TAPING, Noted, noted
 from emmy.runtime.tracebacks import for_user
@@ -122,13 +125,19 @@ class Kernel:
             check_outputs(arguments, names, trace.written)
         folder, is_on_gpu = requests.get("cache_dir"), ordinal is not None
         lasting = cache if is_lasting else None
-        return Call(arguments, names, options, folder, trace, lasting, trace.has_work(facts), is_on_gpu)
+        return Call(arguments, names, len(given), options, folder, trace, lasting, trace.has_work(facts), is_on_gpu)
 
     def _compiled(self, call: Call) -> CompiledKernel:
         obstacle = self._guarded[0].obstacle or "a constant or a value that cannot be watched for changes"
         remarks = [] if call.warm else [f"It is traced again on every call, because it reads {obstacle}."]
         with _naming_strides(call):
-            return CompiledKernel(call.trace.variant, call.cache_dir, remarks)
+            return CompiledKernel(call.trace.variant, call.cache_dir, remarks, self._interface(call))
+
+    def _interface(self, call: Call) -> Interface:
+        expected: dict[str, Expected] = dict.fromkeys(map(self._parameters.name, range(call.positions)))
+        for name, argument, parameter in zip(call.names, call.arguments, call.trace.program.parameters, strict=True):
+            expected[name] = parameter.type if isinstance(argument, View) else ScalarSpec(argument.dtype, argument.weak)
+        return Interface(expected, Conditions(call.names, call.trace.written, call.trace.checks, call.trace.extents))
 
     def _call(self, given: tuple[Any, ...], constants: dict[str, Any], key: warm.Key | None) -> Any:
         requests = requested(self.defaults)

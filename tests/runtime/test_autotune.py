@@ -12,6 +12,7 @@ from runtime_kernels import make_matmul
 
 import emmy
 from emmy import passes
+from emmy.ops import gemm
 from emmy.runtime import cache
 from emmy.runtime.tuning import compilers, winners
 from emmy.runtime.tuning.agreement import disagreement
@@ -90,10 +91,12 @@ def test_when_nothing_fits():
     assert "configuration" not in str(failure.value) and (x == 1).all()
 
 
-def test_no_array_is_kept():
+@pytest.mark.parametrize("where", ["cpu", "cuda"])
+def test_no_array_is_kept(fake, where):
     add, x = make_add(BLOCK=[64, 4]), np.ones(8, np.float32)
-    add.tune(x, x)
-    add(x, x)
+    with emmy.options(device=where):
+        add.tune(x, x)
+        add(x, x)
     alive = weakref.ref(x)
     del x
     assert alive() is None
@@ -280,3 +283,14 @@ def test_writers_at_once_lose_nothing(tmp_path):
         thread.join()
     (path,) = tmp_path.iterdir()
     assert len(winners.read(path)) == 8
+
+
+def test_the_library_tunes_only_on_request(card):
+    a, b, c = (emmy.view(card.array(shape, np.float16)) for shape in ((512, 64), (64, 512), (512, 512)))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gemm, "TUNED_TILINGS", 2)
+        assert count_launches(card, lambda: emmy.ops.matmul(a, b, out=c)) == 1
+        with emmy.options(tune=True):
+            assert count_launches(card, lambda: emmy.ops.matmul(a, b, out=c)) > 10
+            assert count_launches(card, lambda: emmy.ops.matmul(a[:500], b, out=c[:500])) == 1
+    assert len({launch.ptx for launch in card.launches}) == 2

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -208,3 +209,53 @@ def work():
     fork = "if (child := os.fork()) == 0: os._exit(0 if work() else 1)\nassert os.waitpid(child, 0)[1] == 0"
     run_script(work + fork, EMMY_CACHE_DIR=str(tmp_path))
     run_script(work + "assert work() and 'llvmlite' not in sys.modules", EMMY_CACHE_DIR=str(tmp_path))
+
+
+def test_tuning_a_product(torch, tmp_path):
+    choices = [dict(BM=16, BN=16), dict(BM=128, BN=128), dict(BM=128, BN=128, cluster=2), dict(BM=1024, BN=1024)]
+    tuned = emmy.autotune(choices)(make_matmul(cache_dir=tmp_path))
+    a, b, c = (small_integers(torch, 2048, 2048) for _ in range(3))
+    before = c.clone()
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        stream.wait_stream(torch.cuda.default_stream())
+        tuning = tuned.tune(a, b, c)
+        assert torch.equal(c, before)
+        tuned(a, b, c)
+        assert torch.equal(c, (a.float() @ b.float()).half())
+    small, large, _, too_large = tuning.trials
+    assert 10 < large.microseconds < small.microseconds and too_large.problem and tuning.winner["BM"] == 128
+    assert emmy.autotune(choices)(make_matmul(cache_dir=tmp_path)).tune(a, b, c) == tuning
+
+
+def test_tuning_in_place_and_under_capture(torch):
+    scale, memory = emmy.autotune(warps=[1, 2])(make_scale()), torch.ones(5000, 3, device="cuda")
+    x, graph = memory[:, 1], torch.cuda.CUDAGraph()
+    scale(x, x, 3)
+    with pytest.warns(UserWarning, match="before the capture") as caught, torch.cuda.graph(graph):
+        scale(x, x, 2)
+        scale(x[:100], x[:100], 5)
+    graph.replay()
+    assert len([warning for warning in caught if "before the capture" in str(warning.message)]) == 1
+    assert (x[:100] == 30).all() and (x[100:] == 6).all() and (memory[:, ::2] == 1).all()
+
+
+def test_tuning_with_no_array_library():
+    run_script("""
+scale, x = emmy.autotune(warps=[1, 2, 4])(make_scale()), numpy.ones(9999, "float32")
+scale(x, x, 3)
+assert (x == 3).all() and "torch" not in sys.modules
+assert all(trial.microseconds > 0 for trial in scale.tuning.trials)
+""")
+
+
+@pytest.mark.parametrize("m", [16, 1024])
+def test_the_library_tuned(torch, m):
+    x, weight = small_integers(torch, m, 2048), small_integers(torch, 1024, 2048)
+    with emmy.options(tune=True), warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*was skipped")
+        assert torch.equal(emmy.ops.linear(x, weight), (x.float() @ weight.float().T).half())
+
+
+def test_the_driver_caches_machine_code_that_has_line_information(tmp_path):
+    run_script('make_scale()(*numpy.ones((2, 9), "float32"))', CUDA_CACHE_PATH=str(tmp_path), CUDA_CACHE_DISABLE="0")
+    assert [path for path in tmp_path.rglob("*") if path.is_file() and path.name != "index"]

@@ -153,7 +153,9 @@ class TunedKernel(Kernel):
         if card is None or not has_work:
             return contest.first_that_fits(to_run=False), card is None and not is_inspecting
 
-        key = self._disk_key(contest, configurations, given)
+        shapes = [argument.shape for argument in first.arguments if isinstance(argument, View)]
+        problem = repr(self._key(*given) if self._key else shapes)
+        key = self._disk_key(contest, len(configurations), problem)
         if known := self._known(key, first, configurations):
             return known, not is_inspecting
         if is_inspecting:
@@ -168,7 +170,8 @@ class TunedKernel(Kernel):
             if (tuning := self._tunings.get(key)) is None:  # or another thread has just done it
                 tuning = self._tunings.remember(key, contest.hold(self._tolerance, self._progress))
                 trials = [[label(trial.configuration), trial.microseconds, trial.problem] for trial in tuning.trials]
-                winners.store(first.cache_dir, card.name, key, {"kernel": self.__name__, "trials": trials})
+                entry = {"kernel": self.__name__, "problem": problem, "trials": trials}
+                winners.store(first.cache_dir, card.name, key, entry)
         return tuning, True
 
     def _traced(self, choice: Configuration, given: tuple[Any, ...], constants: dict[str, Any]) -> Call | EmmyError:
@@ -178,12 +181,10 @@ class TunedKernel(Kernel):
         except EmmyError as error:
             return detached(error)
 
-    def _disk_key(self, contest: Contest, configurations: list[Configuration], given: tuple[Any, ...]) -> str:
+    def _disk_key(self, contest: Contest, count: int, problem: str) -> str:
         """The candidates' digests cover the code, the signature, the options and the compiler."""
-        shapes = [argument.shape for argument in contest.first.arguments if isinstance(argument, View)]
         digests = [f"{number} {call.trace.variant.digest}" for number, call in contest.calls.items()]
-        problem = self._key(*given) if self._key else shapes
-        return cache.digest(repr(problem), repr(self._tolerance), str(len(configurations)), *digests)
+        return cache.digest(problem, repr(self._tolerance), str(count), *digests)
 
     def _known(self, key: str, call: Call, configurations: list[Configuration]) -> Tuning | None:
         card = call.options.card

@@ -47,6 +47,12 @@ def read(path: Path) -> dict[str, bytes]:
     return {key.decode(): body for key, checksum, body in found if checksum == cache.checksum(key.decode(), body)}
 
 
+def summary(body: bytes) -> str:
+    entry = json.loads(body)
+    microseconds, winner = min((time, label) for label, time, problem in entry["trials"] if problem is None)
+    return f"{entry['kernel']} {entry['problem']}: {winner}, {microseconds:.1f} us"
+
+
 def files(root: Path) -> list[Path]:
     return sorted(path for path in root.glob("*.tuning") if _OUR_FILE.fullmatch(path.name))
 
