@@ -1,6 +1,7 @@
 """A compiled kernel's whole page, and its source beside the IR and PTX of each line."""
 
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from html import escape
 from pathlib import PurePath
 
@@ -13,6 +14,11 @@ from emmy.errors import Location
 from emmy.ir.core import Program
 from emmy.ir.printer import format_program
 from emmy.ir.scheduled import REGISTER_SPLITS
+
+_NOTABLE = re.compile(
+    r"\b(?:(?:ld|st|atom|red)\.(?:global|shared)|cp\.async\.(?:bulk\.tensor|c[ag])"
+    r"|(?:ld|st)matrix|mma\.sync|wgmma\.mma_async)"
+)
 
 
 def page(kernel: Compiled) -> Picture:
@@ -62,8 +68,16 @@ def listing(kernel: Compiled) -> Picture:
         place = f"{PurePath(location.file).name}:{location.line}"
         source = block(place, "faint") + block(location.source, "code source")
         notes = [f'<div class="note">{prose(note.text)}</div>' for note in kernel.notes if note.location == location]
-        rows.append([source + "".join(notes), *(block("\n".join(lines), "code") for lines in (own_ir, ptx[location]))])
+        own_ptx = "\n".join(ptx[location])
+        rows.append(
+            [source + "".join(notes), block("\n".join(own_ir), "code"), _tally(own_ptx) + block(own_ptx, "code")]
+        )
     return Picture("".join(f'<div class="row"><div>{"</div><div>".join(row)}</div></div>' for row in rows))
+
+
+def _tally(ptx: str) -> str:
+    """The accesses and products, which would otherwise be lost among their address arithmetic."""
+    return block(", ".join(f"{count} {name}" for name, count in Counter(_NOTABLE.findall(ptx)).items()), "faint")
 
 
 def _instructions(kernel: Compiled) -> dict[Location | None, list[str]]:

@@ -62,7 +62,7 @@ def test_a_line_stands_beside_its_choices_ir_and_ptx():
     rows = display.listing(compiled_matmul("sm_90a")).html.split('<div class="row">')
     (product,) = [row for row in rows if "acc += a[rows, ks]" in row]
     (store,) = [row for row in rows if "acc.to(c.dtype)" in row]
-    for text in ("by wgmma", "= dot ", "wgmma.mma_async"):
+    for text in ("by wgmma", "= dot ", "4 wgmma.mma_async"):
         assert text in product and text not in store
 
 
