@@ -4,11 +4,14 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 
-.PHONY: demo test lint format clean
+.PHONY: demo tutorials test lint format clean
 
 # The demo needs PyTorch only to time a GPU.
 demo: $(VENV)/.core $(if $(shell nvidia-smi -L 2>/dev/null | grep GPU),$(VENV)/.torch)
 	$(BIN)/python -m emmy demo
+
+tutorials: $(VENV)/.tutorials
+	$(BIN)/python -m jupyterlab --ServerApp.root_dir=. $(ARGS) tutorials/01_first_kernel.ipynb
 
 test: $(VENV)/.test $(VENV)/.torch
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 $(ARGS)
@@ -35,6 +38,11 @@ $(VENV)/.core: pyproject.toml | $(BIN)/python
 
 $(VENV)/.test: $(VENV)/.core
 	$(BIN)/python -m pip install --quiet --editable '.[test]'
+	@touch $@
+
+# The tutorials time a GPU through PyTorch, and the last one needs transformers too.
+$(VENV)/.tutorials: $(VENV)/.core | $(VENV)/.torch
+	$(BIN)/python -m pip install --quiet --editable '.[tutorials]' 'transformers>=5.17,<6'
 	@touch $@
 
 # A PyTorch that is already there stays. Without one, the tests that need it are skipped.

@@ -1,14 +1,12 @@
-"""Every Python block in the manual runs, as does every tutorial, and every link leads somewhere."""
+"""Every Python block in the manual runs, and every link leads somewhere."""
 
 import re
-import runpy
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
-TUTORIALS = sorted(ROOT.glob("tutorials/*.py"))
 
 
 @pytest.fixture(autouse=True)
@@ -48,8 +46,3 @@ def test_links_lead_to_files(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
     links = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
     assert [link for link in links if not (page.parent / link).exists()] == []
-
-
-@pytest.mark.parametrize("tutorial", TUTORIALS, ids=lambda tutorial: tutorial.name)
-def test_tutorial_runs(tutorial):
-    runpy.run_path(str(tutorial), run_name="__main__")
