@@ -1,5 +1,7 @@
 """Runs the same tests on every device. `--devices cpu,sim,cuda` picks among them."""
 
+import functools
+
 import pytest
 
 import emmy
@@ -80,6 +82,7 @@ def verified_passes():
     """The verifier runs after every pass of every kernel that the tests compile."""
 
     def verified(run):
+        @functools.wraps(run)
         def run_and_verify(program, context):
             run(program, context)
             verify(program)
