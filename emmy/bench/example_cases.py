@@ -109,11 +109,10 @@ def linear(*shape: int) -> Setup:
     def peer(*inputs: Any) -> tuple[Any, Any]:
         q, k, v = (x.unflatten(2, (-1, min(256, shape[2]))) for x in inputs)
         updates = k.mT @ v
-        states = updates.cumsum(2, dtype=wide(updates.dtype))
+        states = updates.cumsum(2, dtype=torch.float64 if q.dtype == torch.float64 else torch.float32)
         return (q @ (states - updates).to(q.dtype) + (q @ k.mT).tril() @ v).flatten(2, 3), states[:, :, -1]
 
     torch = testing.torch_on_gpu()
-    wide = functools.partial(torch.promote_types, torch.float32)
     return _fusable(_normals(shape, shape, shape), linear_attention.linear_attention, peer)
 
 
@@ -143,7 +142,7 @@ def _each(**values: Sequence[Any]) -> list[dict[str, Any]]:
     return [dict(zip(values, choice, strict=True)) for choice in itertools.product(*values.values())]
 
 
-_ROW_SWEEPS = {4096: _each(warps=[4]), 32768: _each(width=[8192, 32768]), 262144: _each(width=[8192, 32768])}
+_ROW_SWEEPS = {4096: _each(warps=[4]), 32768: _each(width=[8192, 32768]), 262144: _each(width=[4096, 16384])}
 CASES = [
     *(
         Case(f"{build.__name__} {length}", build, (2**27 // length, length), sweep)
@@ -152,11 +151,11 @@ CASES = [
     ),
     Case("experts 8 of 4096x14336", experts, (8, 8192, 4096, 14336), _each(cluster=[2])),
     Case("experts 64 of 2048x1536", experts, (64, 32768, 2048, 1536), _each(cluster=[2])),
-    Case("int4 8192x8192", int4, (8192, 8192), _each(columns=[64], splits=[2], stages=[3])),
-    Case("int4 28672x4096", int4, (28672, 4096), _each(columns=[64], stages=[3])),
+    Case("int4 8192x8192", int4, (8192, 8192), _each(columns=[64], splits=[1])),
+    Case("int4 28672x4096", int4, (28672, 4096), _each(columns=[64])),
     Case("paged 64 batch 16", paged, (16, 4096, 64), _each(stages=[3])),
     Case("paged 64 batch 1", paged, (1, 32768, 64)),
-    Case("paged 16 batch 16", paged, (16, 4096, 16), _each(splits=[4], stages=[4])),
+    Case("paged 16 batch 16", paged, (16, 4096, 16), _each(splits=[2, 8])),
     Case("linear d128", linear, (4, 16, 8192, 128), _each(chunk=[128], columns=[64, 128], warps=[8])),
     Case("linear d64", linear, (8, 16, 4096, 64), _each(chunk=[128], warps=[8])),
     Case("backward causal d128", backward, (True, 4, 16, 4096, 128), _each(key_tile=[(128, 32)])),

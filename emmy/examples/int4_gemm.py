@@ -43,8 +43,8 @@ def multiply(x: Array, packed: Array, scales: Array, out: Array, *, BN: int) -> 
     for split, rows, cols in emmy.grid(out.shape, tile=(None, 16, BN)):
         acc = emmy.zeros((BN, 16))
         for step in emmy.range(split * share, emmy.minimum((split + 1) * share, K // STEP)):
+            words = packed[cols, emmy.span(step * WORDS, WORDS)]  # first, as its fence awaits earlier loads
             gains = [scales[step * (STEP // GROUP) + group, cols] for group in range(STEP // GROUP)]
-            words = packed[cols, emmy.span(step * WORDS, WORDS)]
             for group, gain in enumerate(gains):
                 levels = emmy.concatenate([_unpack(words, 2 * group + run).to(x.dtype) for run in range(2)], 1)
                 product = emmy.mma(levels, x[rows, emmy.span(step * STEP + group * GROUP, GROUP)].T)

@@ -9,7 +9,6 @@ from emmy import Array
 LOWEST = -3.4028234663852886e38  # a maximum starts here and not at -inf, so that -inf - -inf never comes up
 
 
-@emmy.kernel(warps=4)
 def attend_pages(
     q: Array, k: Array, v: Array, table: Array, lengths: Array, outs: Array, lses: Array | None, *, KEYS: int
 ) -> None:
@@ -44,6 +43,9 @@ def attend_pages(
             lses[split, sequence, heads] = emmy.maximum(largest + emmy.log2(total), LOWEST)[:, 0]
 
 
+_DEEP, _SHALLOW = emmy.kernel(attend_pages, warps=4), emmy.kernel(attend_pages, warps=4, stages=4)
+
+
 @emmy.kernel
 def merge_shares(outs: Array, lses: Array, out: Array) -> None:
     for sequence, head in emmy.grid(out.shape[:2]):
@@ -59,13 +61,16 @@ def paged_attention(
 
     Sequence b has lengths[b] keys, in the pages table[b, 0], table[b, 1] and so on. With none, its result is zero.
     """
-    splits = splits or max(1, min(emmy.target().sms // (q.shape[0] * k.shape[1]), table.shape[1]))
     keys = math.gcd(keys, k.shape[2])  # a step stays inside one page
+    # Short steps cannot keep memory busy, unless several blocks share an SM, each with a shallow ring.
+    blocks = min(4, emmy.cdiv(8192, keys * k.shape[3]))
+    attend = _SHALLOW if blocks > 1 else _DEEP
+    splits = splits or max(1, min(blocks * emmy.target().sms // (q.shape[0] * k.shape[1]), table.shape[1]))
     out = emmy.empty(q.shape, emmy.view(q).dtype, like=q)
     if splits == 1:
-        attend_pages(q, k, v, table, lengths, emmy.view(out)[None], None, KEYS=keys)
+        attend(q, k, v, table, lengths, emmy.view(out)[None], None, KEYS=keys)
     else:
         outs, lses = (emmy.empty((splits, *shape), emmy.f32, like=q) for shape in (q.shape, q.shape[:2]))
-        attend_pages(q, k, v, table, lengths, outs, lses, KEYS=keys)
+        attend(q, k, v, table, lengths, outs, lses, KEYS=keys)
         merge_shares(outs, lses, out)
     return out

@@ -67,25 +67,26 @@ def layer_norm_rows(x: Array, weight: Array, bias: Array, out: Array, eps: Tile,
             out[rows, cols] = emmy.fma((x[rows, cols].to(emmy.f32) - mean) * scale, weight[cols], bias[cols])
 
 
-def _tile(x: Any, width: int) -> dict[str, int]:
+def _tile(x: Any, width: int | None) -> dict[str, int]:
     """Short rows share a tile of about 4,096 elements."""
-    return {"ROWS": max(1, 4096 >> (x.shape[1] - 1).bit_length()), "WIDTH": width}
+    length = x.shape[1]
+    return {"ROWS": max(1, 4096 >> (length - 1).bit_length()), "WIDTH": width or (16384 if length <= 65536 else 8192)}
 
 
-def softmax(x: Any, *, width: int = 16384) -> Any:
+def softmax(x: Any, *, width: int | None = None) -> Any:
     out = emmy.empty(x.shape, emmy.view(x).dtype, like=x)
     softmax_rows(x, out, **_tile(x, width))
     return out
 
 
-def cross_entropy(logits: Any, labels: Any, *, width: int = 16384) -> Any:
+def cross_entropy(logits: Any, labels: Any, *, width: int | None = None) -> Any:
     """Each row's loss in f32. A label that is no column gives NaN."""
     losses = emmy.empty(logits.shape[:1], emmy.f32, like=logits)
     cross_entropy_rows(logits, labels, losses, **_tile(logits, width))
     return losses
 
 
-def layer_norm(x: Any, weight: Any, bias: Any, eps: float = 1e-5, *, width: int = 16384) -> Any:
+def layer_norm(x: Any, weight: Any, bias: Any, eps: float = 1e-5, *, width: int | None = None) -> Any:
     out = emmy.empty(x.shape, emmy.view(x).dtype, like=x)
     layer_norm_rows(x, weight, bias, out, eps, **_tile(x, width))
     return out
