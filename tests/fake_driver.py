@@ -328,7 +328,7 @@ class Library:
             driver.calls[name] += 1
             try:
                 with self.lock:
-                    method(driver, *arguments)
+                    getattr(driver, name)(*arguments)
             except Refused as refusal:
                 return refusal.args[0]
             except Exception as fault:

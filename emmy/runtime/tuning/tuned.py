@@ -155,7 +155,7 @@ class TunedKernel(Kernel):
 
         shapes = [argument.shape for argument in first.arguments if isinstance(argument, View)]
         problem = repr(self._key(*given) if self._key else shapes)
-        key = self._disk_key(contest, len(configurations), problem)
+        key = self._disk_key(contest, len(configurations), f"{problem} on {card.name}")
         if known := self._known(key, first, configurations):
             return known, not is_inspecting
         if is_inspecting:
