@@ -34,9 +34,7 @@ class _Selector(Builder):
         self.facts, self.users, self.written = Facts(program), program.users(), program.written_groups()
         self.accesses = Counter(op.operands[0].type.alias_group for op in program.ops(*MEMORY))
         self.operand: dict[Value, Value] = {}  # a tile's stand-in for products: shared, or a block
-        # The bytes of one stage that the products' own operands leave over. Other streams are a luxury.
-        self.room = (context.target.shared_bytes - _RESERVED_BYTES) // (context.settings.stages or 1)
-        self.room -= sum(tile.type.size * tile.dtype.bytes for tile in _operands(program.body))
+        self.room = _room_for_other_streams(program, context)
 
     def visit(self, region: Region, in_loop: bool, rare: bool) -> None:
         ops, region.ops = region.ops, []
@@ -201,6 +199,14 @@ class _Selector(Builder):
 
     def note(self, load: Op, text: str) -> None:
         self.context.note(load.location, f"load of `{load.operands[0].name}` {list(load.result.shape)}: {text}")
+
+
+def _room_for_other_streams(program: Program, context: Context) -> int:
+    """The bytes of one stage that the products' own operands leave over."""
+    stages, room = context.settings.stages or 1, context.target.shared_bytes - _RESERVED_BYTES
+    for tile in _operands(program.body):
+        room -= tile.type.size * tile.dtype.bytes * (stages if tile.made_by("load", "transpose") else 1)
+    return room // stages
 
 
 def _operands(region: Region) -> set[Value]:
