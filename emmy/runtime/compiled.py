@@ -11,7 +11,8 @@ from emmy.ir.core import Program
 from emmy.ir.printer import format_program
 from emmy.runtime import export
 from emmy.runtime.interface import Interface
-from emmy.runtime.programs import Variant, pass_names
+from emmy.runtime.pass_keys import installed
+from emmy.runtime.programs import Variant
 from emmy.runtime.tracebacks import for_user
 
 if TYPE_CHECKING:
@@ -45,7 +46,7 @@ class CompiledKernel:
     @property
     def stages(self) -> list[str]:
         """The names that `ir` takes, in order."""
-        return ["trace", *pass_names(), "lower"]
+        return ["trace", *dict(installed()), "lower"]
 
     @property
     def ptx_locations(self) -> list[Location | None]:

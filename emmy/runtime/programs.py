@@ -18,6 +18,7 @@ from emmy.ir.types import ArrayType
 from emmy.runtime import cache
 from emmy.runtime.conditions import Check, Conditions
 from emmy.runtime.memo import Memo
+from emmy.runtime.pass_keys import PassesKey, passes_key
 from emmy.settings import Settings
 
 if TYPE_CHECKING:
@@ -61,8 +62,9 @@ class Trace(Conditions):
             if isinstance(parameter.type, ArrayType) and parameter.type.alias_group not in written_groups:
                 parameter.type = replace(parameter.type, alias_group=index)
         # Kernels that must be traced on every call, or are defined again and again, meet their earlier work here.
-        key = format_program(self.program, locations=True), self.settings, pass_names()
-        return _variants.get(key) or _variants.remember(key, Variant(self.program, self.settings))
+        passes = passes_key()
+        key = format_program(self.program, locations=True), self.settings, passes
+        return _variants.get(key) or _variants.remember(key, Variant(self.program, self.settings, passes))
 
 
 class Binary(NamedTuple):
@@ -76,8 +78,8 @@ class Binary(NamedTuple):
 class Variant:
     """A traced program for one whole signature."""
 
-    def __init__(self, traced: Program, settings: Settings) -> None:
-        self.traced, self.settings = traced, settings
+    def __init__(self, traced: Program, settings: Settings, passes: PassesKey) -> None:
+        self.traced, self.settings, self.passes = traced, settings, passes
 
     @cached_property
     def tile_program(self) -> Program:
@@ -108,7 +110,7 @@ class Variant:
         settings = json.dumps(asdict(self.settings), default=sorted)
         numbers = self._location_numbers()
         lines = str([numbers.get(op.location) for op in self.traced.body.walk()])
-        return cache.digest(format_program(self.traced), lines, settings, *pass_names())
+        return cache.digest(format_program(self.traced), lines, settings, *self.passes.parts)
 
     def _location_numbers(self) -> dict[Location | None, int]:
         return {location: number for number, location in enumerate(self.locations)}
@@ -127,7 +129,8 @@ class Variant:
         return None
 
     def keep_binary(self, folder: str | None, binary: Binary) -> Binary:
-        cache.store(folder, self.digest, {**binary._asdict(), "launch": binary.launch.to_json()})
+        if self.passes.is_portable:
+            cache.store(folder, self.digest, {**binary._asdict(), "launch": binary.launch.to_json()})
         return _binaries.remember((self.digest, folder), binary)
 
     def build(self) -> Binary:
@@ -155,12 +158,6 @@ class Variant:
         from emmy.passes.context import Note
 
         return [Note(None if number is None else self.locations[number], text) for number, text in binary.notes]
-
-
-def pass_names() -> tuple[str, ...]:
-    from emmy.passes import SCHEDULE_PASSES, TILE_PASSES
-
-    return (*TILE_PASSES, *SCHEDULE_PASSES)
 
 
 _variants: Memo[Any, Variant] = Memo(256)

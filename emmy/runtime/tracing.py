@@ -11,6 +11,7 @@ from emmy.runtime.devices import Options
 from emmy.runtime.guards import Snapshot, constants_key
 from emmy.runtime.memo import Memo
 from emmy.runtime.options import Block
+from emmy.runtime.pass_keys import passes_key
 from emmy.runtime.programs import Trace
 from emmy.runtime.signature import array_type, overlapping_runs, span_of
 from emmy.runtime.views import View
@@ -39,7 +40,12 @@ class Traces:
         specs = _specs(arguments)
         shapes = [getattr(spec, "lengths", ()) for spec in specs if spec is not None]
         world = snapshot.key, constants_key(constants)
-        signature = world, options, *[spec.type if isinstance(spec, ArraySpec) else spec for spec in specs]
+        signature = (
+            world,
+            options,
+            passes_key(),
+            *[spec.type if isinstance(spec, ArraySpec) else spec for spec in specs],
+        )
 
         def with_lengths(axes: Axes) -> Hashable:
             return signature, axes, *[shapes[index][axis] for index, axis in axes]

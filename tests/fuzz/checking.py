@@ -1,6 +1,7 @@
 """Compiles one kernel with every pass verified, and holds each device to the reference."""
 
 import contextlib
+import functools
 import inspect
 import linecache
 import math
@@ -72,6 +73,7 @@ def _compile(kernel, values):
     products = []
 
     def verified(name, run):
+        @functools.wraps(run)
         def run_and_verify(program, context):
             if name == "select_products":
                 products.extend((dot.operands[0].type, dot.operands[1].type) for dot in program.ops("dot"))

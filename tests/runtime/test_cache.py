@@ -9,9 +9,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from runtime_kernels import make_matmul
+from runtime_kernels import make_matmul, make_scale
 
 import emmy
+from emmy import passes
 from emmy.runtime import cache, programs
 
 KEY, ENTRY = cache.digest("one"), {"ptx": "x" * 1000}
@@ -141,3 +142,29 @@ def test_each_setting_has_its_own_entry_and_damage_is_rebuilt(tmp_path):
         path.write_bytes(path.read_bytes()[:500])
     assert compile_all() == texts
     assert all(cache.load(str(tmp_path), path.stem) for path in tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("can_be_watched", [True, False])
+def test_an_edited_pass_of_the_users_is_never_stale(work, monkeypatch, tmp_path, can_be_watched):
+    choice, hidden = {"kind": "add"}, None if can_be_watched else iter(())
+
+    def replace_products(program, context):
+        for op in program.ops("mul", *(hidden or ())):
+            op.kind = choice["kind"] if op.result.dtype is emmy.f32 else op.kind
+
+    def result():
+        x = np.full(4, 10, np.float32)
+        scale(x, x, 3.0)
+        return x[0], scale.compile(x, x, 3.0).ptx
+
+    scale = make_scale(device="cpu", target="sm_89")
+    with monkeypatch.context() as patch:
+        patch.setitem(passes.TILE_PASSES, "mine", replace_products)
+        added, schedules = result(), work["schedule"]
+        assert result() == added and (work["schedule"] == schedules) == can_be_watched
+        choice["kind"] = "sub"
+        subtracted = result()
+        patch.setitem(passes.TILE_PASSES, "mine", lambda program, context: None)
+        assert (added[0], subtracted[0], result()[0]) == (13, 7, 30)
+    assert list(tmp_path.iterdir()) == []
+    assert len({added[1], subtracted[1], result()[1]}) == 3

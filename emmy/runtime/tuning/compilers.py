@@ -17,6 +17,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from emmy.errors import EmmyError
+from emmy.runtime.pass_keys import passes_key
 from emmy.runtime.programs import Binary, Variant
 from emmy.runtime.tracebacks import detached
 
@@ -34,7 +35,7 @@ def compile_all(
     """Fills the caches, calls `then` for each variant in some thread, and returns the errors of both steps."""
     missing = {variant for variant in variants if variant.find_binary(folder) is None}
     threads = max(1, min(_cores(), MAX_WORKERS, len(variants)))
-    is_worthwhile = threads > 1 and len(missing) >= _FEWEST_JOBS
+    is_worthwhile = threads > 1 and sum(variant.passes.is_portable for variant in missing) >= _FEWEST_JOBS
     workers = [_Worker() for _ in range(threads)]
     idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
     for worker in workers:
@@ -103,12 +104,12 @@ class _Worker:
 
 
 def serve() -> None:
-    """A worker's life. Where the digests differ it has another compiler, as when the user has added a pass."""
+    """A worker's life. Where the digests differ it has another compiler, as after an upgrade."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends it
     answers, sys.stdout = sys.stdout.buffer, sys.stderr
     while True:
         traced, settings, digest = pickle.load(sys.stdin.buffer)
-        variant, binary = Variant(traced, settings), None
+        variant, binary = Variant(traced, settings, passes_key()), None
         with contextlib.suppress(EmmyError):
             binary = variant.build() if variant.digest == digest else None
         pickle.dump(binary, answers)
