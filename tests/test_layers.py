@@ -31,7 +31,7 @@ def imported_parts(path):
             yield from (name[1] for name in names if name[0] == "emmy" and len(name) > 1 and name[1] in HEIGHTS)
 
 
-@pytest.mark.parametrize("part", HEIGHTS)
+@pytest.mark.parametrize("part", sorted(HEIGHTS))
 def test_a_part_imports_only_from_below(part):
     files = [*ROOT.glob(f"{part}.py"), *ROOT.glob(f"{part}/**/*.py")]
     assert files
