@@ -29,7 +29,9 @@ def _copy_inside(b: Lowering, source: GlobalTile, tile: SharedTile, size: int) -
     type = tile.type
     run = size // type.dtype.bytes
     layout = coalesced_layout(type.shape, type.inner_axis, run, b.warps)
-    for positions in b.positions(layout)[::run]:
+    with b.lane_pinned():  # the largest hybrid tile has no registers to hold each thread's pointers across its loop
+        places = b.positions(layout)[::run]
+    for positions in places:
         address, offset = tile.address(b, positions, run)
         guard = b.all(b.is_first_copy(layout), b.is_live(positions, type.shape))
         b.emit("cp.async", [address, b.add(*source.address(positions)), size], guard=guard, offset=offset, bytes=size)

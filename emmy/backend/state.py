@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -74,6 +75,12 @@ class Lowering(ThreadBuilder):
         self.lane, self.warp = self.pin(self.lane), self.pin(self.warp)
         for start in self.tile_starts:
             self.lowered[start] = [self.pin(self.scalar(start))]
+
+    @contextmanager
+    def lane_pinned(self) -> Iterator[None]:
+        lane, self.lane = self.lane, self.pin(self.lane)
+        yield
+        self.lane = lane
 
     def scalar(self, value: Value, dtype: DType | None = None) -> Value:
         return self.cast(self.lowered[value][0], dtype or value.dtype)

@@ -77,7 +77,9 @@ def _candidates(problem: Problem, target: emmy.Target, in_f16: bool) -> Iterator
     elif target.has("wgmma"):
         tiles = _DECODE_TILES + _SMALL_TILES + _WARPGROUP_TILES * (not in_f16)
     else:
-        tiles = [*_DECODE_TILES, *_SMALL_TILES, (256, 128, 64)]
+        tiles = _DECODE_TILES + _SMALL_TILES
+        if not in_f16 or target.f16_flops_per_clock > target.f32_flops_per_clock:  # f16 sums leave it no spare register
+            tiles.append((256, 128, 64))
     for (bm, bn, bk), splits in itertools.product(tiles, (1, 2, 4, 8, 16, 32)):
         if not problem.b_k_major and bn % 64:  # its rows would be shorter than a cache line
             continue

@@ -35,8 +35,9 @@ def without_edge_copies(loop):
 @pytest.mark.parametrize(
     ("target", "most", "copy", "copies"), [("sm_120", 3.0, "UTMALDG", 2), ("sm_89", 4.2, "LDGSTS", 12)]
 )
-def test_instructions_for_each_hmma(target, most, copy, copies):
-    a, b, c = (np.empty((4096, 4096), dtype) for dtype in (np.float16, np.float16, np.float32))
+@pytest.mark.parametrize("result", [np.float16, np.float32])
+def test_instructions_for_each_hmma(target, most, copy, copies, result):
+    a, b, c = (np.empty((4096, 4096), dtype) for dtype in (np.float16, np.float16, result))
     with emmy.options(device="cpu", target=target, accumulate="hybrid"):
         assembled = assemble(make_matmul().compile(a, b.T, c, BM=256).ptx)
     assert assembled.faults() == {}
