@@ -88,5 +88,5 @@ def cross_entropy(logits: Any, labels: Any, *, width: int | None = None) -> Any:
 
 def layer_norm(x: Any, weight: Any, bias: Any, eps: float = 1e-5, *, width: int | None = None) -> Any:
     out = emmy.empty(x.shape, emmy.view(x).dtype, like=x)
-    layer_norm_rows(x, weight, bias, out, eps, **_tile(x, width))
+    layer_norm_rows(x, weight, bias, out, eps, **_tile(x, width or 8192))  # weight and bias need registers too
     return out

@@ -19,7 +19,8 @@ _TILE_CLOCKS, _OUTPUT_BYTES_PER_CLOCK = 460.0, 20.0  # a tile's end, in which th
 _SPLIT_CLOCKS = 1600.0  # for the second kernel
 _SPLIT_PASSES = 5.0  # what writing the partial sums and reading them back costs, in plain reads from L2
 _MMA_SYNC_SHARE = 0.6  # of the rate that wgmma reaches
-_EXPOSED_SHARE = 0.25  # of reading and issuing, where the same warps do that between their products
+# Of reading and issuing, where the warps that multiply do that too. A small tile has less work to hide them under.
+_EXPOSED_SHARE, _EXPOSED_SHARE_IF_SMALL = 0.13, 0.5
 _FMA_FLOPS_PER_CLOCK = 128.0
 _OVERLAP = 12.0  # limits combine as this norm: two that are equal cost 6% more than either
 
@@ -140,7 +141,7 @@ def _step_clocks(problem: Problem, tiling: Tiling, target: emmy.Target, in_f16: 
     multiply, read = 2 * bm * bn * bk / rate, rows_read * bk * size / _SHARED_BYTES_PER_CLOCK
     if target.has("warp_roles"):
         return _combined([multiply, read, issue]) + _THROTTLED_SHARE * read
-    return multiply + _EXPOSED_SHARE * (read + issue)
+    return multiply + (_EXPOSED_SHARE if bm * bn >= 128 * 128 else _EXPOSED_SHARE_IF_SMALL) * (read + issue)
 
 
 def _combined(limits: list[float]) -> float:
