@@ -10,6 +10,7 @@ from emmy.bench import error as benchmark
 from emmy.numerics import largest_promote_every, measured_error
 
 A, B = normal(40, 500), normal(500, 40)
+TALL = normal(11_000, 500)  # enough tiles that the library does not split K, which would cut the chunks short
 
 
 @pytest.fixture(autouse=True)
@@ -20,7 +21,7 @@ def on_the_cpu():
 
 def hybrid_error(promote_every):
     with emmy.options(accumulate="hybrid", promote_every=promote_every):
-        return measured_error(A, B).relative
+        return measured_error(TALL, B).relative
 
 
 def test_the_error_is_that_of_the_current_mode():
@@ -44,7 +45,7 @@ def test_a_result_of_ones_own():
 
 @pytest.mark.parametrize("tolerance", [2.3e-4, 3.4e-4, 5e-4])
 def test_the_largest_promote_every_meets_the_tolerance_and_the_next_does_not(tolerance):
-    largest = largest_promote_every(A, B, tolerance)
+    largest = largest_promote_every(TALL, B, tolerance)
     assert hybrid_error(largest) <= tolerance < hybrid_error(largest + 16)
 
 
