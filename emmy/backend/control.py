@@ -71,9 +71,9 @@ def _if(b: Lowering, op: Op) -> list[list[Value]]:
 def _grid(b: Lowering, op: Op) -> None:
     (body,), carried, cluster = op.regions, _Carried(b, op), b.program.attrs["cluster"]
     strides = [step * size for step, size in zip(op.attrs["steps"], cluster, strict=True)]
-    # The host launches nothing if an extent is not positive.
     persistent = b.program.attrs["producer"]
     dtype = i32 if persistent else i64  # a producer has few registers, and `Launch.blocks` limits its tiles
+    # The host launches nothing if an extent is not positive.
     counts = [
         b.cast(b.add(b.apply("udiv", b.add(b.scalar(extent, i64), -1), stride), 1), dtype)
         for extent, stride in zip(op.operands, strides, strict=True)

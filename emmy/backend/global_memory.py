@@ -96,11 +96,8 @@ class GlobalTile:
         b, access, index = self.b, self.access, self.access.contiguous_index
         if index is None or index.tile_axis is None:
             return body(1)
-        lowest = layout.digits[0]
-        run = lowest.size if (lowest.unit, lowest.axis, lowest.stride) == ("register", index.tile_axis, 1) else 1
-        width = math.gcd(
-            run, access.shape[index.tile_axis], max(1, access.array.type.alignment // access.array.dtype.bytes)
-        )
+        aligned = max(1, access.array.type.alignment // access.array.dtype.bytes)
+        width = math.gcd(layout.vector(index.tile_axis), access.shape[index.tile_axis], aligned)
         varying = [value for value in (access.mask, *(index.start for index in access.indices)) if value.shape]
         while any(
             x is not b.lowered[value][n - n % width] for value in varying for n, x in enumerate(b.lowered[value])

@@ -40,9 +40,8 @@ class SharedTile:
         return b.add(self.base, b.apply("xor", address, within * type.dtype.bytes)), constant
 
     def vector(self, layout: Layout) -> int:
-        lowest, axis = layout.digits[0], self.type.inner_axis
-        run = lowest.size if (lowest.unit, lowest.axis, lowest.stride) == ("register", axis, 1) else 1
-        return math.gcd(run, self.type.shape[axis], 16 // self.type.dtype.bytes)
+        axis = self.type.inner_axis
+        return math.gcd(layout.vector(axis), self.type.shape[axis], 16 // self.type.dtype.bytes)
 
 
 def _clamped(b: Lowering, position: Position, highest: int) -> Position:

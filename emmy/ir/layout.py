@@ -96,6 +96,11 @@ class Layout:
             length *= sizes[length]
         return length
 
+    def vector(self, axis: int) -> int:
+        """How many consecutive registers hold neighbours along `axis`."""
+        lowest = self.digits[0]
+        return lowest.size if (lowest.unit, lowest.axis, lowest.stride) == ("register", axis, 1) else 1
+
     def with_axes(self, rank: int, new_axis: Callable[[int], int | None]) -> Layout:
         """Renames the axes. Where one goes away, its registers do, and the threads along it become copies."""
         digits = []

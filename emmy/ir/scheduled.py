@@ -120,6 +120,12 @@ def shared_source(value: Value) -> Op | None:
     return value.op
 
 
+def memories_read(op: Op) -> list[Ring | Buffer]:
+    """Where an operation's shared operands lie."""
+    sources = filter(None, map(shared_source, op.operands))
+    return [source.attrs.get("ring") or source.attrs["buffer"] for source in sources]
+
+
 def box_rows(rows: int) -> int | None:
     """Rows for one TMA box: at most 256, and whole swizzle patterns where there are several boxes."""
     return rows if rows <= 256 else next((part for part in range(256, 0, -8) if rows % part == 0), None)

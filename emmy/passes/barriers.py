@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from emmy.ir.core import Op, Program, Region
-from emmy.ir.scheduled import Buffer, Ring, shared_source
+from emmy.ir.scheduled import Buffer, Ring, memories_read
 from emmy.passes.allocate import scratch_bytes
 from emmy.passes.context import Context
 
@@ -49,8 +49,7 @@ class _Placer:
         if op.kind == "to_shared":
             return [_Touch(op.attrs["buffer"], True)]
         if op.kind in ("dot", "from_shared"):
-            sources = [source for source in map(shared_source, op.operands) if source is not None]
-            return [_Touch(source.attrs.get("ring") or source.attrs["buffer"], False) for source in sources]
+            return [_Touch(memory, False) for memory in memories_read(op)]
         if op.kind == "dot_wait":  # a product in flight reads until here
             return [_Touch(memory, False) for memory in op.attrs["reads"]]
         if op.kind == "fill" and op.attrs["ring"].transport == "cp_async":

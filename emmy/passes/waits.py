@@ -4,7 +4,7 @@ from emmy.ir.builder import Builder
 from emmy.ir.core import Op, Program, Region, Value
 from emmy.ir.dead_code import carried
 from emmy.ir.scalar import ELEMENTWISE
-from emmy.ir.scheduled import Buffer, Ring, shared_source
+from emmy.ir.scheduled import Buffer, Ring, memories_read, shared_source
 from emmy.passes.context import Context
 
 
@@ -22,11 +22,11 @@ def _sources(dot: Op) -> list[Op]:
 
 
 def _rings(dot: Op) -> list[Ring]:
-    return [source.attrs["ring"] for source in _sources(dot) if source.kind == "ring_wait"]
+    return [memory for memory in memories_read(dot) if isinstance(memory, Ring)]
 
 
 def _buffers(dots: list[Op]) -> tuple[Ring | Buffer, ...]:
-    return tuple(source.attrs.get("ring") or source.attrs["buffer"] for dot in dots for source in _sources(dot))
+    return tuple(memory for dot in dots for memory in memories_read(dot))
 
 
 def _visit(program: Program, region: Region) -> None:
