@@ -1,0 +1,64 @@
+"""Refuses a kernel that would take minutes to compile, before any pass has spent time on it."""
+
+import functools
+from collections import Counter
+
+from emmy.errors import EmmyError, Location
+from emmy.ir.builder import Builder
+from emmy.ir.core import Op, Program, Value
+from emmy.ir.kinds import COMPOSED, MEMORY
+from emmy.ir.layout import LANES
+from emmy.ir.types import TileType, f32
+from emmy.passes.context import Context
+from emmy.passes.expand_math import expand_math
+from emmy.settings import Settings
+
+MAX_INSTRUCTIONS = 250_000
+_MOST_HELD = 256  # elements in a thread; choose_warps has a better message for a tile that needs more
+_PER_ELEMENT_OF_MEMORY = 8  # an address, a mask, the access, and the path for a ragged edge
+_PER_REDUCTION = 50  # shuffles, and a round through shared memory
+_PRODUCTS_PER_INSTRUCTION = 512  # a quarter of an mma.sync's, since its operands must be loaded too
+
+
+def refuse_long_kernel(program: Program, settings: Settings) -> None:
+    """Lowering unrolls each operation over the elements that a thread holds, so time goes by their product."""
+    ops = list(program.body.walk())
+    largest = max(map(_elements, ops), default=1)
+    likely_warps = 8 if program.ops("dot") else min(32, -(-largest // (16 * LANES)))
+    by_line: Counter[Location | None] = Counter()
+    for op in ops:
+        by_line[op.location] += _instructions(op, settings.warps or likely_warps, settings)
+    if by_line.total() > MAX_INSTRUCTIONS:
+        ((line, count),) = by_line.most_common(1)
+        raise EmmyError(
+            f"the kernel passes the limit of {MAX_INSTRUCTIONS:,} instructions for each thread: it would need about "
+            f"{by_line.total():,}, and this line {count:,} of them. Python's own loops unroll: write a long one with "
+            "emmy.range or emmy.tiles, or use smaller tiles.",
+            line,
+        )
+
+
+def _elements(op: Op) -> int:
+    types = [value.type for value in (*op.operands, *op.results)]
+    return max((type.size for type in types if isinstance(type, TileType)), default=1)
+
+
+def _instructions(op: Op, warps: int, settings: Settings) -> int:
+    held = min(_MOST_HELD, -(-_elements(op) // (LANES * warps)))
+    if op.kind in MEMORY:
+        return held * _PER_ELEMENT_OF_MEMORY
+    if op.kind in COMPOSED:
+        return held * _recipe_length(op.kind, len(op.operands), settings)
+    if op.kind == "reduce":
+        return held + _PER_REDUCTION
+    if op.kind == "dot":
+        return held + op.result.type.size * op.operands[0].shape[1] // (_PRODUCTS_PER_INSTRUCTION * warps)
+    return 0 if op.kind in ("const", "broadcast", "reshape") else held
+
+
+@functools.lru_cache(maxsize=64)
+def _recipe_length(kind: str, arity: int, settings: Settings) -> int:
+    builder = Builder()
+    builder.elementwise(kind, [Value(TileType(f32)) for _ in range(arity)], f32)
+    expand_math(Program(kind, builder.region), Context(settings))
+    return sum(op.kind != "const" for op in builder.region.ops)
