@@ -68,28 +68,55 @@ def _if(b: Lowering, op: Op) -> list[list[Value]]:
     return carried.arriving(op.results, b.branch(b.scalar(op.operands[0]), then, otherwise, **op.attrs))
 
 
+class _Tiles:
+    """Numbers a grid's tiles, or its clusters of tiles."""
+
+    def __init__(self, b: Lowering, op: Op) -> None:
+        self.b, self.op, self.cluster = b, op, b.program.attrs["cluster"]
+        self.strides = [step * size for step, size in zip(op.attrs["steps"], self.cluster, strict=True)]
+        # A producer has few registers, and `Launch.blocks` limits its tiles.
+        self.dtype = i32 if b.program.attrs["producer"] else i64
+        # The host launches nothing if an extent is not positive.
+        self.counts = [
+            b.cast(b.add(b.apply("udiv", b.add(b.scalar(extent, i64), -1), stride), 1), self.dtype)
+            for extent, stride in zip(op.operands, self.strides, strict=True)
+        ]
+        self.total = reduce(b.mul, self.counts, b.const(1, self.dtype))
+
+    def indices(self, number: Value) -> list[Value]:
+        return _tile_indices(self.b, number, self.counts, _group_height(self.b, self.strides))
+
+    def set_starts(self, indices: list[Value]) -> None:
+        b = self.b
+        for axis, start in enumerate(self.op.regions[0].arguments):
+            first = b.mul(b.cast(indices[axis], start.dtype), self.cluster[axis])
+            index = b.add(first, b.cast(cluster_place(b, axis), start.dtype))
+            b.lowered[start] = [b.mul(index, self.op.attrs["steps"][axis])]
+
+
+def _block_number(b: Lowering) -> Value:
+    """In a grid with a block for each tile."""
+    x, y, width = (b.cast(b.special(name), i64) for name in ("ctaid.x", "ctaid.y", "nctaid.x"))
+    return b.add(b.mul(y, width), x)
+
+
+def _ahead(b: Lowering, op: Op) -> None:
+    tiles, number = _Tiles(b, op), b.add(_block_number(b), op.attrs["distance"])
+    with b.when(b.apply("lt", number, tiles.total)):
+        tiles.set_starts(tiles.indices(number))
+        b.run(op.regions[0])
+
+
 def _grid(b: Lowering, op: Op) -> None:
-    (body,), carried, cluster = op.regions, _Carried(b, op), b.program.attrs["cluster"]
-    strides = [step * size for step, size in zip(op.attrs["steps"], cluster, strict=True)]
-    persistent = b.program.attrs["producer"]
-    dtype = i32 if persistent else i64  # a producer has few registers, and `Launch.blocks` limits its tiles
-    # The host launches nothing if an extent is not positive.
-    counts = [
-        b.cast(b.add(b.apply("udiv", b.add(b.scalar(extent, i64), -1), stride), 1), dtype)
-        for extent, stride in zip(op.operands, strides, strict=True)
-    ]
-    total, blocks = reduce(b.mul, counts, b.const(1, dtype)), math.prod(cluster)
+    (body,), carried, tiles = op.regions, _Carried(b, op), _Tiles(b, op)
+    total, dtype, blocks = tiles.total, tiles.dtype, math.prod(tiles.cluster)
 
     def tile(number: Value, state: list[Value]) -> list[Value]:
         carried.arriving([], state)
-        indices = _tile_indices(b, number, counts, _group_height(b, strides))
+        indices = tiles.indices(number)
         if not b.in_producer:
             b.emit("tile", [b.add(b.mul(number, blocks), b.cast(b.apply("urem", b.special("ctaid.x"), blocks), dtype))])
-        for axis, start in enumerate(body.arguments):
-            index = b.add(
-                b.mul(b.cast(indices[axis], start.dtype), cluster[axis]), b.cast(cluster_place(b, axis), start.dtype)
-            )
-            b.lowered[start] = [b.mul(index, op.attrs["steps"][axis])]
+        tiles.set_starts(indices)
         b.tile_starts = body.arguments
         b.run(body)
         b.location, b.tile_starts = op.location, []
@@ -105,10 +132,10 @@ def _grid(b: Lowering, op: Op) -> None:
         cursors = b.branch(b.apply("lt", number, total), lambda: tile(number, state[1:]), lambda: state[1:])
         return [b.add(state[0], 1), *cursors]
 
-    if persistent:  # the producer fills the next tile's slots during this one's end
+    if b.program.attrs["producer"]:  # the producer fills the next tile's slots during this one's end
         carried.arriving([], b.loop(0, total, width, [b.const(0, i32), *before], one_round)[1:])
     else:
-        number = b.add(b.mul(b.cast(b.special("ctaid.y"), i64), width), x)
+        number = _block_number(b)
         carried.arriving([], b.branch(b.apply("lt", number, total), lambda: tile(number, before), lambda: before))
 
 
@@ -141,4 +168,4 @@ def _tile_indices(b: Lowering, number: Value, counts: list[Value], height: int) 
     return [number, *reversed(indices)]
 
 
-RULES: dict[str, Rule] = {"for": _for, "if": _if, "grid": _grid}
+RULES: dict[str, Rule] = {"for": _for, "if": _if, "grid": _grid, "ahead": _ahead}

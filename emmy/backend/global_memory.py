@@ -128,6 +128,15 @@ def _load(b: Lowering, op: Op) -> list[list[Value]]:
     return [b.unpack(tile.in_vectors(layout, load), op.result.dtype, layout.registers)]
 
 
+def _prefetch(b: Lowering, op: Op) -> None:
+    tile, layout, _, positions = _prepare(b, op)
+    index = tile.access.contiguous_index
+    assert index is not None and index.tile_axis is not None
+    for n in range(0, layout.registers, layout.vector(index.tile_axis)):
+        address, offset = tile.address(positions[n])
+        b.emit("prefetch", [address], guard=tile.takes_part(positions[n]), offset=offset)
+
+
 def store_from_registers(b: Lowering, op: Op) -> None:
     tile, layout, values, positions = _prepare(b, op)
     if (tiling := WarpTiling.of(layout)) and _gains_from_trading(tile.access, tiling):
@@ -178,6 +187,7 @@ def _atomic_add(b: Lowering, op: Op) -> list[list[Value]]:
 
 RULES: dict[str, Rule] = {
     "load": _load,
+    "prefetch": _prefetch,
     "atomic_add": _atomic_add,
     "block": lambda b, op: [GlobalTile(b, Access.of(op))],
 }

@@ -114,6 +114,7 @@ def _memory(space: str) -> None:
 
 _memory("global")
 _memory("shared")
+_plain("prefetch", "prefetch.global.L2 [{x[0]}+{offset}];")  # (address; offset)
 
 
 @_instruction("atom.add")

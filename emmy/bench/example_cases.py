@@ -142,7 +142,7 @@ def _each(**values: Sequence[Any]) -> list[dict[str, Any]]:
     return [dict(zip(values, choice, strict=True)) for choice in itertools.product(*values.values())]
 
 
-_ROW_SWEEPS = {4096: _each(warps=[4]), 32768: _each(width=[8192, 32768]), 262144: _each(width=[4096, 16384])}
+_ROW_SWEEPS = {4096: _each(warps=[4]), 32768: _each(width=[16384]), 262144: _each(width=[4096, 16384])}
 CASES = [
     *(
         Case(f"{build.__name__} {length}", build, (2**27 // length, length), sweep)

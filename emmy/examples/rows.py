@@ -68,9 +68,10 @@ def layer_norm_rows(x: Array, weight: Array, bias: Array, out: Array, eps: Tile,
 
 
 def _tile(x: Any, width: int | None) -> dict[str, int]:
-    """Short rows share a tile of about 4,096 elements."""
+    """Short rows share a tile of about 4,096 elements. A row of 49,152 fills an SM's registers."""
     length = x.shape[1]
-    return {"ROWS": max(1, 4096 >> (length - 1).bit_length()), "WIDTH": width or (16384 if length <= 65536 else 8192)}
+    width = width or (49152 if length <= 49152 else 16384 if length <= 65536 else 8192)
+    return {"ROWS": max(1, 4096 >> (length - 1).bit_length()), "WIDTH": width}
 
 
 def softmax(x: Any, *, width: int | None = None) -> Any:
@@ -88,5 +89,5 @@ def cross_entropy(logits: Any, labels: Any, *, width: int | None = None) -> Any:
 
 def layer_norm(x: Any, weight: Any, bias: Any, eps: float = 1e-5, *, width: int | None = None) -> Any:
     out = emmy.empty(x.shape, emmy.view(x).dtype, like=x)
-    layer_norm_rows(x, weight, bias, out, eps, **_tile(x, width or 8192))  # weight and bias need registers too
+    layer_norm_rows(x, weight, bias, out, eps, **_tile(x, width))
     return out

@@ -46,6 +46,15 @@ def needed_by(body: Region, roots: list[Op]) -> tuple[set[Op], set[Value]]:
     return ops, values
 
 
+def slice_of(region: Region, roots: list[Op]) -> list[Op]:
+    """These operations of a region and those of it that they read from, in order."""
+    wanted: set[Op | None] = set(roots)
+    for op in reversed(region.ops):
+        if op in wanted:
+            wanted.update(value.op for value in op.inputs())
+    return [op for op in region.ops if op in wanted]
+
+
 def carried(loop: Op) -> list[tuple[Value, Value, Value, Value]]:
     """For each carried value: what it starts as, its name in the body, what the body hands on, and the result."""
     (body,) = loop.regions

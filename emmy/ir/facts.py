@@ -60,7 +60,7 @@ class Facts:
         for op in region.ops:
             if op.kind == "for":
                 self._visit_loop(op)
-            elif op.kind == "grid":
+            elif op.kind in ("grid", "ahead"):
                 for start, extent, step in zip(op.regions[0].arguments, op.operands, op.attrs["steps"], strict=True):
                     # A cluster may hang over the grid's edge by a few tiles.
                     self._record(start, Fact(0, max(self[extent].high, 0) + 8 * step, step))

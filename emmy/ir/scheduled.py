@@ -18,6 +18,8 @@ Asynchronous copies
     patch(shared, count; axis)       zeroes all from `count` on, where a span ends sooner than its tensor map
     ring_release(; ring)             frees the oldest slot
     store(access; extents, staging)  goes through shared memory and TMA
+    ahead(*extents; steps, distance) {starts}    runs its region for the tile `distance` places on, if there is one
+    prefetch(access)                 asks L2 for what a load will read
 
 Synchronisation
     dot_wait(*values; pending, reads, after_work) -> values    at most `pending` wgmma products are still in flight

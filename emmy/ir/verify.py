@@ -152,5 +152,5 @@ _RULES: dict[str, Callable[[Op], None]] = {
     "dot": _dot,
     "for": _for,
     "if": _if,
-    "grid": _grid,
+    **dict.fromkeys(("grid", "ahead"), _grid),
 }

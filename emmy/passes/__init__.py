@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from emmy.ir.core import Program
 from emmy.passes.allocate import allocate_shared
 from emmy.passes.barriers import place_barriers
+from emmy.passes.checks import trust_checks
 from emmy.passes.chunks import split_chunks
 from emmy.passes.context import Context, Note
 from emmy.passes.expand_math import expand_math
@@ -13,11 +14,13 @@ from emmy.passes.narrow import narrow
 from emmy.passes.overlap import overlap_products
 from emmy.passes.pipeline import pipeline
 from emmy.passes.placement import assign_layouts
+from emmy.passes.prefetch import prefetch_tiles
 from emmy.passes.products import select_products
 from emmy.passes.rescue import rescue_overflow
 from emmy.passes.rings import form_rings
 from emmy.passes.roles import choose_roles
 from emmy.passes.simplify import simplify
+from emmy.passes.size import refuse_long_kernel
 from emmy.passes.transport import select_transport
 from emmy.passes.waits import place_waits
 from emmy.passes.warps import choose_warps
@@ -36,6 +39,7 @@ TILE_PASSES: dict[str, Pass] = {
 }
 # These decide how a GPU does the work, and change no bit of it but for the order within a reduction.
 SCHEDULE_PASSES: dict[str, Pass] = {
+    "trust_checks": trust_checks,
     "select_transport": select_transport,
     "skip_masks": skip_masks,
     "narrow": narrow,
@@ -46,6 +50,7 @@ SCHEDULE_PASSES: dict[str, Pass] = {
     "allocate_shared": allocate_shared,
     "overlap_products": overlap_products,
     "pipeline": pipeline,
+    "prefetch_tiles": prefetch_tiles,
     "place_waits": place_waits,
     "place_barriers": place_barriers,
 }
@@ -68,6 +73,7 @@ def fix_arithmetic(traced: Program, settings: Settings) -> Program:
 
 def schedule(traced: Program, settings: Settings) -> tuple[Program, list[Note]]:
     """The scheduled program, and the reasons for its choices. Raises EmmyError if the target cannot run it."""
+    refuse_long_kernel(traced, settings)
     program, context = traced.clone(), Context(settings)
     for _ in run_passes(program, context, TILE_PASSES | SCHEDULE_PASSES):
         pass

@@ -1,4 +1,4 @@
-"""Folds constants, merges equal operations, hoists scalars out of loops and removes dead code."""
+"""Folds constants, merges equal operations and loads, hoists scalars out of loops and removes dead code."""
 
 from collections import Counter
 from collections.abc import Hashable
@@ -30,6 +30,8 @@ class Simplifier(FoldingBuilder):
         self.depth: dict[Value, int] = {}  # of the region that defines a value
         self.replaced: dict[Value, Value] = {}
         self.uses = Counter({value: len(users) for value, users in program.users().items()})
+        self.written = program.written_groups()
+        self.loaded: dict[Hashable, Value] = {}  # since the last loop, across which a tile would hold registers
 
     def run(self) -> None:
         ops, self.region.ops = self.region.ops, []
@@ -74,10 +76,15 @@ class Simplifier(FoldingBuilder):
             return self.current(taken.results)
         if op.kind in MEMORY:
             op.operands[1:3] = map(_unsplat, op.operands[1:3])
+        if op.kind == "load" and op.operands[0].type.alias_group not in self.written:
+            key = self.region, *op.operands, repr(op.attrs)
+            if self.loaded.setdefault(key, op.result) is not op.result:
+                return [self.loaded[key]]
         if op.kind == "for":
             unchanged = {argument: initial for initial, argument, last, _ in carried(op) if last is argument}
             self.replaced.update(unchanged)
             self.keep(op)
+            self.loaded.clear()
             return [unchanged.get(argument, result) for _, argument, _, result in carried(op)]
         self.keep(op)
         return op.results

@@ -1,11 +1,15 @@
 """Places the waits for `wgmma`, as late as it can: other work runs while a product is in flight."""
 
+from itertools import pairwise
+
 from emmy.ir.builder import Builder
 from emmy.ir.core import Op, Program, Region, Value
 from emmy.ir.dead_code import carried
 from emmy.ir.scalar import ELEMENTWISE
 from emmy.ir.scheduled import Buffer, Ring, memories_read, shared_source
 from emmy.passes.context import Context
+
+_SMALL_PRODUCT = 16  # registers of each thread
 
 
 def place_waits(program: Program, context: Context) -> None:
@@ -37,7 +41,23 @@ def _visit(program: Program, region: Region) -> None:
             for inner in op.regions:
                 _visit(program, inner)
     if any(map(_is_asynchronous, region.ops)):
+        _put_off_uses(region)
         _InFlight(region, program.users()).run()
+
+
+def _put_off_uses(region: Region) -> None:
+    """Moves the arithmetic on a small product behind the start of the next, whose operands are then made under it."""
+    for dot, following in pairwise([op for op in region.ops if _is_asynchronous(op)]):
+        first, last = region.ops.index(dot) + 1, region.ops.index(following) + 1
+        values, uses, rest = {dot.result}, [], []
+        for op in region.ops[first:last]:
+            if values.intersection(op.inputs()):
+                values.update(op.results)
+                uses.append(op)
+            else:
+                rest.append(op)
+        if dot.result.type.layout.registers <= _SMALL_PRODUCT and all(op.kind in ELEMENTWISE for op in uses):
+            region.ops[first:last] = rest + uses
 
 
 class _InFlight(Builder):

@@ -61,8 +61,8 @@ def _fits_warpgroups(shape: tuple[int, ...]) -> bool:
 
 def _for_elements(size: int) -> int:
     """Two 16-byte loads of f16 in flight in each thread, and more warps only once registers run short."""
-    warps = min(8, power_of_two_above(-(-size // (16 * LANES))))
-    return max(warps, min(32, power_of_two_above(-(-size // (32 * LANES)))))
+    steps = (8, 16), (16, 32), (32, 128)  # the most warps, and the elements that a thread takes before there are more
+    return max(min(most, power_of_two_above(-(-size // (each * LANES)))) for most, each in steps)
 
 
 def _for_products(program: Program, dots: list[Op]) -> int:

@@ -126,3 +126,45 @@ def test_gathered_rows_move_16_bytes_at_a_time():
             out[rows, :] = table[tokens[rows], :]
 
     assert "ld.global.v4.b32" in embed.compile(blank(99, 256), blank(32, dtype=np.int32), blank(32, 256)).ptx
+
+
+def test_a_tile_is_loaded_once_unless_a_loop_or_a_store_comes_between():
+    @emmy.kernel
+    def reloading(x, out):
+        for span in emmy.grid(x.shape[0], tile=256):
+            total = emmy.var(x[span] + x[span] + out[span])
+            out[span] = total
+            for _ in emmy.range(x.shape[0]):
+                total *= 2
+            out[span] = total + x[span] + out[span]
+
+    text = reloading.compile(blank(256), blank(256)).ir(after="simplify")
+    assert (text.count("load %x"), text.count("load %out")) == (2, 2)
+
+
+@emmy.kernel
+def weighted(x, weight, out, *, WIDTH, CHECKED=True):
+    emmy.check(weight.shape[0] == WIDTH if CHECKED else True, "a weight for each column")
+    for batch, row in emmy.grid(x.shape[:2], tile=(None, None)):
+        cols = emmy.span(0, WIDTH)
+        out[batch, row, cols] = x[batch, row, cols] * weight[cols]
+
+
+def test_a_checked_length_needs_no_path_for_ragged_rows():
+    arguments = blank(2, 3, 1024), blank(1024), blank(2, 3, 1024)
+    checked, unchecked = (weighted.compile(*arguments, WIDTH=1024, CHECKED=flag).ptx for flag in (True, False))
+    assert checked.count("ld.global.u16") * 2 == unchecked.count("ld.global.u16") > 0
+
+
+@pytest.mark.parametrize(("width", "prefetched"), [(4096, []), (12288, ["x"])])
+def test_only_large_tiles_prefetch_and_only_what_is_their_own(width, prefetched):
+    arguments = (blank(*shape, dtype=np.float32) for shape in [(2, 3, width), (width,), (2, 3, width)])
+    text = weighted.compile(*arguments, WIDTH=width).explain()
+    assert [name for name in ("x", "weight") if f"`{name}`: fetched into L2" in text] == prefetched
+
+
+def test_prefetches_stay_inside_a_ragged_array(device):
+    x = np.random.default_rng(0).standard_normal((2, 70, 40), np.float32)[..., :37]
+    weight, out = np.full(12288, 2, np.float32), np.empty_like(x)
+    weighted(x, weight, out, WIDTH=12288)
+    np.testing.assert_array_equal(out, 2 * x)

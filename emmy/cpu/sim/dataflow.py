@@ -8,7 +8,10 @@ from emmy.ir.scalar import ELEMENTWISE
 from emmy.ir.types import i64
 
 # Which operand of an instruction says where in global memory it goes.
-GLOBAL_OPERAND = {"ld.global": 0, "st.global": 0, "atom.add": 0, "cp.async": 1, "tma.load": 1, "tma.store": 1}
+GLOBAL_OPERAND = {
+    **dict.fromkeys(("ld.global", "st.global", "atom.add", "prefetch"), 0),
+    **dict.fromkeys(("cp.async", "tma.load", "tma.store"), 1),
+}
 WRITES_GLOBAL = frozenset({"st.global", "atom.add", "tma.store"})
 HOLDS_REGISTERS = frozenset({"wgmma", "wgmma.fence", "wgmma.wait"})
 

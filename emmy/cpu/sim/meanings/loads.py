@@ -41,6 +41,11 @@ def _load_global(event: Event, address: Register) -> list[Register]:
     return _to_words(threads, _read_global(event, threads.pick(address) + event.attrs["offset"], size, size))
 
 
+@meaning("prefetch")
+def _prefetch(event: Event, address: Register) -> None:
+    locate(event, event.threads.pick(address) + event.attrs["offset"], 1, 1)
+
+
 @meaning("st.global")
 def _store_global(event: Event, address: Register, *words: Register) -> None:
     threads, size = event.threads, event.attrs["bytes"]

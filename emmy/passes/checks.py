@@ -1,0 +1,29 @@
+"""Makes use of `emmy.check`: no launch gets past a check that fails, so a length that one pins down is a constant."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from emmy.ir.core import Program, Value
+from emmy.ir.types import SHORT_AXIS
+from emmy.passes.context import Context
+
+
+def trust_checks(program: Program, context: Context) -> None:
+    for check in program.ops("check"):
+        for array, axis, length in _pinned_lengths(check.operands[0]):
+            array.type = replace(array.type, shape=(*array.shape[:axis], length, *array.shape[axis + 1 :]))
+    for op in program.ops("dim"):
+        if (length := op.operands[0].shape[op.attrs["axis"]]) is not None:
+            op.kind, op.operands, op.attrs = "const", [], {"value": length}
+
+
+def _pinned_lengths(condition: Value) -> Iterator[tuple[Value, int, int]]:
+    pending = [condition]
+    while pending:
+        op = pending.pop().made_by("and", "eq")
+        if op is not None and op.kind == "and":
+            pending += op.operands
+        elif op is not None and (dim := op.operands[0].made_by("dim")):
+            length = op.operands[1].constant
+            if length is not None and 0 < length <= SHORT_AXIS:
+                yield dim.operands[0], dim.attrs["axis"], length
