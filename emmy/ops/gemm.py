@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import emmy
 from emmy import Array, Span, Tile
+from emmy.ops.scheduling import scheduled
 from emmy.ops.tiling import Problem, Tiling, choose, ranked
 
 Axes = tuple[int, ...]
@@ -145,7 +146,8 @@ def _plan(
         return _tuned_plan(Problem(*given), a_axes, b_axes, options)
     tiling = given if isinstance(given, Tiling) else choose(Problem(*given), options.target, options.accumulate)
     constants = dict(BM=tiling.bm, BN=tiling.bn, BK=tiling.bk, splits=tiling.splits, a_axes=a_axes, b_axes=b_axes)
-    return functools.partial(_scheduled(tiling.warps, tiling.stages, tiling.cluster), **constants), tiling.splits
+    kernel = scheduled(product, tiling.warps, tiling.stages, tiling.cluster)
+    return functools.partial(kernel, **constants), tiling.splits
 
 
 def _tuned_plan(problem: Problem, a_axes: Axes, b_axes: Axes, options: emmy.Options) -> tuple[Callable[..., None], int]:
@@ -158,8 +160,3 @@ def _tuned_plan(problem: Problem, a_axes: Axes, b_axes: Axes, options: emmy.Opti
     ]
     tuned = emmy.autotune(configurations, key=lambda *_: problem)(emmy.kernel(product))
     return functools.partial(tuned, splits=best.splits, a_axes=a_axes, b_axes=b_axes), best.splits
-
-
-@functools.cache
-def _scheduled(warps: int | None, stages: int | None, cluster: Axes | None) -> Callable[..., None]:
-    return emmy.kernel(product, warps=warps, stages=stages, cluster=cluster)

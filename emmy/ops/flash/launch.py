@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import emmy
 from emmy.ops.flash import kernels
 from emmy.ops.flash.tiling import Problem, Tiling, choose, combined_dims, padded
+from emmy.ops.scheduling import scheduled
 
 
 class Scoring(NamedTuple):
@@ -52,7 +53,7 @@ def launch(
         fused=only_scaled and 2.0**-100 < scale <= 1,
         score_mod=score_mod,
     )
-    attend = _scheduled(tiling.warps, tiling.stages, tiling.cluster)
+    attend = scheduled(kernels.attend, tiling.warps, tiling.stages, tiling.cluster)
     options = mask, kv_lengths, scale, softcap, window, tiling.section
     if tiling.splits == 1:
         attend(q, k, v, out, lse, None, *options, plan=plan)
@@ -81,8 +82,3 @@ def tiling_for(problem: Problem, dtype: Any) -> Tiling:
 
 
 _choose = functools.lru_cache(maxsize=4096)(choose)
-
-
-@functools.cache
-def _scheduled(warps: int | None, stages: int | None, cluster: tuple[int, ...] | None) -> Callable[..., None]:
-    return emmy.kernel(kernels.attend, warps=warps, stages=stages, cluster=cluster)

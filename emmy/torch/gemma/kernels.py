@@ -10,6 +10,7 @@ from typing import Any
 import emmy
 from emmy import Array, Tile
 from emmy.ops.gemm import typical_rows
+from emmy.ops.scheduling import scheduled
 from emmy.ops.tiling import Problem, choose
 
 _GELU_GAIN = -2 * math.sqrt(2 / math.pi) * math.log2(math.e)
@@ -109,15 +110,10 @@ def gate_and_up(x: Any, gate: Any, up: Any) -> Any:
 def _gated_launcher(m: int, n: int, k: int, dtype: emmy.DType, options: emmy.Options) -> Any:
     """It loads and multiplies what one product of twice the width does, so it takes that product's tile."""
     tiling = choose(Problem(m, 2 * n, k, 1, dtype, dtype, True, True), options.target, options.accumulate)
-    kernel = _scheduled(tiling.warps, tiling.stages, tiling.cluster)
+    kernel = scheduled(gated_product, tiling.warps, tiling.stages, tiling.cluster)
     # But each half reads x from shared memory again, so a wide tile must be the widest.
     width = _WIDEST if tiling.bn > _WIDEST // 2 else tiling.bn
     return functools.partial(kernel, BM=tiling.bm, BN=width // 2, BK=tiling.bk)
-
-
-@functools.cache
-def _scheduled(warps: int | None, stages: int | None, cluster: tuple[int, int] | None) -> emmy.Kernel:
-    return emmy.kernel(gated_product, warps=warps, stages=stages, cluster=cluster)
 
 
 @functools.cache
