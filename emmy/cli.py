@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 import emmy
-from emmy.bench import attention, compile_time, demo, error, examples, gemm, gemma, kernels
+from emmy.bench import attention, compile_time, demo, error, examples, gemm, gemma, kernels, soak
 from emmy.errors import EmmyError
 from emmy.evaluation import command as evaluation
 from emmy.runtime import cache, driver
@@ -50,6 +50,7 @@ def _parser() -> argparse.ArgumentParser:
     _add(benchmark, "kernels", kernels)
     _add(benchmark, "examples", examples)
     _add(benchmark, "error", error)
+    _add(benchmark, "soak", soak)
     _add(benchmark, "compile", compile_time)
     return parser
 

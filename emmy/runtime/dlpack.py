@@ -62,6 +62,7 @@ class Borrowed(NamedTuple):
     strides: tuple[int, ...] | None  # None for row-major
     dtype: DType | str  # its name, where Emmy has no such type
     writable: bool
+    stream: int  # the one that waits for the producer's work
 
 
 def _open(capsule: Any) -> tuple[_Tensor, int]:
@@ -75,13 +76,22 @@ def _open(capsule: Any) -> tuple[_Tensor, int]:
     return versioned.tensor, versioned.flags
 
 
-def borrow(array: Any, stream: int | None) -> Borrowed:
-    """The array's library makes `stream` wait for the work that it has pending."""
-    keywords = {} if stream is None else {"stream": stream or LEGACY_STREAM}
+def _ask(array: Any, **keywords: Any) -> Any:
     try:
-        capsule = array.__dlpack__(max_version=(1, 0), **keywords)
+        return array.__dlpack__(max_version=(1, 0), **keywords)
     except TypeError:  # a producer from before DLPack 1.0
-        capsule = array.__dlpack__(**keywords)
+        return array.__dlpack__(**keywords)
+
+
+def borrow(array: Any, stream: int | None) -> Borrowed:
+    """The array's library makes `stream` wait for the work that it has pending. Host arrays take None."""
+    if stream is None:
+        capsule = _ask(array)
+    else:
+        try:
+            capsule = _ask(array, stream=stream or LEGACY_STREAM)
+        except Exception:  # a producer need only support None, which stands for the default stream
+            capsule, stream = _ask(array, stream=None), 0
     tensor, flags = _open(capsule)
     name = f"{_KINDS.get(tensor.code, 'unknown')}{tensor.bits}" + (f"x{tensor.lanes}" if tensor.lanes != 1 else "")
     return Borrowed(
@@ -91,6 +101,7 @@ def borrow(array: Any, stream: int | None) -> Borrowed:
         tuple(tensor.strides[: tensor.ndim]) if tensor.strides else None,
         _DTYPES.get((tensor.code, tensor.bits, tensor.lanes), name),
         not flags & (_READ_ONLY | _IS_COPY),
+        stream or 0,
     )
 
 
@@ -100,4 +111,6 @@ def export(array: np.ndarray, dtype: DType, device: tuple[int, int], max_version
     tensor, _ = _open(capsule)
     tensor.device_type, tensor.device_id = device
     tensor.code = _code(dtype)
+    if not array.size and device[0] != CPU:  # NumPy's address for it is the host's
+        tensor.data = 0
     return capsule

@@ -4,17 +4,30 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from emmy.errors import EmmyError
 from emmy.targets import Target, target_for_card
 
+_FAULTS = "ILLEGAL_ADDRESS ILLEGAL_INSTRUCTION MISALIGNED_ADDRESS INVALID_ADDRESS_SPACE INVALID_PC ASSERT LAUNCH_FAILED"
+_FAULTS += " LAUNCH_TIMEOUT HARDWARE_STACK_ERROR ECC_UNCORRECTABLE"
 _ADVICE = {
-    "CUDA_ERROR_OUT_OF_MEMORY": "The GPU is out of memory: free some, or use smaller arrays.",
-    "CUDA_ERROR_NOT_INITIALIZED": "A process that has used CUDA cannot hand it to a forked child: fork first, or "
-    "use multiprocessing's 'spawn' method.",
+    "OUT_OF_MEMORY": "The GPU is out of memory: free some, or use smaller arrays.",
+    "NOT_INITIALIZED": "A process that has used CUDA cannot hand it to a forked child: fork first, or use "
+    "multiprocessing's 'spawn' method. With device='cpu' and a named target, Emmy leaves CUDA alone.",
+    "UNSUPPORTED_PTX_VERSION": "The driver is older than this kernel's PTX. Update the driver.",
+    "JIT_COMPILER_NOT_FOUND": "The driver's PTX assembler, libnvidia-ptxjitcompiler, is missing. Install it.",
+    **dict.fromkeys(
+        ("STREAM_CAPTURE_UNSUPPORTED", "STREAM_CAPTURE_IMPLICIT", "STREAM_CAPTURE_ISOLATION"),
+        "A CUDA graph is being captured. Pass only GPU arrays, whose library's current stream is the captured one.",
+    ),
+    **dict.fromkeys(
+        _FAULTS.split(),
+        "A kernel has failed on the GPU, perhaps an earlier one or another library's, and this process cannot use the "
+        "GPU again. Run it with CUDA_LAUNCH_BLOCKING=1 to find which, and check that its arrays were still alive.",
+    ),
 }
 
 
@@ -28,14 +41,18 @@ def api() -> Any:
 
 def call(name: str, *arguments: Any) -> Any:
     """Calls the driver, and returns its first result after the status."""
-    status, *results = getattr(api(), name)(*arguments)
+    try:
+        status, *results = getattr(api(), name)(*arguments)
+    except RuntimeError:  # how cuda.bindings says that the driver has no such function
+        raise EmmyError(f"the NVIDIA driver lacks {name}, as cuda-bindings calls it. Update the driver.") from None
     if status:
         raise failure(name, status)
     return results[0] if results else None
 
 
 def failure(name: str, status: Any, details: str = "") -> EmmyError:
-    return EmmyError(f"{name} failed with {status.name}. {_ADVICE.get(status.name, details)}".strip())
+    advice = _ADVICE.get(status.name.removeprefix("CUDA_ERROR_"), details)
+    return EmmyError(f"{name} failed with {status.name}. {advice}".strip())
 
 
 @functools.cache
@@ -45,7 +62,9 @@ def _survey() -> tuple[tuple[Card, ...], str]:
         (status,) = api().cuInit(0)
     except ImportError:
         return (), "the package cuda-bindings is not installed"
-    except (RuntimeError, OSError):
+    except (RuntimeError, OSError) as error:
+        if "cuGetProcAddress" in str(error):  # the library is there, but not the entry that leads to all the others
+            return (), "the NVIDIA driver is older than 525 (CUDA 12.0)"
         return (), "no NVIDIA driver was found"
     if status.name == "CUDA_ERROR_NOT_INITIALIZED":
         raise failure("cuInit", status)
@@ -78,12 +97,20 @@ def current_ordinal() -> int:
     return 0 if status else int(device)
 
 
-def ordinal_of(address: int) -> int | None:
-    """The card that holds an address."""
-    attribute = api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-    with cards()[current_ordinal()].current():
-        status, ordinal = api().cuPointerGetAttribute(attribute, address)
-    return None if status else int(ordinal)
+def pointer_attribute(address: int, name: str) -> int | None:
+    """None where the driver does not know the address."""
+    attribute = getattr(api().CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}")
+    status, value = api().cuPointerGetAttribute(attribute, address)
+    if status.name == "CUDA_ERROR_INVALID_CONTEXT":
+        with cards()[0].current():
+            status, value = api().cuPointerGetAttribute(attribute, address)
+    return None if status else int(value)
+
+
+def order(event: Any, earlier: int, later: int) -> None:
+    """Makes the `later` stream wait for the work that is now on the `earlier` one."""
+    call("cuEventRecord", event, api().CUstream(earlier))
+    call("cuStreamWaitEvent", api().CUstream(later), event, 0)
 
 
 class Card:
@@ -97,6 +124,7 @@ class Card:
         self.sms = self._attribute("MULTIPROCESSOR_COUNT")
         self.shared_bytes = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self.modules: dict[Any, Any] = {}  # never unloaded, since a CUDA graph may hold on to their functions
+        self.unfreed: list[int] = []  # addresses that were given up during a capture
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -138,26 +166,19 @@ class Card:
                 api().cuThreadExchangeStreamCaptureMode(previous)
 
     def is_capturing(self, stream: int) -> bool:
+        """The default stream is never captured. It counts as such while another's capture forbids its use."""
         with self.current():
-            return bool(int(call("cuStreamIsCapturing", api().CUstream(stream))))
+            status, state = api().cuStreamIsCapturing(api().CUstream(stream))
+        if status and status.name != "CUDA_ERROR_STREAM_CAPTURE_IMPLICIT":
+            raise failure("cuStreamIsCapturing", status)
+        return bool(status or int(state))
 
-    def in_context(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """A driver function that runs in this card's context, whichever is current."""
-
-        def wrapped(*arguments: Any) -> Any:
-            with self.current():
-                return function(*arguments)
-
-        return wrapped
-
-    def order(self, earlier: Iterable[int], later: Iterable[int]) -> None:
-        """Makes the `later` streams wait for the work that is now on the `earlier` ones."""
+    @contextlib.contextmanager
+    def event(self, is_timed: bool = False) -> Iterator[Any]:
+        """The card's context is current while it lasts."""
         with self.current():
-            event = call("cuEventCreate", int(api().CUevent_flags.CU_EVENT_DISABLE_TIMING))
+            event = call("cuEventCreate", 0 if is_timed else int(api().CUevent_flags.CU_EVENT_DISABLE_TIMING))
             try:
-                for source in earlier:
-                    call("cuEventRecord", event, api().CUstream(source))
-                    for waiter in later:
-                        call("cuStreamWaitEvent", api().CUstream(waiter), event, 0)
+                yield event
             finally:
                 api().cuEventDestroy(event)

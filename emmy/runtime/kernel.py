@@ -18,6 +18,7 @@ from emmy.runtime.devices import RECORDER, resolve
 from emmy.runtime.guards import NEVER_HOLDS, Snapshot, constants_key
 from emmy.runtime.interface import Expected, Interface
 from emmy.runtime.options import Block, requested, situation, validate
+from emmy.runtime.pass_keys import PassWatch
 from emmy.runtime.tapes import TAPING, Noted, noted
 from emmy.runtime.tracebacks import for_user
 from emmy.runtime.tracing import Traces
@@ -44,7 +45,7 @@ class Kernel:
         self._arity, self._positional = len(self._parameters.names), self._parameters.positional
         self._traces = Traces(self._parameters)
         # One attribute, so that no thread pairs a new snapshot with launches from an older one.
-        self._guarded = NEVER_HOLDS, WarmCache()
+        self._guarded: tuple[Snapshot, WarmCache, PassWatch | Snapshot] = NEVER_HOLDS, WarmCache(), NEVER_HOLDS
 
     def __repr__(self) -> str:
         return f"<kernel {self.__name__}>"
@@ -64,7 +65,9 @@ class Kernel:
             if described is None:
                 return self._call_through_views(given, constants)
             key = situation(), constants_key(constants) if constants else (), *described
-            _, cache = self._current_guard()
+            snapshot, cache, passes = self._guarded
+            if not (snapshot.holds() and passes.holds()):
+                _, cache = self._current_guard()
             hit = cache.hits.get(key) or cache.at_new_addresses(key)
             if hit is None:
                 return self._call(given, constants, key)
@@ -87,12 +90,12 @@ class Kernel:
             raise
 
     def _current_guard(self) -> tuple[Snapshot, WarmCache]:
-        old, cache = guarded = self._guarded
-        if old.holds():
-            return guarded
-        new = Snapshot(self.function)
-        self._guarded = guarded = new, cache if new.key == old.key else WarmCache()
-        return guarded
+        snapshot, cache, passes = self._guarded
+        if not (snapshot.holds() and passes.holds()):
+            old_keys, snapshot, passes = (snapshot.key, passes.key), Snapshot(self.function), PassWatch()
+            cache = cache if (snapshot.key, passes.key) == old_keys else WarmCache()
+            self._guarded = snapshot, cache, passes
+        return snapshot, cache
 
     def _call_through_views(self, given: tuple[Any, ...], constants: dict[str, Any]) -> Any:
         values, has_gpu_array = [], False

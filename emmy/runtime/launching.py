@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import struct
 from array import array
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,8 +17,9 @@ import numpy as np
 from emmy.ir.launch import Parameter
 from emmy.runtime import driver
 from emmy.runtime.arguments import Scalar
-from emmy.runtime.arrays import Library
 from emmy.runtime.conditions import Conditions
+from emmy.runtime.foreign import CALLER, Unnamed
+from emmy.runtime.libraries import Library
 from emmy.runtime.memo import Memo
 from emmy.runtime.modules import Function
 from emmy.runtime.tensor_maps import Encoder, encode, encoder_for
@@ -36,9 +37,12 @@ class _Geometry(NamedTuple):
 
 
 def libraries_of(arguments: Sequence[View | Scalar]) -> list[Library]:
-    """A launch goes to the stream of the first."""
-    libraries = dict.fromkeys(view.library.lasting for view in arguments if isinstance(view, View))
-    return sorted(libraries, key=lambda library: library.rank) or [Library()]
+    """A launch goes to the stream of the first. Host arrays are copied on the default stream, whoever made them."""
+    on_gpu = [view for view in arguments if isinstance(view, View) and view.ordinal is not None]
+    libraries = sorted(dict.fromkeys(view.library.lasting for view in on_gpu), key=lambda library: library.rank)
+    if not libraries:
+        return [Library()]
+    return [CALLER, *libraries] if isinstance(libraries[0], Unnamed) else libraries
 
 
 class Plan:
@@ -69,6 +73,9 @@ class Plan:
         formulas = [*trace.formulas, *launch.extents, *extents]
         self._steering = sorted({step[2] for formula in formulas for step in formula if step[0] == "scalar"})
         self._geometries: Memo[tuple[Any, ...], _Geometry] = Memo(256)  # by the steering scalars' values
+
+    def other_streams(self, stream: int) -> set[int]:
+        return {library.stream(self.card.ordinal) for library in self.other_libraries} - {stream}
 
     def _fixed_value(self, parameter: Parameter) -> int:
         if parameter.axis is None or parameter.kind not in ("length", "stride"):
@@ -125,22 +132,24 @@ class Ready:
         config = self._configs.get(stream)
         if config is None:
             config = self._configs.remember(stream, plan.function.config(self._blocks, stream))
+        others = plan.other_streams(stream) if plan.other_libraries else ()
         # The card's context is nearly always current. Where it is not, the driver refuses, and launches nothing.
-        if not plan.other_libraries and (plan.is_only_card or driver.current_ordinal() == card.ordinal):
+        if not others and (plan.is_only_card or driver.current_ordinal() == card.ordinal):
             (status,) = plan.launch_kernel(config, plan.function.handle, self._parameters, 0)
             if not status:
                 return
-        self._launch_carefully(config, stream)
+        self._launch_carefully(config, stream, others)
 
-    def _launch_carefully(self, config: Any, stream: int) -> None:
+    def _launch_carefully(self, config: Any, stream: int, others: Collection[int]) -> None:
         plan, card = self._plan, self._plan.card
-        others = {library.stream(card.ordinal) for library in plan.other_libraries} - {stream}
-        with card.current():
-            if others:
-                card.order(others, [stream])
+        if others and stream and card.is_capturing(stream):  # a graph cannot wait for work outside it
+            others = [other for other in others if other and card.is_capturing(other)]
+        with card.event() if others else card.current() as event:  # made first: nothing may fail after the launch
+            for other in others:
+                driver.order(event, other, stream)
             driver.call("cuLaunchKernelEx", config, plan.function.handle, self._parameters, 0)
-            if others:
-                card.order([stream], others)
+            for other in others:
+                driver.order(event, stream, other)
 
 
 def _bits(number: Any, dtype: str) -> int:

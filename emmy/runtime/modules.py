@@ -118,7 +118,7 @@ def _check_driver(ptx: str) -> None:
     found = re.search(r"^\.version (\d+)\.(\d+)", ptx, re.MULTILINE)
     assert found, "PTX starts with its version"
     version = int(found[1]), int(found[2])
-    release, series = _RELEASES[min(known for known in _RELEASES if known >= version)]
+    release, series = _RELEASES[min((known for known in _RELEASES if known >= version), default=max(_RELEASES))]
     if (installed := driver.version()) < release:
         raise EmmyError(
             f"this kernel is PTX {version[0]}.{version[1]}, which needs NVIDIA driver {series} (CUDA "

@@ -33,6 +33,20 @@ def passes_key() -> PassesKey:
     return PassesKey(parts, all(own for _, _, own in passes))
 
 
+class PassWatch:
+    """The passes as they are now, with a test of that which is quick enough for every launch."""
+
+    def __init__(self) -> None:
+        from emmy.passes.table import PassTable
+
+        self._tables, self._edits = PassTable, PassTable.edits
+        self._users = [Snapshot(run) for _, run in installed() if not (inspect.isfunction(run) and _own_name(run))]
+        self.key = passes_key()
+
+    def holds(self) -> bool:
+        return self._tables.edits == self._edits and (not self._users or all(map(Snapshot.holds, self._users)))
+
+
 @functools.lru_cache(maxsize=256)
 def _own_name(run: Any) -> str | None:
     run = inspect.unwrap(run)

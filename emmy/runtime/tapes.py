@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 
 from emmy.ir.types import u8
 from emmy.runtime.arguments import Scalar
-from emmy.runtime.arrays import Library, view
+from emmy.runtime.arrays import view
 from emmy.runtime.devices import RECORDER
 from emmy.runtime.launching import Plan, Ready
+from emmy.runtime.libraries import Library
 from emmy.runtime.memo import Memo
 from emmy.runtime.options import Block, requested, situation
 from emmy.runtime.signature import MAX_ALIGNMENT, alias_groups

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from emmy.errors import EmmyError
 from emmy.ir.formula import evaluate_formula
 from emmy.ir.launch import TensorMap
 from emmy.ir.types import DType
@@ -20,27 +21,37 @@ _MAX_PITCH = (1 << 40) - _PITCH_UNIT
 # On Blackwell the driver sets a bit in maps of small arrays that makes the hardware read past their allocation.
 _SMALL_BYTES = 1 << 17
 _READ_AHEAD_BIT = 1 << 21
+_MAP_BYTES, _MAP_ALIGNMENT = 128, 64
+_Storage = ctypes.c_char * (_MAP_BYTES + _MAP_ALIGNMENT)
+
+
+@functools.cache
+def _encode_tiled() -> Any:
+    """The driver's own function, since cuda.bindings would hand it a map that is not aligned as it requires."""
+    pointer, number = ctypes.c_void_p, ctypes.c_uint32
+    prototype = ctypes.CFUNCTYPE(ctypes.c_int, pointer, number, number, *[pointer] * 5, *[number] * 4)
+    if not (address := int(driver.call("cuGetProcAddress", b"cuTensorMapEncodeTiled", 12000, 0) or 0)):
+        raise EmmyError("TMA needs NVIDIA driver 525 (CUDA 12.0) or later. Update the driver.")
+    return prototype(address)
 
 
 class Encoder:
     """Makes the maps of one array layout, at any address."""
 
     def __init__(self, card: Card, dtype: DType, lengths: Shape, pitches: Shape, box: Shape, swizzle: int) -> None:
-        api = driver.api()
+        api, rank = driver.api(), len(lengths)
         self.card = card
-        self.head = (
-            getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_ELEMENTS.get(dtype.name, 'UINT8')}"),
-            len(lengths),
-        )
+        element = getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_ELEMENTS.get(dtype.name, 'UINT8')}")
+        self.head = int(element), rank
         self.tail = (
-            [api.cuuint64_t(length) for length in lengths],
-            [api.cuuint64_t(pitch) for pitch in pitches or (_PITCH_UNIT,)],  # rank 1 needs a list all the same
-            [api.cuuint32_t(size) for size in box],
-            [api.cuuint32_t(1) for _ in box],
-            api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{f'{swizzle}B' if swizzle else 'NONE'}"),
-            api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-            api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            (ctypes.c_uint64 * rank)(*lengths),
+            (ctypes.c_uint64 * rank)(*pitches or (_PITCH_UNIT,)),  # rank 1 needs a list all the same
+            (ctypes.c_uint32 * rank)(*box),
+            (ctypes.c_uint32 * rank)(*[1] * rank),
+            int(api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
+            int(getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{f'{swizzle}B' if swizzle else 'NONE'}")),
+            int(api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B),
+            int(api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         )
         reach = lengths[0] * dtype.bytes + sum((n - 1) * pitch for n, pitch in zip(lengths[1:], pitches, strict=True))
         self.needs_repair = card.capability >= (10, 0) and reach < _SMALL_BYTES
@@ -48,15 +59,17 @@ class Encoder:
 
 @functools.lru_cache(maxsize=8192)
 def encode(encoder: Encoder, address: int) -> tuple[Any, int]:
-    """The map, and where its bytes lie. It depends on nothing but these two, so it cannot be stale."""
-    function = driver.api().cuTensorMapEncodeTiled
-    status, encoded = function(*encoder.head, address, *encoder.tail)
-    if status:  # this thread may have no context
+    """The map's storage, and where its bytes lie. It depends on nothing but these two, so it cannot be stale."""
+    storage = _Storage()
+    start = ctypes.addressof(storage) + -ctypes.addressof(storage) % _MAP_ALIGNMENT
+    arguments = start, *encoder.head, address, *encoder.tail
+    if _encode_tiled()(*arguments):  # this thread may have no context
         with encoder.card.current():
-            encoded = driver.call("cuTensorMapEncodeTiled", *encoder.head, address, *encoder.tail)
+            if status := _encode_tiled()(*arguments):
+                raise driver.failure("cuTensorMapEncodeTiled", driver.api().CUresult(status))
     if encoder.needs_repair:
-        ctypes.c_uint64.from_address(encoded.getPtr() + 8).value &= ~_READ_AHEAD_BIT
-    return encoded, encoded.getPtr()
+        ctypes.c_uint64.from_address(start + 8).value &= ~_READ_AHEAD_BIT
+    return storage, start
 
 
 _encoder = functools.lru_cache(maxsize=1024)(Encoder)
@@ -65,7 +78,9 @@ _encoder = functools.lru_cache(maxsize=1024)(Encoder)
 def encoder_for(
     card: Card, spec: TensorMap, dtype: DType, shape: Sequence[int], strides: Sequence[int], facts: Sequence[Any]
 ) -> Encoder:
-    lengths = tuple([max(1, evaluate_formula(extent, facts)) for extent in spec.extents])
+    lengths = tuple([evaluate_formula(extent, facts) for extent in spec.extents])
+    if min(lengths) <= 0:  # every box lies outside, and the map must describe memory that exists
+        lengths = (1,) * len(lengths)
     pitches = [lengths[0] * dtype.bytes]
     for axis, inner_length in zip(spec.axes[1:], (1, *lengths[1:]), strict=False):
         # Nothing is reached through the stride of an axis of length 1, so a dense array's stands in for it.

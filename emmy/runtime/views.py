@@ -16,7 +16,7 @@ from emmy.ir.types import DType, bf16
 from emmy.runtime import dlpack, driver
 
 if TYPE_CHECKING:
-    from emmy.runtime.arrays import Library
+    from emmy.runtime.libraries import Library
 
 Shape = tuple[int, ...]
 
@@ -173,7 +173,7 @@ class View:
     def _interface(self) -> dict[str, Any]:
         return {
             "version": 3,
-            "data": (self.address, not self.writable),
+            "data": (0 if 0 in self.shape else self.address, not self.writable),
             "shape": self.shape,
             "strides": tuple([stride * self.dtype.bytes for stride in self.strides]),
             "typestr": storage_dtype(self.dtype).str,
@@ -195,7 +195,8 @@ class View:
         if self.ordinal is not None and stream != -1:
             ours, theirs = self.library.stream(self.ordinal) or dlpack.LEGACY_STREAM, stream or dlpack.LEGACY_STREAM
             if ours != theirs:
-                driver.cards()[self.ordinal].order([ours], [theirs])
+                with driver.cards()[self.ordinal].event() as event:
+                    driver.order(event, ours, theirs)
         return dlpack.export(as_numpy(self), self.dtype, device, max_version)
 
 

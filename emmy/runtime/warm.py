@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from emmy.runtime.arguments import Scalar
-from emmy.runtime.arrays import CuPy, Torch
 from emmy.runtime.launching import Plan, Ready
+from emmy.runtime.libraries import CuPy, Torch
 from emmy.runtime.memo import Memo
 from emmy.runtime.signature import MAX_ALIGNMENT, alias_groups
 from emmy.runtime.views import View

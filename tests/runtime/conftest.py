@@ -4,7 +4,7 @@ import sys
 import pytest
 from fake_driver import Driver, Library
 
-from emmy.runtime import arrays, devices, driver, programs
+from emmy.runtime import devices, driver, foreign, libraries, programs
 
 
 @pytest.fixture(scope="session")
@@ -18,7 +18,7 @@ def fake_library(tmp_path_factory):
 @pytest.fixture
 def fake(fake_library, monkeypatch):
     """A driver with one H100. Change its fields before the first call."""
-    monkeypatch.setattr(arrays, "_ambient_library", lambda: None)
+    monkeypatch.setattr(foreign, "_ambient_library", lambda: None)
     fake_library.driver = installed = Driver()
     driver._survey.cache_clear()
     devices._resolved.clear()
@@ -26,7 +26,16 @@ def fake(fake_library, monkeypatch):
     fake_library.driver = None
     driver._survey.cache_clear()
     devices._resolved.clear()
-    assert installed.faults == []
+    assert installed.faults == installed.leaks() == []
+
+
+@pytest.fixture
+def caller(fake, monkeypatch):
+    """Stands for PyTorch or CuPy being in use. Set its `current` stream."""
+    library = libraries.Library()
+    library.current, library.stream = 0, lambda ordinal: library.current
+    monkeypatch.setattr(foreign, "_ambient_library", lambda: library)
+    return library
 
 
 @pytest.fixture

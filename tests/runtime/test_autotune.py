@@ -224,15 +224,15 @@ def test_a_key_shares_a_tuning_only_where_the_same_candidates_fit(card):
 
 
 def test_a_capture_gets_the_known_winner_or_else_the_first(card):
-    add, known, new = make_add(warps=[2, 4]), vectors(card), vectors(card, 999)
+    add, known, new = make_add(warps=[2, 4]), vectors(card, stream=7), vectors(card, 999, stream=7)
     add.tune(*known)
-    card.capturing = True
+    card.captured = {7}
     assert count_launches(card, add, *known) == 1 and card.launches[-1].block[0] == 128
     with pytest.warns(UserWarning, match="before the capture"):
         assert count_launches(card, add, *new) == 1 and card.launches[-1].block[0] == 64
     with pytest.raises(emmy.EmmyError, match="before the capture"):
         add.tune(*new)
-    card.capturing = False
+    card.captured = set()
     add(*new)
     assert card.launches[-1].block[0] == 128
 

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import warnings
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -30,6 +31,17 @@ def torch():
 @pytest.fixture
 def cupy():
     return pytest.importorskip("cupy")
+
+
+@pytest.fixture(params=["sm_90a", "sm_120", "sm_89"])
+def schedule(request):
+    """Its name, with the option entered."""
+    with emmy.options(target=request.param):
+        try:
+            emmy.target()
+        except emmy.EmmyError as error:
+            pytest.skip(error.message)
+        yield request.param
 
 
 def through_dlpack(array):
@@ -63,6 +75,67 @@ def test_a_side_stream_orders_the_call(torch, wrap):
             assert (out == 2 * value).all()
 
 
+def test_host_tensors_under_a_side_stream(torch):
+    scale, x, out = make_scale(), torch.ones(5000), torch.zeros(5000)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for factor, wrap in enumerate([lambda it: it, lambda it: it, lambda it: through_dlpack(it.pin_memory())], 1):
+            torch.cuda._sleep(SLEEP_CYCLES)
+            scale(wrap(x), out, factor)
+            assert (out == factor).all()
+
+
+@pytest.mark.parametrize("wrap", [through_dlpack, through_interface], ids=list("DI"))
+def test_a_foreign_temporary_lasts_until_its_kernel_has_run(torch, wrap):
+    scale, temporaries, out = make_scale(), [torch.ones(5000, device="cuda")], torch.zeros(5000, device="cuda")
+    scale(wrap(temporaries[0]), out, 1)
+    alive = weakref.ref(temporaries[0])
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10 * SLEEP_CYCLES)
+        scale(wrap(temporaries.pop()), out, 2)
+    successors = [torch.full((5000,), 9.0, device="cuda") for _ in range(8)]
+    torch.cuda.synchronize()
+    assert (out == 2).all() and all((it == 9).all() for it in successors)
+    deadline = time.monotonic() + 20
+    while alive() is not None and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert alive() is None
+
+
+@pytest.mark.parametrize("wrap", [through_dlpack, through_interface], ids=list("DI"))
+def test_foreign_arrays_in_a_graph(torch, wrap):
+    scale, (x, middle, out) = make_scale(), torch.zeros(3, 5000, device="cuda")
+    views, graph = [emmy.view(wrap(x)), emmy.view(wrap(middle))], torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        scale(*views, 3)
+        views.clear()
+        scale(wrap(middle), wrap(out), 5)
+    for value in (1, 2):
+        x.fill_(value)
+        graph.replay()
+        assert (out == 15 * value).all()
+
+
+def test_split_k_on_two_streams_and_in_two_graphs(torch, schedule):
+    inputs = [(small_integers(torch, 48, 32768), small_integers(torch, 128, 32768)) for _ in range(2)]
+    streams, graphs, captured = [torch.cuda.Stream() for _ in inputs], [torch.cuda.CUDAGraph() for _ in inputs], []
+    for graph, (x, weight) in zip(graphs, inputs, strict=True):  # the first of them compiles and loads
+        with torch.cuda.graph(graph):
+            captured.append(emmy.ops.linear(x, weight, out_dtype=emmy.f32))
+    assert len(emmy.compile(emmy.ops.linear, *inputs[0], out_dtype=emmy.f32)) == 2
+    exact, results = [x.double() @ weight.double().T for x, weight in inputs], []
+    torch.cuda.synchronize()
+    for turn in range(100):
+        with torch.cuda.stream(streams[turn % 2]):
+            torch.cuda._sleep(SLEEP_CYCLES if turn < 2 else 0)  # so that both queues are full when they start
+            x, weight = inputs[turn % 2]
+            x.neg_()
+            graphs[turn % 2].replay()
+            results.append(torch.stack([captured[turn % 2], emmy.ops.linear(x, weight, out_dtype=emmy.f32)]))
+    torch.cuda.synchronize()
+    assert all((result == (-1) ** (turn // 2 + 1) * exact[turn % 2]).all() for turn, result in enumerate(results))
+
+
 def test_a_first_call_in_a_graph(torch):
     scale, x = make_scale(stages=7), torch.zeros(5000, device="cuda")  # the option makes its module a new one
     graph = torch.cuda.CUDAGraph()
@@ -78,7 +151,7 @@ def test_a_first_call_in_a_graph(torch):
         assert (out == 15 * value).all()
 
 
-def test_a_chain_of_products_in_a_graph(torch):
+def test_a_chain_of_products_in_a_graph(torch, schedule):
     matmul, a, b = make_matmul(), small_integers(torch, 256, 256), torch.eye(256, device="cuda").half()
     middle, out, graph = torch.zeros_like(a), torch.zeros_like(a), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -91,8 +164,8 @@ def test_a_chain_of_products_in_a_graph(torch):
 
 
 @pytest.mark.parametrize("is_warm", [False, True])
-def test_new_threads(torch, is_warm):
-    matmul, a, b = make_matmul(), small_integers(torch, 200, 64), small_integers(torch, 64, 136)
+def test_new_threads(torch, schedule, is_warm):
+    matmul, a, b = make_matmul(target=schedule), small_integers(torch, 200, 64), small_integers(torch, 64, 136)
     outs = [torch.zeros(200, 136, device="cuda") for _ in range(4)]
     for _ in range(3 * is_warm):
         matmul(a, b, torch.zeros_like(outs[0]))
@@ -104,7 +177,7 @@ def test_new_threads(torch, is_warm):
     assert all(torch.equal(out, a.float() @ b.float()) for out in outs)
 
 
-def test_other_shapes_at_one_address(torch):
+def test_other_shapes_at_one_address(torch, schedule):
     matmul, pool = make_matmul(), small_integers(torch, 1 << 16)
     for m, n, k in [(128, 64, 64), (64, 64, 128), (128, 64, 64), (1, 72, 256), (128, 64, 64), (100, 64, 0)]:
         a, b = pool[: m * k].view(m, k), pool[1 << 15 :][: k * n].view(k, n)
@@ -179,6 +252,56 @@ def test_torch_and_cupy_on_different_streams(torch, cupy):
             assert bool((out == 2 * value).all())
 
 
+def test_a_cupy_array_in_pytorchs_graph(torch, cupy):
+    x, out, graph = torch.zeros(5000, device="cuda"), cupy.zeros(5000, "float32"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        make_scale()(x, out)
+    x.fill_(4)
+    graph.replay()
+    torch.cuda.synchronize()
+    assert (out.get() == 8).all()
+
+
+def test_cupys_graph_keeps_its_workspace(cupy):
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        x, weight = (cupy.ones((rows, 32768), "float16") for rows in (48, 128))
+        stream.begin_capture()
+        result = emmy.ops.linear(x, weight, out_dtype=emmy.f32)
+        graph = stream.end_capture()
+        bystanders = [cupy.zeros(1 << 14, "float32") for _ in range(64)]
+        graph.launch(stream)
+        stream.synchronize()
+        assert (result.get() == 32768).all() and not any(it.get().any() for it in bystanders)
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, through_dlpack, through_interface], ids=list("CDI"))
+def test_managed_memory(cupy, wrap):
+    x = cupy.ndarray((5000,), "float32", cupy.cuda.malloc_managed(20_000))
+    x.fill(3)
+    make_scale()(wrap(x), wrap(x))
+    assert (x.get() == 6).all()
+
+
+def test_a_context_of_the_users_own():
+    run_script("""
+from types import SimpleNamespace
+from emmy.runtime import driver
+card, api = driver.cards()[0], driver.api()
+context = driver.call("cuCtxCreate", *[None] * (api.CUDA_VERSION >= 13000), 0, card.handle)
+x, scale = numpy.ones(100, "float32"), make_scale()
+for _ in range(2):
+    scale(x, x)
+assert (x == 4).all() and int(driver.call("cuCtxGetCurrent")) == int(context)
+interface = {"version": 3, "shape": (100,), "typestr": "<f4", "data": (int(driver.call("cuMemAlloc", 400)), False)}
+try:
+    emmy.view(SimpleNamespace(__cuda_array_interface__=interface))
+except emmy.EmmyError as error:
+    assert "primary" in error.message, error
+else:
+    sys.exit("an array of another context was accepted")
+""")
+
+
 def test_empty_for_a_foreign_array_goes_back_through_dlpack(torch):
     x = torch.arange(100, device="cuda").bfloat16()
     out = emmy.empty(x.shape, like=through_dlpack(x))
@@ -188,16 +311,40 @@ def test_empty_for_a_foreign_array_goes_back_through_dlpack(torch):
 
 def test_empty_with_no_array_library():
     run_script("""
-from emmy.runtime import arrays, driver
-like = emmy.View(0, (0,), (1,), emmy.f32, "cuda:0", None, arrays.Foreign(0))
+from emmy.runtime import driver, foreign
+like = emmy.View(0, (0,), (1,), emmy.f32, "cuda:0", None, foreign.Foreign(0))
 x, out, host = emmy.empty(1000, like=like), emmy.empty(1000, like=like), numpy.ones(1000, "float32")
 with driver.cards()[0].current():
     driver.call("cuMemcpyHtoD", x.address, host.ctypes.data, 4000)
     make_scale()(x, out)
     driver.call("cuMemcpyDtoH", host.ctypes.data, out.address, 4000)
 assert (host == 2).all()
+assert emmy.view(type("Pooled", (), {"__cuda_array_interface__": out.__cuda_array_interface__})()).device == "cuda:0"
 for _ in range(300):  # more than any card holds, unless each is freed
     emmy.empty(1 << 28, like=like)
+""")
+
+
+def test_empty_with_no_array_library_around_a_capture():
+    run_script("""
+from emmy.runtime import driver, foreign
+card, api, host = driver.cards()[0], driver.api(), numpy.ones(1000, "float32")
+with card.current():
+    for flags in (0, 1):  # a stream that the default one waits for, and one that it does not
+        stream = driver.call("cuStreamCreate", flags)
+        address = int(driver.call("cuMemAlloc", 4000))
+        x = emmy.View(address, (1000,), (1,), emmy.f32, "cuda:0", None, foreign.Foreign(int(stream)))
+        out, dropped = emmy.empty(1000, like=x), emmy.empty(1000, like=x)
+        driver.call("cuMemcpyHtoD", address, host.ctypes.data, 4000)
+        driver.call("cuCtxSynchronize")
+        driver.call("cuStreamBeginCapture", stream, api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL)
+        make_scale()(x, out)
+        del dropped
+        graph = driver.call("cuGraphInstantiate", driver.call("cuStreamEndCapture", stream), 0)
+        driver.call("cuGraphLaunch", graph, stream)
+        driver.call("cuCtxSynchronize")
+        driver.call("cuMemcpyDtoH", host.ctypes.data, out.address, 4000)
+assert (host == 4).all()
 """)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import emmy
-from emmy.runtime import arrays
+from emmy.runtime import foreign
 from emmy.runtime.tapes import Taped
 
 
@@ -25,7 +25,7 @@ def steps(add, x, y, out, gain):
 @pytest.fixture
 def rig(fake, monkeypatch):
     """The function taped and as it is, the times that its Python ran, and a maker of arrays."""
-    monkeypatch.setattr(arrays.Foreign, "empty", lambda _, shape, dtype, device: array(shape, dtype.carrier))
+    monkeypatch.setattr(foreign.Foreign, "empty", lambda _, shape, dtype, device: array(shape, dtype.carrier))
     runs, direct = [], functools.partial(steps, emmy.kernel(add_scaled))
 
     def array(shape=(96,), dtype=np.float16, at=None):

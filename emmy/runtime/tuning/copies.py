@@ -17,9 +17,11 @@ import numpy as np
 
 from emmy.ir.types import u8
 from emmy.runtime import driver
-from emmy.runtime.arrays import NUMPY, Allocation, view
+from emmy.runtime.arrays import view
 from emmy.runtime.calls import Call, plan_for, run_on_host
 from emmy.runtime.launching import Ready, libraries_of
+from emmy.runtime.libraries import NUMPY
+from emmy.runtime.lifetimes import Allocation
 from emmy.runtime.signature import overlapping_runs, span_of
 from emmy.runtime.views import View, as_numpy
 
@@ -146,7 +148,7 @@ class GpuCopies(HostCopies):
         flush, launches, stream = self._place(0, flush_bytes), list(map(self._ready, calls)), self._streams[0]
         samples: list[list[float]] = [[] for _ in calls]
         self.wait()
-        with _event() as start, _event() as end:
+        with self._card.event(is_timed=True) as start, self._card.event(is_timed=True) as end:
             deadline = time.monotonic() + _SECONDS
             for turn in range(_MOST_ROUNDS):
                 if turn >= _FEWEST_ROUNDS and time.monotonic() > deadline:
@@ -172,15 +174,6 @@ def on_gpu(calls: Sequence[Call], card: driver.Card) -> Iterator[GpuCopies]:
             yield copies
         finally:
             copies.wait()  # before the memory goes
-
-
-@contextlib.contextmanager
-def _event() -> Iterator[Any]:
-    event = driver.call("cuEventCreate", 0)
-    try:
-        yield event
-    finally:
-        driver.api().cuEventDestroy(event)
 
 
 def _pointer(address: int) -> Any:

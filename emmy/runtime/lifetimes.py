@@ -1,0 +1,83 @@
+"""Keeps GPU memory until the kernels that use it have run, since a call returns before they do.
+
+The destructors here can run at any moment, even in the middle of a graph's capture, which they must not spoil.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import queue
+import sys
+import threading
+import weakref
+from typing import Any
+
+from emmy.errors import EmmyError
+from emmy.runtime import driver
+from emmy.runtime.driver import Card
+
+
+class Allocation:
+    """Memory from the driver's pool. It comes and goes in the order of the default stream, which never closes."""
+
+    def __init__(self, card: Card, size: int, users_stream: int) -> None:
+        if card.is_capturing(users_stream) or card.is_capturing(0):
+            raise EmmyError(
+                "emmy.empty cannot allocate for this kind of array while a CUDA graph is captured. "
+                "Allocate before the capture, or use PyTorch or CuPy arrays."
+            )
+        _free(card)
+        with card.setting_up():
+            self.address = int(driver.call("cuMemAllocAsync", max(size, 1), driver.api().CUstream(0)))
+        weakref.finalize(self, _free, card, self.address).atexit = False
+
+
+def _free(card: Card, *addresses: int) -> None:
+    """What a capture keeps from being freed now goes with the next."""
+    api = driver.api()
+    card.unfreed.extend(addresses)
+    with contextlib.suppress(EmmyError, IndexError), card.setting_up():  # a lost context; another thread came first
+        while card.unfreed and not card.is_capturing(0):
+            api.cuMemFreeAsync(api.CUdeviceptr(card.unfreed.pop()), api.CUstream(0))
+
+
+class Loan:
+    """Another library's memory, which that library would reuse at once, as it knows nothing of `stream`."""
+
+    def __init__(self, card: Card, stream: int, owners: tuple[Any, ...]) -> None:
+        self._card, self._stream, self._owners = card, stream, owners
+
+    def __del__(self) -> None:
+        if sys is None or sys.is_finalizing():
+            return
+        api, card = driver.api(), self._card
+        stream, flags = api.CUstream(self._stream), api.CUevent_flags
+        with contextlib.suppress(EmmyError), card.setting_up():
+            if card.is_capturing(self._stream) or api.cuStreamQuery(stream)[0] != api.CUresult.CUDA_ERROR_NOT_READY:
+                return
+            try:
+                event = driver.call(
+                    "cuEventCreate", int(flags.CU_EVENT_BLOCKING_SYNC) | int(flags.CU_EVENT_DISABLE_TIMING)
+                )
+            except EmmyError:
+                api.cuStreamSynchronize(stream)
+            else:
+                api.cuEventRecord(event, stream)
+                _ending_loans().put((card, event, [self._owners]))
+
+
+@functools.cache
+def _ending_loans() -> queue.SimpleQueue[tuple[Card, Any, list[Any]]]:
+    loans: queue.SimpleQueue[tuple[Card, Any, list[Any]]] = queue.SimpleQueue()
+    threading.Thread(target=_end_loans, args=(loans,), name="emmy-loans", daemon=True).start()
+    return loans
+
+
+def _end_loans(loans: queue.SimpleQueue[tuple[Card, Any, list[Any]]]) -> None:
+    while True:
+        card, event, owners = loans.get()
+        with contextlib.suppress(EmmyError), card.setting_up():
+            driver.api().cuEventSynchronize(event)
+            driver.api().cuEventDestroy(event)
+            owners.clear()  # in here, since their destructors may call the driver during another thread's capture
