@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
+import numbers
 from typing import Any
 
 import emmy
@@ -23,14 +26,14 @@ def floats(name: str, array: Any, beside: emmy.View | None = None) -> emmy.View:
 def output(out: Any, shape: tuple[int, ...], dtype: Any, like: emmy.View) -> tuple[Any, emmy.View]:
     """The array to return, and a view of it. It is `out`, or else a new one of `dtype` or of `like`'s."""
     if out is None:
-        out = _new(shape, like.dtype if dtype is None else dtype, like)
-        return out, floats("out_dtype", out)
+        out = emmy.empty(shape, like.dtype if dtype is None else _result_dtype(dtype), like=like)
+        return out, emmy.view(out)
     view = floats("out", out, beside=like)
     if view.shape != shape:
-        raise emmy.EmmyError(f"`out` has shape {view.shape}, but the result has shape {shape}.")
+        raise emmy.EmmyError(f"`out` has shape {view.shape}, but must have the result's, {shape}.")
     if not view.writable:
         raise emmy.EmmyError("`out` is read-only. Pass an array that can be written.")
-    if dtype is not None and emmy.view(_new((0,), dtype, like)).dtype is not view.dtype:
+    if dtype is not None and _result_dtype(dtype) is not view.dtype:
         raise emmy.EmmyError(f"`out` has dtype {view.dtype}, but `out_dtype` is {dtype}. Leave `out_dtype` out.")
     return out, view
 
@@ -42,8 +45,22 @@ def as_matrices(x: emmy.View, out: emmy.View) -> tuple[emmy.View, emmy.View]:
     return (x, out) if tall_x is None or tall_out is None else (tall_x, tall_out)
 
 
-def _new(shape: tuple[int, ...], dtype: Any, like: emmy.View) -> Any:
+def real(number: Any) -> float:
+    """The number as a float. Anything else gives NaN, which is in no range."""
     try:
-        return emmy.empty(shape, dtype, like=like)
-    except emmy.EmmyError as error:
-        raise emmy.EmmyError(f"`out_dtype`: {error.message}") from None
+        return float(number) if isinstance(number, numbers.Real) else math.nan
+    except OverflowError:
+        return math.nan
+
+
+def _result_dtype(dtype: Any) -> emmy.DType:
+    """`out_dtype`, which may be NumPy's or PyTorch's, as Emmy's."""
+    with contextlib.suppress(emmy.EmmyError, TypeError):
+        if (known := _as_emmys(dtype)).is_float:
+            return known
+    raise emmy.EmmyError(f"`out_dtype` is {dtype}. Use emmy.f16, bf16 or f32, or NumPy's or PyTorch's equivalent.")
+
+
+@functools.cache
+def _as_emmys(dtype: Any) -> emmy.DType:
+    return emmy.view(emmy.empty(0, dtype)).dtype

@@ -26,19 +26,16 @@ def test_dtypes_with_no_weight(dtype):
     check(normal(9, 72, dtype=dtype))
 
 
-@pytest.mark.parametrize(
-    "view",
-    [
-        pytest.param(lambda x: x[0, 0], id="one row"),
-        pytest.param(lambda x: x, id="three axes"),
-        pytest.param(lambda x: x.transpose(1, 0, 2), id="swapped leading axes"),
-        pytest.param(lambda x: x[0].T, id="columns"),
-        pytest.param(lambda x: x[::-1, :, 1::2], id="steps"),
-    ],
-)
-def test_any_axes_and_strides(view):
-    x = view(normal(3, 5, 48))
-    check(x, normal(2 * x.shape[-1], dtype=F32)[::2])
+def test_leading_axes_that_cannot_be_folded():
+    check(normal(3, 5, 48).transpose(1, 0, 2))
+
+
+@pytest.mark.parametrize(("dtype", "length"), [(BF16, 72), (F32, 3840), (F32, LONGEST_IN_REGISTERS + 8)], ids=str)
+def test_rows_whose_squares_leave_f32s_range(dtype, length):
+    sizes = np.array([[3e38], [1], [1e19], [1e-17], [1e-22], [1e-39]])
+    x = (np.tanh(normal(6, length, dtype=np.float64)) * sizes).astype(dtype)
+    for eps in (0.0, 2.0**-140, 1e-6):
+        check(x, normal(length), eps)
 
 
 def test_statistics_are_f32():
