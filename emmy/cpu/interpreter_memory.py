@@ -11,8 +11,8 @@ import numpy as np
 
 from emmy.ir.access import Access
 from emmy.ir.core import Op, Value
-from emmy.ir.scalar import from_bits, round_to, to_bits
-from emmy.ir.types import DType, bf16
+from emmy.ir.scalar import evaluate, from_bits, to_bits
+from emmy.ir.types import DType, bf16, f32
 
 Values = dict[Value, Any]
 
@@ -144,8 +144,21 @@ def _atomic_add(access: Access, values: Values) -> np.ndarray:
 
 
 def _running_sums(dtype: DType, rows: np.ndarray) -> np.ndarray:
-    if dtype is not bf16:
-        return np.add.accumulate(rows, axis=1, dtype=dtype.carrier)
-    for column in range(1, rows.shape[1]):
-        rows[:, column] = round_to(dtype, rows[:, column - 1] + rows[:, column])
-    return rows
+    sums = np.add.accumulate(rows, axis=1, dtype=dtype.carrier)
+    if dtype is bf16 or (dtype is f32 and _is_subnormal(np.hstack([rows, sums])).any()):
+        for column in range(1, rows.shape[1]):
+            sums[:, column] = atomic_sum(dtype, sums[:, column - 1], rows[:, column])
+    return sums
+
+
+def atomic_sum(dtype: DType, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """x + y as the GPU's atomics add. That for f32 takes subnormals for zero."""
+
+    def flushed(z: np.ndarray) -> np.ndarray:
+        return np.where(_is_subnormal(z), z * 0, z) if dtype is f32 else z
+
+    return flushed(evaluate("add", dtype, dtype, [flushed(x), flushed(y)]))
+
+
+def _is_subnormal(x: np.ndarray) -> np.ndarray:
+    return (x != 0) & (np.abs(x) < np.finfo(np.float32).tiny)

@@ -250,6 +250,18 @@ def test_atomic_add_returns_the_old_values(device):
     assert (totals.tolist(), old.tolist()) == ([[7, 7, 9]] * 5, [[7, 0, 7, 0]] * 5)
 
 
+def test_an_f32_atomic_takes_subnormals_for_zero(device):
+    @emmy.kernel
+    def add(totals, addends):
+        for s in emmy.grid(totals.shape[0], tile=4):
+            emmy.atomic_add(totals, s, value=addends[s])
+
+    least = 2.0**-126
+    totals = np.array([least / 2, least, 1.5 * least, least], F32)
+    add(totals, np.array([least, least / 2, -least, least], F32))
+    assert totals.tolist() == [least, least, 0, 2 * least]
+
+
 def test_none_arguments_and_function_constants(device):
     @emmy.kernel
     def affine(x, bias, out, *, then=lambda x: x):
