@@ -51,7 +51,11 @@ def linear(
     result, view = output(out, x.shape[:-1] + weight.shape[:-1], out_dtype, like=x)
     if bias is not None:
         bias = _bias(bias, math.prod(weight.shape[:-1]), view)
-    _product(x, weight.T, view, bias, epilogue, is_new=out is None)
+    try:
+        _product(x, weight.T, view, bias, epilogue, is_new=out is None)
+    except emmy.EmmyError as error:  # the kernel has its own names for them
+        error.message = error.message.replace("argument 'a'", "`x`").replace("argument 'b'", "`weight`")
+        raise
     return result
 
 
@@ -63,7 +67,7 @@ def _check_operands(a_name: str, a: emmy.View, b_name: str, b: emmy.View, b_axis
     if a.shape[-1] != b.shape[b_axis]:
         raise emmy.EmmyError(
             f"`{a_name}` has shape {a.shape} and `{b_name}` has shape {b.shape}, "
-            f"but the lengths to sum over, {a.shape[-1]} and {b.shape[b_axis]}, must be equal."
+            f"but the lengths to sum over, {a.shape[-1]} and {b.shape[b_axis]}, must be equal. Is one transposed?"
         )
 
 
@@ -72,7 +76,9 @@ def _result_shape(a: Shape, b: Shape) -> Shape:
     try:
         batch = np.broadcast_shapes(a[:-2], b[:-2])
     except ValueError:
-        raise emmy.EmmyError(f"the batch axes of `a`, {a[:-2]}, and of `b`, {b[:-2]}, do not broadcast.") from None
+        raise emmy.EmmyError(
+            f"the batch axes of `a`, {a[:-2]}, and of `b`, {b[:-2]}, do not broadcast: each pair must be equal, or 1."
+        ) from None
     return batch + a[-2:-1] + (b[-1:] if len(b) > 1 else ())
 
 
@@ -103,7 +109,10 @@ def _takes_spans(epilogue: Any) -> bool:
     try:
         signature = inspect.signature(epilogue)
     except (TypeError, ValueError):  # not callable, or compiled code such as torch.relu
-        raise emmy.EmmyError(f"`epilogue` must be a function in the kernel language, not {epilogue!r}.") from None
+        raise emmy.EmmyError(
+            f"`epilogue` must be a function in the kernel language, such as `lambda acc: emmy.maximum(acc, 0)`, "
+            f"not {epilogue!r}."
+        ) from None
     for count in (1, 3):
         try:
             signature.bind(*range(count))

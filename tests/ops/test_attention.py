@@ -28,9 +28,10 @@ def test_head_sizes(device, shape, dim, value_dim):
     check(*operands(**shape, dim=dim, value_dim=value_dim), causal=True)
 
 
-@pytest.mark.nosim
 @pytest.mark.parametrize(("dim", "length"), [(80, 1), (80, 127), (96, 129), (192, 1025), (8, 129), (504, 129)])
 def test_seven_heads_in_a_group_at_odd_sizes(device, dim, length):
+    if device == "sim" and dim not in (80, 96):
+        pytest.skip("too large for the simulator")
     check(*operands(heads=7, queries=length, keys=length, dim=dim), causal=True)
 
 
@@ -78,14 +79,18 @@ def test_lengths_are_clamped_to_the_cache(device):
 def test_masked_rows_and_left_padding(device, shape):
     mask = np.random.default_rng(0).random((2, shape["queries"], shape["keys"])) < 0.7
     mask[0, 0] = mask[..., :130] = False
-    out, lse = check(*operands(**shape), mask=mask)
+    q, k, v = operands(**shape)
+    k[:, :, 0], k[:, :, 129] = np.nan, np.inf
+    out, lse = attention(q, k, v, mask=mask, return_lse=True)
+    assert_matches(out, lse, *exact(*operands(**shape), mask=mask), F16)
     assert not out[0, 0, 0].any() and np.isneginf(lse).sum() == 1
 
 
-@pytest.mark.nosim
 @both_ends
 @pytest.mark.parametrize(("dtype", "mask_dtype"), [(F16, F16), (BF16, BF16), (F16, F32)])
 def test_additive_masks_at_their_extremes(device, shape, dtype, mask_dtype):
+    if device == "sim" and mask_dtype != F32:
+        pytest.skip("one dtype is enough for the simulator")
     mask, lowest = normal(4, 1, shape["keys"], dtype=mask_dtype), ml_dtypes.finfo(mask_dtype).min
     mask[0, :, :130], mask[1, :, :130], mask[2] = -np.inf, lowest, -np.inf
     if mask_dtype != F16:  # whose lowest value would swallow the scores in part, in f32 but not in FP64
@@ -132,11 +137,18 @@ def test_hybrid_changes_the_values_product_alone(device):
     np.testing.assert_allclose(hybrid_lse, lse, rtol=1e-6)
 
 
-@pytest.mark.nosim
 @both_ends
-@pytest.mark.parametrize("scale", [0.0, -0.3])
-def test_scales_that_are_not_positive(device, shape, scale):
-    check(*operands(**shape), scale=scale, causal=True)
+def test_scales_of_any_sign_and_size(device, shape):
+    for scale in (0.0, -0.3, 1e-40, 1e30):
+        check(*operands(**shape), scale=scale, causal=True)
+
+
+@pytest.mark.nosim
+@pytest.mark.parametrize(("softcap", "scale"), [(2.0**-126, 8.0), (2.0**127, 0.125), (30.0, 1e38), (30.0, -1.0)])
+def test_caps_of_any_size(device, softcap, scale):
+    q, k, v = operands(**PREFILL)
+    q[:, 0] = 0
+    check(q, k, v, softcap=softcap, scale=scale)
 
 
 def alibi(scores, batch, head, q_index, k_index):

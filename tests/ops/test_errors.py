@@ -21,7 +21,7 @@ MISTAKES = {
     "out's dtype": (lambda out: matmul(A, B, out=out, out_dtype=emmy.f32), "`out_dtype` is f32"),
     "read-only out": (lambda out: matmul(A, B, out=np.broadcast_to(out, (4, 6))), "out.*read-only"),
     "f64 out_dtype": (lambda out: matmul(A, B, out_dtype=np.float64), "`out_dtype`"),
-    "integer out_dtype": (lambda out: matmul(A, B, out_dtype=emmy.i32), "`out_dtype`"),
+    "integer out_dtype": (lambda out: matmul(A, B, out_dtype=emmy.i32), "`out_dtype` is i32. Use"),
     "epilogue is a name": (lambda out: matmul(A, B, out=out, epilogue="relu"), "`epilogue` must be a function"),
     "epilogue is compiled": (lambda out: matmul(A, B, out=out, epilogue=max), "`epilogue` must be a function"),
     "epilogue's parameters": (lambda out: matmul(A, B, out=out, epilogue=lambda x, y: x), r"takes \(x, y\)"),
@@ -45,3 +45,9 @@ def test_mistake(mistake):
     with pytest.raises(emmy.EmmyError, match=message):
         call(out)
     assert (out == 7).all()
+
+
+def test_a_weight_that_needs_a_gradient_is_named():
+    torch = pytest.importorskip("torch")
+    with pytest.raises(emmy.EmmyError, match=r"`weight` requires a gradient.*no_grad"):
+        linear(torch.ones(4, 8), torch.nn.Linear(8, 6).weight)

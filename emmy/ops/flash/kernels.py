@@ -141,7 +141,8 @@ def _modified(
 ) -> Tile:
     """The scale, the cap, `score_mod` and the mask, in that order, so that nothing brings a masked key back."""
     if softcap is not None:
-        scores = softcap * emmy.tanh(scores * (scale / softcap))
+        slope = emmy.clip(scale / softcap, LOWEST, -LOWEST)  # an infinite one would make NaN of a score of 0
+        scores = softcap * emmy.tanh(scores * slope)
     elif not plan.fused:
         scores = scores * scale
     if plan.score_mod is not None:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import emmy
-from emmy.ops.arguments import floats, output
+from emmy.ops.arguments import floats, output, real
 from emmy.ops.flash.launch import Scoring, launch
 
 LARGEST_HEAD = 512
@@ -43,7 +43,7 @@ def attention(
     _check_shapes(q.shape, k.shape, v.shape)
     scoring = Scoring(
         scale=q.shape[3] ** -0.5 if scale is None else _scale(scale),
-        causal=bool(causal) or window is not None,
+        causal=_flag("causal", causal) or window is not None,
         window=None if window is None else _window(window, k.shape[2]),
         softcap=None if softcap is None else _softcap(softcap),
         mask=None if mask is None else _mask(mask, q, k),
@@ -55,7 +55,7 @@ def attention(
         for name, other in {"q": q, "k": k, "v": v, "mask": scoring.mask, "kv_lengths": scoring.kv_lengths}.items():
             if other is not None and view.overlaps(other):
                 raise emmy.EmmyError(f"`out` overlaps `{name}`. Leave `out` out, or pass another array.")
-    lse = emmy.empty(q.shape[:3], emmy.f32, like=q) if return_lse else None
+    lse = emmy.empty(q.shape[:3], emmy.f32, like=q) if _flag("return_lse", return_lse) else None
     launch(q, k, v, view, lse, scoring)
     return (result, lse) if return_lse else result
 
@@ -86,14 +86,20 @@ def _check_shapes(q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...]) ->
         )
 
 
+def _flag(name: str, value: Any) -> bool:
+    if isinstance(value, str) or getattr(value, "shape", ()):  # "top_left" would be true, and so might a mask
+        raise emmy.EmmyError(f"`{name}` must be True or False, not a {type(value).__name__}.")
+    return bool(value)
+
+
 def _scale(scale: Any) -> float:
-    if not (isinstance(scale, numbers.Real) and abs(float(scale)) <= _F32_RANGE[1]):
+    if not abs(real(scale)) <= _F32_RANGE[1]:
         raise emmy.EmmyError(f"`scale` must be a number that is finite in f32, not {scale!r}.")
     return float(scale)
 
 
 def _softcap(softcap: Any) -> float:
-    if not (isinstance(softcap, numbers.Real) and _F32_RANGE[0] <= float(softcap) <= _F32_RANGE[1]):
+    if not _F32_RANGE[0] <= real(softcap) <= _F32_RANGE[1]:
         raise emmy.EmmyError(f"`softcap` must be a finite number above zero, not {softcap!r}. For no cap, pass None.")
     return float(softcap)
 
