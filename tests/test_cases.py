@@ -48,6 +48,33 @@ def test_the_last_corner_of_a_65536_by_40000_output(device):
     np.testing.assert_array_equal(c[-64:, -64:], wide(a) @ wide(b))
 
 
+@pytest.fixture
+def torch(device):
+    """For arrays that only a GPU gets through in seconds."""
+    torch = pytest.importorskip("torch") if device == "cuda" else None
+    if torch is None or not torch.cuda.is_available() or torch.cuda.mem_get_info()[0] < 12 << 30:
+        pytest.skip("needs a CUDA build of PyTorch, and 12 GiB on the GPU")
+    yield torch
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.nosim
+def test_all_of_an_array_of_over_2_to_the_31_bytes(torch):
+    source = torch.arange(2**29 + 256, dtype=torch.int32, device="cuda").view(torch.uint8)
+    destination = torch.full_like(source, 255)
+    copy(source, destination, tile=(4096,))
+    assert torch.equal(destination, source)
+
+
+@pytest.mark.nosim
+def test_all_of_a_65536_by_40000_product(torch):
+    a, b = (torch.from_numpy(x).cuda() for x in (integers(65_536, 32), integers(32, 40_000)))
+    c = torch.full((65_536, 40_000), torch.nan, dtype=torch.float16, device="cuda")
+    emmy.ops.matmul(a, b, out=c)
+    for rows, result in zip(a.split(4096), c.split(4096), strict=True):
+        assert torch.equal(result, rows @ b)
+
+
 @pytest.mark.nosim
 @pytest.mark.parametrize("shape", [(1, 65_537, 1), (1, 1, 65_537)], ids=str)
 def test_more_tiles_along_an_axis_than_the_hardwares_grid_has(device, shape):
@@ -65,6 +92,36 @@ def test_more_tiles_along_an_axis_than_the_hardwares_grid_has(device, shape):
 def test_a_vocabulary_of_odd_size(device):
     a, b = integers(3, 16), integers(16, 50_257)
     np.testing.assert_array_equal(emmy.ops.matmul(a, b), wide(a) @ wide(b))
+
+
+def test_tma_is_refused_where_rows_are_1001_long(device):
+    @emmy.kernel
+    def explicit(a, c):
+        for _ in emmy.grid(1):
+            x = emmy.tma_load(a, emmy.span(0, 64), emmy.span(0, 64))
+            c[:, :] = x @ x
+
+    c = np.zeros((64, 64), np.float32)
+    with pytest.raises(emmy.EmmyError, match="pitch.* 2002 bytes" if emmy.target().has("tma") else "has no TMA"):
+        explicit(integers(64, 1001), c)
+    assert not c.any()
+
+
+def test_outputs_that_cannot_be_written(device):
+    a, memory = integers(8, 8), np.zeros((8, 8), np.float16)
+    outputs = {
+        "read-only": np.lib.stride_tricks.as_strided(memory, writeable=False),
+        "broadcast": np.lib.stride_tricks.as_strided(memory, strides=(0, 2)),
+        "byte-swapped": memory.view(memory.dtype.newbyteorder()),
+        "float64.*float32": np.zeros((8, 8)),
+        "list.*numpy.asarray": memory.tolist(),
+    }
+    for advice, out in outputs.items():
+        with pytest.raises(emmy.EmmyError, match=f"'destination'.*{advice}"):
+            copy(a, out, tile=(8, 8))
+        with pytest.raises(emmy.EmmyError, match=f"out.*{advice}"):
+            emmy.ops.matmul(a, a, out=out)
+    assert not memory.any()
 
 
 def test_a_shifted_vector_after_an_aligned_one(device):

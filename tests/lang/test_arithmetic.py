@@ -2,10 +2,11 @@
 
 import itertools
 
+import ml_dtypes
 import numpy as np
 import pytest
 from lang.checks import DTYPE_NAMES, assert_gives, assert_like_numpy, evaluate
-from samples import BF16, F16, F32, normal
+from samples import BF16, F16, F32, normal, wide
 
 import emmy
 
@@ -13,10 +14,28 @@ INTEGERS = [np.int8, np.uint8, np.int32, np.uint32, np.int64]
 FLOATS = [F16, BF16, F32]
 
 
-def edge_pairs(dtype):
-    limits = np.iinfo(dtype)
-    numbers = [n for n in (limits.min, -7, -2, -1, 0, 1, 2, 7, 100, limits.max) if n >= limits.min]
-    return np.array(list(itertools.product(numbers, numbers)), dtype).T.copy()
+def edges(dtype):
+    if dtype is np.bool_:
+        return np.array([False, True])
+    if dtype in INTEGERS:
+        limits = np.iinfo(dtype)
+        numbers = limits.min, -7, -2, -1, 0, 1, 2, 7, limits.bits - 1, limits.bits, 100, 65520, 2**32 + 3, limits.max
+        return np.array([n for n in numbers if limits.min <= n <= limits.max], dtype)
+    limits = ml_dtypes.finfo(dtype)
+    sizes = [0, limits.smallest_subnormal, 0.1, 1, 2.75, 128, 256, 65519, 1e5, 2.0**31, 2.0**32, 2.0**63, limits.max]
+    with np.errstate(over="ignore"):
+        return np.array([*wide(sizes), *-wide(sizes), np.inf, -np.inf, np.nan]).astype(dtype)
+
+
+def edge_pairs(first, second):
+    x, y = edges(first), edges(second)
+    return x.repeat(y.size), np.tile(y, x.size)
+
+
+def assert_same_numbers(results, expected):
+    """Unlike `==`, it tells -0.0 from 0.0."""
+    for result, wanted in zip(results, expected, strict=True):
+        assert list(map(repr, result.tolist())) == list(map(repr, wanted.tolist()))
 
 
 def comparisons(x, y):
@@ -30,7 +49,39 @@ def test_integers_wrap_and_floor(device, dtype):
         bitwise = [x & y, x | y, x ^ y, ~x, x << y, x >> y, x >> 3, 1 << (y & 3)]
         return [*arithmetic, *bitwise, *comparisons(x, y), xp.minimum(x, y), xp.maximum(x, y)]
 
-    assert_like_numpy(operators, *edge_pairs(dtype))
+    assert_like_numpy(operators, *edge_pairs(dtype, dtype))
+
+
+@pytest.mark.parametrize("dtypes", [(np.int8, np.uint8), (np.int32, np.uint32), (np.uint32, np.int64)], ids=str)
+def test_signed_and_unsigned_compare_by_value(device, dtypes):
+    assert_like_numpy(lambda xp, x, y: comparisons(x, y), *edge_pairs(*dtypes))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_signed_zeros_and_subnormals(device, dtype):
+    def operators(xp, x, y):
+        with_constants = [x + 0.0, x - 0.0, 0.0 - x, x * 0.0, x * -1.0, x / 4, x / 3]
+        return [x + y, x - y, x * y, x / y, -x, abs(x), xp.sqrt(x), xp.floor(x), xp.ceil(x), *with_constants]
+
+    inputs = edge_pairs(dtype, dtype)
+    with np.errstate(all="ignore"):
+        expected = [result.astype(dtype) for result in operators(np, *inputs)]
+    assert_same_numbers(evaluate(lambda x, y: operators(emmy, x, y), inputs, expected), expected)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint32, np.int64, F16])
+def test_constants_fold_to_what_the_device_computes(device, dtype):
+    def operators(x, y):
+        return [x - y, x * y, x / y, x < y, emmy.minimum(x, y), *([] if dtype is F16 else [x // y, x % y, x >> y])]
+
+    def on_constants(x, y):
+        folded = [operators(*(emmy.var(number.item(), x.dtype) for number in pair)) for pair in pairs.T]
+        return [emmy.stack(column) for column in zip(*folded, strict=True)]
+
+    pairs = np.array(list(itertools.product(edges(dtype)[[0, 3, 4, -1]], repeat=2)), dtype).T.copy()
+    likes = [np.zeros(16, like) for like in (dtype, dtype, dtype if dtype is F16 else F32, bool, *[dtype] * 4)]
+    likes = likes[:5] if dtype is F16 else likes
+    assert_same_numbers(evaluate(on_constants, pairs, likes), evaluate(operators, pairs, likes))
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -80,21 +131,20 @@ def test_integer_powers(device):
     assert_like_numpy(lambda xp, x, y: [x**y, 2**y, x**0, x**1, x**11], x, y)
 
 
+def converted(x, dtype):
+    """As NumPy, but that a float saturates an integer, and NaN gives 0."""
+    if x.dtype in FLOATS and dtype in INTEGERS:
+        limits = np.iinfo(dtype)
+        return np.array([int(min(max(n, limits.min), limits.max)) for n in np.nan_to_num(wide(x)).tolist()], dtype)
+    with np.errstate(all="ignore"):
+        return x.astype(dtype)
+
+
 @pytest.mark.parametrize("source", [*INTEGERS, *FLOATS, np.bool_])
-def test_every_conversion(device, source):
-    x = np.array([0, 1, 2.75, 100, 127]).astype(source)
-    dtypes = [getattr(emmy, name) for name in DTYPE_NAMES.values()]
-    assert_gives(lambda x: [x.to(dtype) for dtype in dtypes], [x], [x.astype(name) for name in DTYPE_NAMES])
-
-
-def test_conversions_at_the_edges(device):
-    def convert(x, n):
-        return [x.to(emmy.f16), x.to(emmy.i8), x.to(emmy.u8), x.to(emmy.bool), n.to(emmy.u8), n.to(emmy.u32)]
-
-    x, n = np.array([1e5, -1e5, -2.9, np.nan], F32), np.array([-1, 256, 2**40 + 3, 7])
-    saturated = np.array([127, -128, -2, 0], np.int8), np.array([255, 0, 0, 0], np.uint8)
-    halves = np.array([np.inf, -np.inf, -2.9, np.nan], F16)
-    assert_gives(convert, [x, n], [halves, *saturated, x != 0, n.astype(np.uint8), n.astype(np.uint32)])
+def test_every_conversion_at_the_edges(device, source):
+    x, dtypes = edges(source), [getattr(emmy, name) for name in DTYPE_NAMES.values()]
+    expected = [converted(x, np.dtype(name)) for name in DTYPE_NAMES]
+    assert_same_numbers(evaluate(lambda x: [x.to(dtype) for dtype in dtypes], [x], expected), expected)
 
 
 def test_bitcast(device):
