@@ -4,9 +4,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from emmy import lang
-from emmy.errors import EmmyError
+from emmy.errors import EmmyError, UnknownName, entry_point
 from emmy.ir.types import DType
 from emmy.lang import *  # noqa: F403
+from emmy.lang.phrase_book import fix_for
 from emmy.runtime.arrays import empty, view
 from emmy.runtime.compiled import CompiledKernel
 from emmy.runtime.devices import Options, current_options, target
@@ -53,10 +54,12 @@ _IMPORTED_ON_USE = ("display", "numerics", "ops", "testing")
 
 if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
 
+    @entry_point
     def __getattr__(name: str) -> Any:
         if name in _IMPORTED_ON_USE or name == "torch":  # dir() leaves it out, or help(emmy) would need PyTorch
             return importlib.import_module(f"emmy.{name}")
-        raise AttributeError(f"module 'emmy' has no attribute {name!r}")
+        fix = "" if name.startswith("_") else f": {fix_for(name, [*__all__, *_IMPORTED_ON_USE])}"
+        raise UnknownName(f"there is no emmy.{name}{fix}")
 
     def __dir__() -> list[str]:
         return [*globals(), *_IMPORTED_ON_USE]

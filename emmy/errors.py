@@ -1,7 +1,18 @@
 """The one exception that Emmy raises, and the place in the user's source that it points at."""
 
+from __future__ import annotations
+
+import functools
 import linecache
-from typing import NamedTuple
+import os
+import sys
+from collections.abc import Callable
+from types import FrameType, TracebackType
+from typing import NamedTuple, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+R = TypeVar("R")
+PACKAGE = os.path.dirname(__file__) + os.sep
 
 
 class Location(NamedTuple):
@@ -31,3 +42,59 @@ class EmmyError(Exception):
             return self.message
         source = self.location.source
         return f"{self.location}: {self.message}" + (f"\n    {source}" if source else "")
+
+    def for_user(self) -> EmmyError:
+        """Gives it the caller's line if it has none, and drops Emmy's frames unless EMMY_TRACEBACK=full.
+
+        Follow it with a bare `raise`, which adds no frame of its own.
+        """
+        if self.location is None:
+            self.location = caller()
+            self.args = (self.message, self.location)
+        if os.environ.get("EMMY_TRACEBACK") != "full":
+            self.__suppress_context__ = True
+            for each in filter(None, (self, self.__cause__)):
+                each.__traceback__ = _users_part(each.__traceback__)
+        return self
+
+
+class UnknownName(EmmyError, AttributeError):
+    """Such as `emmy.jit`. It is an AttributeError too, so that `hasattr` works."""
+
+
+def entry_point(function: Callable[P, R]) -> Callable[P, R]:
+    """Marks a public function, whose errors then show the user's frames alone."""
+
+    @functools.wraps(function)
+    def entered(*arguments: P.args, **keywords: P.kwargs) -> R:
+        try:
+            return function(*arguments, **keywords)
+        except EmmyError as error:
+            error.for_user()
+            raise
+
+    return entered
+
+
+def caller() -> Location | None:
+    """The line that called into Emmy."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and _is_ours(frame):
+        frame = frame.f_back
+    return None if frame is None else Location(frame.f_code.co_filename, frame.f_lineno)
+
+
+def _is_ours(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(PACKAGE) or frame.f_globals.get("__name__") == "functools"
+
+
+def _users_part(entry: TracebackType | None) -> TracebackType | None:
+    theirs = []
+    while entry is not None:
+        if not _is_ours(entry.tb_frame):
+            theirs.append(entry)
+        entry = entry.tb_next
+    chain = None
+    for kept in reversed(theirs):
+        chain = TracebackType(chain, kept.tb_frame, kept.tb_lasti, kept.tb_lineno)
+    return chain

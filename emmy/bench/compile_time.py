@@ -18,6 +18,7 @@ from emmy.passes import schedule
 from emmy.settings import Settings
 from emmy.targets import TARGETS
 
+MATRICES = [ArraySpec(ArrayType(emmy.f16, (None, None), 1, 16, group), (4096, 4096)) for group in range(3)]
 _TILE = 64
 
 
@@ -161,8 +162,7 @@ def _compile(function: Callable[..., None], n: int, settings: Settings) -> tuple
         seconds.append(time.process_time() - start)
         return result
 
-    matrices = [ArraySpec(ArrayType(emmy.f16, (None, None), 1, 16, group), (4096, 4096)) for group in range(3)]
-    traced = timed(trace, function, matrices, {"n": n})
+    traced = timed(trace, function, MATRICES, {"n": n})
     scheduled, _ = timed(schedule, traced, settings)
     timed(to_ptx, *timed(lower, scheduled, settings), settings.target)
     return sum(1 for _ in traced.body.walk()), seconds

@@ -4,6 +4,7 @@ from emmy.ir.core import Value
 from emmy.ir.scalar import COMPARISONS
 from emmy.ir.types import DType, TileType, bool_, f16, f32, i32, i64
 from emmy.lang.movement import common_shape, constant_int, spread
+from emmy.lang.powers import NO_NEGATIVE_POWERS, refuse_negative_exponent
 from emmy.lang.promotion import Operand, common_dtype, convert, dtype_of, float_dtype, holds, is_weak, shape_of
 from emmy.lang.tracer import current, error
 
@@ -104,8 +105,9 @@ def _repeated_product(x: Operand, count: int, dtype: DType) -> Value:
 def _integer_power(x: Operand, y: Operand, dtype: DType) -> Value:
     if not isinstance(y, Value):
         if y < 0:
-            raise error("an integer has no negative powers: convert it with .to(emmy.f32)")
+            raise error(NO_NEGATIVE_POWERS)
         return _repeated_product(x, int(y), dtype)
+    refuse_negative_exponent(y)
     if not isinstance(x, Value) and x == 2:
         return _emit("shl", dtype, 1, y)
     result: Operand = 1

@@ -6,6 +6,7 @@ import dataclasses
 import math
 from typing import Any, NoReturn
 
+from emmy.errors import entry_point
 from emmy.ir.access import Access, Index
 from emmy.ir.core import Value
 from emmy.ir.types import DType, TileType, bool_, i64
@@ -83,7 +84,7 @@ class Array(Opaque):
     def __getattr__(self, name: str) -> NoReturn:
         if not name.startswith("_") and hasattr(Tile, name):
             self._refuse()
-        raise AttributeError(f"an array has .shape, .dtype, .ndim and .size, but no .{name}")
+        raise AttributeError(f"an array has no .{name}", name=name, obj=self)
 
     def _refuse(self, *_: Any) -> NoReturn:
         raise error(f"{self} is an array in memory: load a tile from it first, as in {self._value.name}[rows, cols]")
@@ -96,6 +97,7 @@ def _make_static(array: Value, axis: int) -> int:
     return length
 
 
+@entry_point
 def static(x: Any) -> Any:
     """The Python value of an array's length, or of a shape or arithmetic on lengths. Each new one compiles anew."""
     if isinstance(x, tuple | list):
@@ -199,21 +201,25 @@ def _access(kind: str, array: Any, index: tuple[Any, ...], value: TileLike, wher
     return Tile(movement.reshape(op.result, seen_shape)) if types else None
 
 
+@entry_point
 def load(array: Array, *index: Any, fill: TileLike = 0, where: TileLike = True) -> Tile:
     """`array[index]`, with `fill` outside the array, past a span's stop, and where `where` is false."""
     return _access("load", array, index, fill, where)
 
 
+@entry_point
 def tma_load(array: Array, *index: Any) -> Tile:
     """`array[index]`, copied by the tensor memory accelerator. It is an error where that cannot be done."""
     return _access("load", array, index, 0, True, demand="tma")
 
 
+@entry_point
 def store(array: Array, *index: Any, value: TileLike, where: TileLike = True) -> None:
     """`array[index] = value`, where `where` is true."""
     _access("store", array, index, value, where)
 
 
+@entry_point
 def atomic_add(array: Array, *index: Any, value: TileLike, where: TileLike = True) -> Tile:
     """Adds to each element indivisibly. Returns the old values, and zero for elements that take no part."""
     if isinstance(array, Array) and array.dtype is bool_:

@@ -96,6 +96,11 @@ class Bytecode:
         return frozenset(own).union(*(inner.global_names for inner in self._nested))
 
     @cached_property
+    def imported_names(self) -> frozenset[str]:
+        own = {each.argval for each in self._instructions if each.opname == "IMPORT_NAME"}
+        return frozenset(own).union(*(inner.imported_names for inner in self._nested))
+
+    @cached_property
     def attribute_names(self) -> frozenset[str]:
         return frozenset(self.code.co_names).union(*(inner.attribute_names for inner in self._nested))
 
@@ -208,6 +213,39 @@ class Bytecode:
             for verb, name in accesses[:1]
             if verb == "STORE"
         )
+
+    def lines_that_read(self, offsets: range) -> dict[str, int | None]:
+        """For each name, the first line among `offsets` that reads it."""
+        lines: dict[str, int | None] = {}
+        for number in range(self._target(offsets.start), self._target(offsets.stop)):
+            each = self._instructions[number]
+            for verb, name in [("LOAD", each.argval)] if each.opname == "LOAD_GLOBAL" else self._accesses[number]:
+                if verb == "LOAD":
+                    lines.setdefault(name, self._line(number))
+        return lines
+
+    def line_that_assigns(self, name: str) -> int | None:
+        return next((self._line(number) for number, each in enumerate(self._accesses) if ("STORE", name) in each), None)
+
+    def discards_result(self, offset: int) -> bool:
+        """Whether the running call is a statement of its own."""
+        return self._instructions[self._running(offset) + 1].opname == "POP_TOP"
+
+    def callee(self, offset: int) -> list[str]:
+        """The dotted name that the running instruction calls, as ["np", "exp"]. Empty for any other expression."""
+        number = self._running(offset)
+        call = self._instructions[number]
+        if "CALL" not in call.opname or call.positions is None:
+            return []
+        start = call.positions.lineno, call.positions.col_offset
+        path = [
+            each
+            for each in self._instructions[:number]
+            if each.positions and (each.positions.lineno, each.positions.col_offset) == start
+            if each.opname not in ("PUSH_NULL", "KW_NAMES", "PRECALL", "LOAD_CONST")
+        ]
+        is_dotted = all(each.opname.startswith("LOAD_") and isinstance(each.argval, str) for each in path)
+        return [each.argval for each in path] if is_dotted else []
 
     def line_that_changes(self, name: str, root: str, offsets: range) -> int | None:
         """The first line among `offsets` that assigns to `name`, or else the likeliest one that mentions `root`."""

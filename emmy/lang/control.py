@@ -7,29 +7,30 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
-from emmy.errors import EmmyError
+from emmy.errors import EmmyError, entry_point
 from emmy.ir.core import Op, Region, Value
 from emmy.ir.types import TileType, i64
 from emmy.lang.arithmetic import as_condition
 from emmy.lang.bytecode import bytecode_of
-from emmy.lang.functions import cdiv
+from emmy.lang.functions import where
 from emmy.lang.movement import as_tuple, constant_size
 from emmy.lang.rebinding import Snapshot
 from emmy.lang.spans import Span, as_position
 from emmy.lang.tile import Tile, TileLike, operand
-from emmy.lang.tracer import Cell, Scope, current, error, user_location
+from emmy.lang.traced import Traced
+from emmy.lang.tracer import MAX_TILE_ELEMENTS, Cell, Scope, current, error, user_location
 
 _GENERATOR_FIX = "a generator hides state from the tracer: make it a plain function, which may return emmy.tiles(...)"
 
 
-class Loop:
+class Loop(Traced):
     """What a `for` statement runs once, to trace the body of a run-time loop or of the grid."""
 
     def __init__(self, kind: str, begin: Callable[[Region], Any], finish: Callable[[Scope], None]) -> None:
+        super().__init__()
         self._kind, self._begin, self._finish = kind, begin, finish
-        self._made_in = current().scope
 
     def __iter__(self) -> _Iteration:
         frame = sys._getframe(1)
@@ -41,9 +42,14 @@ class Loop:
             )
         if code.is_generator:
             raise error(_GENERATOR_FIX)
-        if self._made_in not in current().open_scopes():
-            raise error(f"this loop was made inside {self._made_in}, and does not exist outside it: make it here")
+        if self._scope not in current().open_scopes():
+            raise error(f"this loop was made inside {self._scope}, and does not exist outside it: make it here")
         return _Iteration(self)
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise error(f"this is the {self._kind} itself: take its spans with a `for` statement, as in `for rows in ...:`")
+
+    __getitem__ = __next__ = _refuse
 
     def __reversed__(self) -> Any:
         raise error("a traced loop cannot be reversed: write emmy.range(last, -1, -1), and emmy.span for its tiles")
@@ -93,19 +99,23 @@ def _check_grid_may_start() -> None:
         raise error(f"the grid cannot be inside {tracer.scope}: make the grid the outermost loop")
 
 
-def _add_index(region: Region) -> Value:
-    region.arguments.append(Value(TileType(i64)))
-    return region.arguments[-1]
+def _add_index(region: Region, low: int, stop: Value) -> Value:
+    index = Value(TileType(i64))
+    region.arguments.append(index)
+    current().bounds.add_index(index, low, stop)
+    return index
 
 
+@entry_point
 def grid(shape: Any, tile: Any = None) -> Loop:
     """The kernel's parallel loop, which covers `shape` in tiles and runs in any order.
 
     It yields a span for each axis, or a scalar where the tile size is None. An int for a shape yields its item bare.
     """
     tracer = current()
-    extents = [tracer.at_launch(as_position(length, "a grid's extent")) for length in as_tuple(shape)]
-    if None in extents:
+    hoisted = [tracer.at_launch(as_position(length, "a grid's extent")) for length in as_tuple(shape)]
+    extents = list(filter(None, hoisted))
+    if len(extents) < len(hoisted):
         raise error(
             "a grid's extents must be known at launch, from shapes and scalar arguments. "
             "Cover the largest case, and loop up to a loaded value with emmy.tiles or emmy.range"
@@ -117,7 +127,7 @@ def grid(shape: Any, tile: Any = None) -> Loop:
 
     def begin(region: Region) -> Any:
         items = [
-            Tile(_add_index(region)) if size is None else Span(_add_index(region), size, extent)
+            Tile(_add_index(region, 0, extent)) if size is None else Span(_add_index(region, 0, extent), size, extent)
             for extent, size in zip(extents, sizes, strict=True)
         ]
         return tuple(items) if isinstance(shape, tuple | list) else items[0]
@@ -126,8 +136,8 @@ def grid(shape: Any, tile: Any = None) -> Loop:
         if not extents:  # the shape of a 0-D array has one step
             extents.append(tracer.const(1, i64))
             sizes.append(None)
-            _add_index(scope.region)
-        tracer.op("grid", filter(None, extents), (), [scope.region], steps=tuple(size or 1 for size in sizes))
+            _add_index(scope.region, 0, extents[0])
+        tracer.op("grid", extents, (), [scope.region], steps=tuple(size or 1 for size in sizes))
 
     return Loop("grid", begin, finish)
 
@@ -146,9 +156,10 @@ def _sequential(start: Value, stop: Value, step: int, item: Callable[[Value], An
         op = tracer.op("for", operands, [cell.type for cell in written], [body])
         outer.values.update(zip(written, op.results, strict=True))
 
-    return Loop("loop", lambda region: item(_add_index(region)), finish)
+    return Loop("loop", lambda region: item(_add_index(region, tracer.bounds[start].low, stop)), finish)
 
 
+@entry_point
 def tiles(*bounds: Tile | int, size: int | None = None) -> Loop:
     """`tiles([start,] stop, size)`: a run-time loop that yields spans of a constant size, in order."""
     given = bounds if size is None else (*bounds, size)
@@ -159,16 +170,25 @@ def tiles(*bounds: Tile | int, size: int | None = None) -> Loop:
     return _sequential(start, stop, step, lambda index: Span(index, step, stop))
 
 
+@entry_point
 def range(start: Tile | int, stop: Tile | int | None = None, step: Tile | int = 1) -> Loop:
     """A run-time loop over the numbers of Python's `range`. A run-time step of zero gives no steps."""
     first, end = (as_position(bound, "a loop's bound") for bound in ((0, start) if stop is None else (start, stop)))
     stride = as_position(step, "a loop's step")
     if stride.constant == 0:
         raise error("the step of emmy.range cannot be zero")
-    if stride.constant is not None and stride.constant > 0:
+    if stride.constant is not None and 0 < stride.constant <= MAX_TILE_ELEMENTS:
         return _sequential(first, end, stride.constant, Tile)
-    count = cdiv(Tile(end) - Tile(first), Tile(stride))._read()
+    count = _count_steps(Tile(first), Tile(end), Tile(stride))._read()
     return _sequential(current().const(0, i64), count, 1, lambda index: Tile(first) + Tile(index) * Tile(stride))
+
+
+def _count_steps(start: Tile, stop: Tile, step: Tile) -> Tile:
+    """`stop - start` may not fit 64 bits, so each bound is divided by itself."""
+    (first, first_rest), (last, last_rest) = divmod(start, step), divmod(stop, step)
+    has_part_step = where(step > 0, last_rest > first_rest, last_rest < first_rest)
+    has_steps = where(step > 0, start < stop, (step < 0) & (start > stop))
+    return where(has_steps, last - first + has_part_step, 0)
 
 
 @dataclass
@@ -253,17 +273,28 @@ def _scalar_condition(condition: TileLike, what: str, fix: str) -> Value:
     return value
 
 
+@entry_point
 def when(condition: TileLike) -> Branch:
     """`with emmy.when(c):` runs its block only if the scalar `c` is true."""
+    _refuse_bare_call("emmy.when(condition)")
     fix = "choose element by element with emmy.where or where=, or reduce with .any() or .all()"
     return Branch(Tile(_scalar_condition(condition, "emmy.when", fix)))
 
 
+@entry_point
 def otherwise() -> Branch:
     """`with emmy.otherwise():` runs its block only if the `when` block just before it did not run."""
+    _refuse_bare_call("emmy.otherwise()")
     return Branch(None)
 
 
+def _refuse_bare_call(call: str) -> None:
+    frame = current().user_frames()[0]
+    if bytecode_of(frame.f_code).discards_result(frame.f_lasti):
+        raise error(f"by itself this guards nothing: write `with {call}:`, and indent the lines that it guards")
+
+
+@entry_point
 def check(condition: TileLike, message: str = "a check in the kernel failed") -> None:
     """Refuses any launch for which `condition`, on shapes and scalar arguments, is false."""
     tracer = current()

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, overload
 
+from emmy.errors import entry_point
 from emmy.ir.core import Value
 from emmy.ir.types import DType, f32, i32, i64
 from emmy.lang import arithmetic, movement
@@ -18,22 +19,26 @@ def _tile(x: TileLike) -> Tile:
     return Tile(as_value(operand(x)))
 
 
+@entry_point
 def var(x: TileLike, dtype: DType | None = None) -> Variable:
     """A variable that starts as `x`. A Python int gives i64, and a float f32."""
     value = operand(x)
     return Variable(assign(value, dtype_of(value) if dtype is None else as_dtype(dtype), "the variable"))
 
 
+@entry_point
 def full(shape: ShapeLike, value: TileLike, dtype: DType | None = None) -> Variable:
     """A variable of this shape that starts as `value`."""
     return Variable(movement.broadcast(var(value, dtype)._read(), movement.as_shape(shape)))
 
 
+@entry_point
 def zeros(shape: ShapeLike, dtype: DType = f32) -> Variable:
     """A variable of this shape that starts as zero."""
     return full(shape, 0, as_dtype(dtype))
 
 
+@entry_point
 def arange(start: int, stop: int | None = None, step: int = 1, *, dtype: DType = i64) -> Tile:
     """The numbers of Python's `range`, as a 1-D tile. The bounds are constants."""
     bounds = (0, start, step) if stop is None else (start, stop, step)
@@ -43,11 +48,14 @@ def arange(start: int, stop: int | None = None, step: int = 1, *, dtype: DType =
     return (tile + numbers.start if numbers.start else tile).to(dtype)
 
 
+@entry_point
 def broadcast_to(x: TileLike, shape: ShapeLike) -> Tile:
     return Tile(movement.broadcast(as_value(operand(x)), movement.as_shape(shape)))
 
 
-def _alike(tiles: Sequence[TileLike]) -> list[Value]:
+def _alike(tiles: Sequence[TileLike], axis: Any) -> list[Value]:
+    if isinstance(axis, Tile):
+        raise error("the tiles to join go in one list, as in emmy.concatenate([x, y], axis=0)")
     operands = [operand(tile) for tile in tiles]
     if not operands:
         raise error("there is nothing to join: give a list of at least one tile")
@@ -55,15 +63,17 @@ def _alike(tiles: Sequence[TileLike]) -> list[Value]:
     return [convert(x, dtype) for x in operands]
 
 
+@entry_point
 def concatenate(tiles: Sequence[Tile], axis: int = 0) -> Tile:
     """Joins tiles along one of their axes."""
-    parts = _alike(tiles)
+    parts = _alike(tiles, axis)
     return Tile(movement.concatenate(parts, movement.as_axis(axis, len(parts[0].shape))))
 
 
+@entry_point
 def stack(tiles: Sequence[TileLike], axis: int = 0) -> Tile:
     """Joins tiles of one shape along a new axis."""
-    parts = _alike(tiles)
+    parts = _alike(tiles, axis)
     shape = parts[0].shape
     if any(part.shape != shape for part in parts):
         raise error(f"emmy.stack needs tiles of one shape, not {[part.shape for part in parts]}")
@@ -72,15 +82,18 @@ def stack(tiles: Sequence[TileLike], axis: int = 0) -> Tile:
     return Tile(movement.concatenate(layers, axis))
 
 
+@entry_point
 def cumsum(x: Tile, axis: int | None = None) -> Tile:
     """Running sums, in f32 for floats and in i64 for integers and bools."""
     return _tile(x).cumsum(axis)
 
 
+@entry_point
 def where(condition: TileLike, x: TileLike, y: TileLike) -> Tile:
     return Tile(arithmetic.select(operand(condition), operand(x), operand(y)))
 
 
+@entry_point
 def maximum(x: TileLike, y: TileLike) -> Any:
     """A NaN wins. Two Python ints give a Python int."""
     if isinstance(x, int) and isinstance(y, int):
@@ -88,6 +101,7 @@ def maximum(x: TileLike, y: TileLike) -> Any:
     return Tile(arithmetic.binary("max", operand(x), operand(y)))
 
 
+@entry_point
 def minimum(x: TileLike, y: TileLike) -> Any:
     """A NaN wins. Two Python ints give a Python int."""
     if isinstance(x, int) and isinstance(y, int):
@@ -95,6 +109,7 @@ def minimum(x: TileLike, y: TileLike) -> Any:
     return Tile(arithmetic.binary("min", operand(x), operand(y)))
 
 
+@entry_point
 def clip(x: TileLike, low: TileLike, high: TileLike) -> Any:
     return minimum(maximum(x, low), high)
 
@@ -105,6 +120,7 @@ def cdiv(x: int, y: int) -> int: ...
 def cdiv(x: Tile, y: Tile | int) -> Tile: ...
 @overload
 def cdiv(x: int, y: Tile) -> Tile: ...
+@entry_point
 def cdiv(x: Any, y: Any) -> Any:
     """Integer division that rounds up. On Python ints it works outside a kernel too."""
     if not isinstance(x, Tile) and not isinstance(y, Tile):
@@ -114,87 +130,106 @@ def cdiv(x: Any, y: Any) -> Any:
     dtype = common_dtype(operand(x), operand(y))
     if not dtype.is_integer:
         raise error(f"emmy.cdiv needs integers, not {dtype}: for floats, write emmy.ceil(x / y)")
-    if dtype is i64 and isinstance(y, int) and y > 0:
+    if dtype is i64 and isinstance(y, int) and y > 0 and not current().bounds.may_wrap(x._read(), y - 1):
         return (x + (y - 1)) // y
-    return x // y + (x % y != 0)  # the shorter form could wrap in a narrow type
+    return x // y + (x % y != 0)  # the shorter form wraps at the top of the type
 
 
+@entry_point
 def abs(x: TileLike) -> Tile:
     return Tile(arithmetic.unary("abs", operand(x)))
 
 
+@entry_point
 def floor(x: TileLike) -> Tile:
     return Tile(arithmetic.unary("floor", operand(x)))
 
 
+@entry_point
 def ceil(x: TileLike) -> Tile:
     return -floor(-x) if dtype_of(operand(x)).is_float else floor(x)
 
 
+@entry_point
 def exp(x: TileLike) -> Tile:
     return Tile(arithmetic.float_function("exp", operand(x)))
 
 
+@entry_point
 def exp2(x: TileLike) -> Tile:
     """One instruction on a GPU. Results below 2**-126 become zero."""
     return Tile(arithmetic.float_function("exp2", operand(x)))
 
 
+@entry_point
 def log(x: TileLike) -> Tile:
     return Tile(arithmetic.float_function("log", operand(x)))
 
 
+@entry_point
 def log2(x: TileLike) -> Tile:
     return Tile(arithmetic.float_function("log2", operand(x)))
 
 
+@entry_point
 def sqrt(x: TileLike) -> Tile:
     return Tile(arithmetic.float_function("sqrt", operand(x)))
 
 
+@entry_point
 def rsqrt(x: TileLike) -> Tile:
     return Tile(arithmetic.float_function("rsqrt", operand(x)))
 
 
+@entry_point
 def tanh(x: TileLike) -> Tile:
     return Tile(arithmetic.float_function("tanh", operand(x)))
 
 
+@entry_point
 def erf(x: TileLike) -> Tile:
     return Tile(arithmetic.float_function("erf", operand(x)))
 
 
+@entry_point
 def sin(x: TileLike) -> Tile:
     return Tile(arithmetic.float_function("sin", operand(x)))
 
 
+@entry_point
 def cos(x: TileLike) -> Tile:
     return Tile(arithmetic.float_function("cos", operand(x)))
 
 
+@entry_point
 def fma(x: TileLike, y: TileLike, z: TileLike) -> Tile:
     """x * y + z in f32, rounded once."""
     return Tile(arithmetic.fused_multiply_add(operand(x), operand(y), operand(z)))
 
 
+@entry_point
 def isnan(x: TileLike) -> Tile:
     tile = _tile(x)
     return tile != tile
 
 
+@entry_point
 def isinf(x: TileLike) -> Tile:
     return abs(x) == math.inf
 
 
+@entry_point
 def isfinite(x: TileLike) -> Tile:
     return abs(x) < math.inf
 
 
+@entry_point
 def mma(x: Tile, y: Tile) -> Tile:
     """`x @ y`, always accumulated in FP32."""
     return Product(arithmetic.product(operand(x), operand(y), "fp32"))
 
 
+@entry_point
 def mma_hybrid(x: Tile, y: Tile, promote_every: int | None = None) -> Tile:
     """`x @ y` on f16 tiles, summed in f16 for `promote_every` products at a time, and in FP32 across those."""
     return Product(arithmetic.product(operand(x), operand(y), "hybrid", promote_every))
@@ -207,6 +242,7 @@ def _scramble(bits: Tile) -> Tile:
     return bits ^ (bits >> 31 & (1 << 33) - 1)
 
 
+@entry_point
 def random(seed: TileLike, index: TileLike) -> Tile:
     """Uniform f32 numbers in [0, 1) that depend only on the integers `seed` and `index`, which broadcast together."""
     key, counter = _tile(seed), _tile(index)
@@ -217,6 +253,7 @@ def random(seed: TileLike, index: TileLike) -> Tile:
     return ((bits >> 40).to(i32) & (1 << 24) - 1).to(f32) * 2.0**-24
 
 
+@entry_point
 def print(*items: Any) -> None:
     """Prints tiles, scalars and constants each time that the running kernel gets here."""
     labels, values = [""], []

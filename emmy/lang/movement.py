@@ -15,7 +15,8 @@ Shape = tuple[int, ...]
 def constant_int(number: Any, what: str) -> int:
     """A traced scalar refuses by itself, in `__index__`."""
     if isinstance(number, bool) or not hasattr(number, "__index__"):
-        raise error(f"{what} must be a constant int, not {number!r}")
+        fix = ": divide with //, or convert it with int()" if isinstance(number, float) else ""
+        raise error(f"{what} must be a constant int, not {number!r}{fix}")
     return operator.index(number)
 
 
@@ -37,7 +38,7 @@ def as_shape(shape: Any) -> Shape:
 def as_axis(axis: Any, rank: int) -> int:
     number = constant_int(axis, "an axis")
     if not -rank <= number < rank:
-        raise error(f"there is no axis {number} in a tile with {rank} axes")
+        raise error(f"there is no axis {number} in a tile with {rank} axes: they count from 0, and -1 is the last")
     return number % rank
 
 
@@ -66,7 +67,10 @@ def resolve_shape(x: Value, lengths: Sequence[Any]) -> Shape:
     known = math.prod(length for length in asked if length > 0)
     shape = tuple(x.type.size // known if length == -1 else length for length in asked)
     if asked.count(-1) > 1 or math.prod(shape) != x.type.size or any(length < 1 for length in shape):
-        raise error(f"a tile of shape {x.shape} has {x.type.size} elements, and cannot be reshaped to {asked}")
+        raise error(
+            f"a tile of shape {x.shape} has {x.type.size} elements, and cannot be reshaped to {asked}: "
+            "give lengths whose product is that, or -1 for one of them"
+        )
     return shape
 
 

@@ -5,15 +5,20 @@ from typing import Any
 
 from emmy.ir.core import Value
 from emmy.ir.types import DTYPES, DType, bool_, f32, i32, i64
+from emmy.lang.phrase_book import DTYPE_NAMES
 from emmy.lang.tracer import current, error
 
 Operand = Value | bool | int | float
 
 
 def as_dtype(dtype: Any) -> DType:
-    if not isinstance(dtype, DType):
-        raise error(f"{dtype!r} is not one of Emmy's dtypes: use {', '.join(f'emmy.{name}' for name in DTYPES)}")
-    return dtype
+    if isinstance(dtype, DType):
+        return dtype
+    if isinstance(dtype, int):
+        raise error(f"expected a dtype, not {dtype}: a shape is one tuple, as in emmy.zeros((64, 64), emmy.f32)")
+    name = str(getattr(dtype, "__name__", dtype)).rpartition(".")[2]
+    names = [DTYPE_NAMES[name]] if name in DTYPE_NAMES else [name] if name in DTYPES else DTYPES
+    raise error(f"{dtype!r} is not one of Emmy's dtypes: use {', '.join(f'emmy.{each}' for each in names)}")
 
 
 def dtype_of(x: Operand) -> DType:

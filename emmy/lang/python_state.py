@@ -1,15 +1,14 @@
 """Opens Python objects up into named parts, so that a change to any of them can be seen."""
 
-import array
 import contextlib
 import functools
 import gc
 import itertools
 import operator
-import random
 import sys
-from collections import deque
-from collections.abc import Iterator
+import threading
+from collections import OrderedDict, deque
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from types import (
     BuiltinMethodType,
@@ -26,6 +25,7 @@ from typing import Any
 import numpy as np
 
 from emmy.lang.bytecode import bytecode_of
+from emmy.lang.extension_state import LARGEST_WATCHED_BUFFER, package_of, shared_state, state_of
 from emmy.lang.traced import Traced
 
 ATOMS = (type(None), bool, int, float, complex, str, bytes, range, np.generic)
@@ -42,7 +42,7 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
 }
-_LARGEST_WATCHED_ARRAY = 1 << 24  # bytes
+_FEW_ITEMS = 64
 
 # A part's key says how to write it: ("name", x) is x, ("attribute", x) is .x, ("item", x) is [x], ("state", _) is bare.
 Key = tuple[str, Any]
@@ -51,42 +51,49 @@ Parts = dict[Key, Any]
 
 @dataclass(eq=False)
 class Globals:
-    """The globals that one function mentions, and the attributes that it mentions of the modules among them."""
+    """The globals and imports that one function mentions, and the attributes that it mentions of their modules."""
 
     code: CodeType
     namespace: dict[str, Any] = field(repr=False)
+    nearer: dict[str, Any] = field(repr=False)  # its locals, or its closure, which may hold modules too
 
     def parts(self) -> Parts:
-        code, parts = bytecode_of(self.code), {}
-        for name in sorted(code.global_names & self.namespace.keys()):
-            parts["name", name] = self.namespace[name]
-            parts.update(self._module_parts(name, self.namespace[name], code.attribute_names, depth=3))
+        code = bytecode_of(self.code)
+        mentioned = self.namespace.keys() if "globals" in code.global_names else code.global_names
+        values = {name: self.namespace[name] for name in sorted(mentioned & self.namespace.keys())}
+        parts: Parts = {("name", name): value for name, value in values.items()}
+        imported = {name: sys.modules.get(name) for name in code.imported_names}
+        for name, value in (imported | values | self.nearer).items():
+            parts.update(_module_parts(name, value, code.attribute_names, depth=3))
         return parts
 
-    def _module_parts(self, path: str, module: Any, names: frozenset[str], depth: int) -> Iterator[tuple[Key, Any]]:
-        if module is random:
-            yield ("name", path), random.getstate()[1]
-        elif isinstance(module, ModuleType) and depth and _package(module.__name__) not in _LIBRARIES:
-            for name in sorted(names & vars(module).keys()):
-                yield ("name", f"{path}.{name}"), vars(module)[name]
-                yield from self._module_parts(f"{path}.{name}", vars(module)[name], names, depth - 1)
+
+def _module_parts(path: str, module: Any, names: frozenset[str], depth: int) -> Iterator[tuple[Key, Any]]:
+    if not isinstance(module, ModuleType) or not depth:
+        return
+    if (state := shared_state(module, names)) is not None:
+        yield ("name", path), state
+    elif package_of(module.__name__) not in _LIBRARIES:
+        for name in sorted(names & vars(module).keys()):
+            yield ("name", f"{path}.{name}"), vars(module)[name]
+            yield from _module_parts(f"{path}.{name}", vars(module)[name], names, depth - 1)
 
 
-def _package(module: str | None) -> str:
-    return (module or "").partition(".")[0]
+class Items(list[Any]):
+    """A copy of a long sequence that holds nothing to look into. It is one part, so that comparing it is quick."""
 
 
 def globals_of(thing: Any) -> Globals | None:
-    if isinstance(thing, FunctionType) and _package(thing.__globals__.get("__name__")) not in _LIBRARIES:
-        return Globals(thing.__code__, thing.__globals__)
+    if isinstance(thing, FunctionType) and package_of(thing.__globals__.get("__name__")) not in _LIBRARIES:
+        return Globals(thing.__code__, thing.__globals__, {name: x for (_, name), x in _closure(thing).items()})
     return None
 
 
 def parts_of(thing: Any) -> Parts:
-    """Everything that `thing` holds, read without running any of the user's code."""
+    """Everything that `thing` holds, read without running any of the user's Python."""
     if isinstance(thing, Globals):
         return thing.parts()
-    if isinstance(thing, Traced | ModuleType):
+    if isinstance(thing, Traced | ModuleType | Items):
         return {}
     if isinstance(thing, type):
         return _class_parts(thing)
@@ -95,13 +102,13 @@ def parts_of(thing: Any) -> Parts:
         inner = [each for each in _closure(thing).values() if isinstance(each, FunctionType)]
         return _states(getattr(thing, "__wrapped__", None), *inner)
     parts = _contents(thing)
-    if _package(type(thing).__module__) not in _SERVICES:
+    if package_of(type(thing).__module__) not in _SERVICES:
         parts.update(_attributes(thing))
     return parts
 
 
 def _class_parts(cls: type) -> Parts:
-    if _package(cls.__module__) in _LIBRARIES and not _is_from_exec(cls):
+    if package_of(cls.__module__) in _LIBRARIES and not _is_from_exec(cls):
         return {}
     # Python itself adds caches to a class, such as __slotnames__ and __annotations__.
     own = {name: value for name, value in vars(cls).items() if not name.startswith("__") or callable(value)}
@@ -118,33 +125,32 @@ def _states(*things: Any) -> Parts:
 
 def _contents(thing: Any) -> Parts:
     if isinstance(thing, list | tuple | deque):
-        return {("item", position): item for position, item in enumerate(thing)}
+        return _sequence_parts(thing)
     if isinstance(thing, dict):
-        return {("item", key): item for key, item in dict.items(thing)}
+        order = Items(OrderedDict.keys(thing) if isinstance(thing, OrderedDict) else dict.keys(thing))
+        return {("item", key): item for key, item in dict.items(thing)} | {("state", "order"): order}
     if isinstance(thing, set):
         return {("state", item): None for item in thing}
     if isinstance(thing, np.ndarray):
         if thing.dtype == object:
             return _states(*thing.flat)
-        return _states(thing.tobytes()) if thing.nbytes <= _LARGEST_WATCHED_ARRAY else {}
+        return _states(thing.tobytes()) if thing.nbytes <= LARGEST_WATCHED_BUFFER else {}
     if isinstance(thing, np.flatiter):
         return _states(thing.index, thing.base)
-    if isinstance(thing, bytearray | array.array | memoryview):
-        return _states(bytes(thing))
     if isinstance(thing, FunctionType):
         return _closure(thing) | _states(thing.__defaults__, thing.__kwdefaults__)
     for wrapper, names in _WRAPPERS.items():
         if isinstance(thing, wrapper):
             return _states(*(getattr(thing, name) for name in names))
-    if isinstance(thing, random.Random):
-        return _states(random.Random.getstate(thing)[1])
-    if isinstance(thing, np.random.Generator if "numpy.random" in sys.modules else ()):
-        return _states(repr(thing.bit_generator.state))
-    if isinstance(thing, Iterator) and _package(type(thing).__module__) in ("builtins", "itertools"):
+    if isinstance(thing, Iterator) and package_of(type(thing).__module__) in ("builtins", "itertools"):
         return _iterator_state(thing)
-    if _package(type(thing).__module__) == "torch":
-        return _states(getattr(thing, "_version", None))  # a tensor counts its writes
-    return {}
+    return _states(*state_of(thing) or ())
+
+
+def _sequence_parts(items: Collection[Any]) -> Parts:
+    if len(items) > _FEW_ITEMS and all(issubclass(kind, (*ATOMS, Traced)) for kind in set(map(type, items))):
+        return {("state", "items"): Items(items)}
+    return {("item", position): item for position, item in enumerate(items)}
 
 
 def _closure(function: FunctionType) -> Parts:
@@ -171,7 +177,9 @@ def _attributes(thing: Any) -> Parts:
     cls = type(thing)
     found: dict[str, Any] = {}
     with contextlib.suppress(AttributeError):
-        found.update(object.__getattribute__(thing, "__dict__"))
+        found.update(
+            (threading.local if isinstance(thing, threading.local) else object).__getattribute__(thing, "__dict__")
+        )
     for base in cls.__mro__:
         for name, member in vars(base).items() if "__slots__" in vars(base) else ():
             if isinstance(member, MemberDescriptorType):

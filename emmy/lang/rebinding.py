@@ -6,14 +6,16 @@ same at the body's end as at its start: every step would then trace alike, and s
 is assigned again before anything reads it, is not live, and may change freely.
 """
 
+import operator
 from collections import deque
 from collections.abc import Iterator
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
 from emmy.errors import EmmyError, Location
 from emmy.lang.bytecode import bytecode_of
-from emmy.lang.python_state import ATOMS, Globals, Key, Parts, globals_of, parts_of
+from emmy.lang.extension_state import hides_state
+from emmy.lang.python_state import ATOMS, Globals, Items, Key, Parts, globals_of, parts_of
 from emmy.lang.traced import Traced
 from emmy.lang.tracer import Scope, current, error
 
@@ -50,6 +52,12 @@ def _is_spent(thing: Any) -> bool:
 def _is_harmless(key: Key, old: Any, new: Any) -> bool:
     if old is _ABSENT and key[0] == "name":  # nothing could have read it
         return True
+    if isinstance(old, Items) and isinstance(new, Items):
+        return len(old) == len(new) and (all(map(operator.is_, old, new)) or all(map(_is_kept, old, new)))
+    return _is_kept(old, new)
+
+
+def _is_kept(old: Any, new: Any) -> bool:
     return _same(old, new) or (_is_spent(old) and _is_spent(new))
 
 
@@ -62,9 +70,14 @@ def _locals(frame: FrameType) -> Parts:
     return {("name", name): value for name, value in frame.f_locals.items()}
 
 
+def _globals(frame: FrameType) -> Globals:
+    modules = {name: value for name, value in frame.f_locals.items() if isinstance(value, ModuleType)}
+    return Globals(frame.f_code, frame.f_globals, modules)
+
+
 class Snapshot:
     def __init__(self, frames: list[FrameType]) -> None:
-        self._frames = [(frame, _locals(frame), Globals(frame.f_code, frame.f_globals)) for frame in frames]
+        self._frames = [(frame, _locals(frame), _globals(frame)) for frame in frames]
         # By identity. Each entry holds its object, so that no other can take its id.
         self._objects: dict[int, tuple[Any, Parts, Globals | None]] = {}
         pending = [thing for _, names, outer in self._frames for thing in (*names.values(), outer)]
@@ -112,6 +125,20 @@ class Snapshot:
             name = str(change.key[1]).rpartition(".")[2] if change.key[0] in ("name", "attribute") else ""
             line = code.line_that_changes(name, change.root or change.path, body) or scope.location.line
             raise EmmyError(_explain(change, scope), Location(scope.location.file, line))
+        self._refuse_hidden_state(scope, body)
+
+    def _refuse_hidden_state(self, scope: Scope, body: range) -> None:
+        """What cannot be compared is taken to have changed, if the body names it."""
+        frame, names, _ = self._frames[0]
+        for name, line in bytecode_of(frame.f_code).lines_that_read(body).items():
+            thing = names.get(("name", name), frame.f_globals.get(name))
+            is_same = frame.f_locals.get(name, frame.f_globals.get(name)) is thing
+            if is_same and not isinstance(thing, (*ATOMS, Traced, ModuleType)) and hides_state(thing):
+                raise EmmyError(
+                    f"`{name}` is a {type(thing).__name__}, which may change unseen inside {scope}, whose body is "
+                    "traced once. Take the values that you need from it before, or unroll with Python's range and if",
+                    Location(scope.location.file, line or scope.location.line),
+                )
 
 
 def _explain(change: _Change, scope: Scope) -> str:

@@ -2,14 +2,15 @@
 
 from typing import Any, NoReturn
 
+from emmy.errors import entry_point
 from emmy.ir.core import Value
 from emmy.ir.types import i64
-from emmy.lang.functions import arange, minimum
+from emmy.lang.functions import arange, maximum, minimum
 from emmy.lang.movement import constant_size
 from emmy.lang.promotion import convert, dtype_of, shape_of
 from emmy.lang.tile import Tile, operand
 from emmy.lang.traced import Opaque
-from emmy.lang.tracer import error
+from emmy.lang.tracer import current, error
 
 
 def as_position(x: Any, what: str) -> Value:
@@ -43,7 +44,7 @@ class Span(Opaque):
     @property
     def stop(self) -> Tile:
         """`start + size`, or the end of the span's loop if that comes sooner."""
-        end = self.start + self.size
+        end = self._safe_start() + self.size
         return end if self._limit is None else minimum(end, Tile(self._limit))
 
     @property
@@ -54,7 +55,17 @@ class Span(Opaque):
     @property
     def valid(self) -> Tile:
         """`index < stop`."""
+        if self._may_wrap:  # the same comparison, moved down to where neither side wraps
+            start = self._safe_start()
+            return start + arange(self.size) < maximum(self.stop, start) - (self.start - start)
         return self.index < (self.stop if self._limit is None else Tile(self._limit))
+
+    @property
+    def _may_wrap(self) -> bool:
+        return current().bounds.may_wrap(self._start, self.size)
+
+    def _safe_start(self) -> Tile:
+        return minimum(self.start, i64.limits[1] - self.size) if self._may_wrap else self.start
 
     def __repr__(self) -> str:
         return f"<span of {self.size}>"
@@ -66,6 +77,7 @@ class Span(Opaque):
         )
 
 
+@entry_point
 def span(start: Tile | int, size: int, stop: Tile | int | None = None) -> Span:
     """`size` positions from `start`, less those at or past `stop`. Only `size` has to be a constant."""
     limit = None if stop is None else as_position(stop, "a span's stop")

@@ -12,9 +12,10 @@ from emmy.errors import Location
 from emmy.ir.core import Value
 from emmy.ir.types import DTYPES, DType, TileType, bf16, bool_, f32
 from emmy.lang import arithmetic, movement, reductions
+from emmy.lang.phrase_book import spelling_of
 from emmy.lang.promotion import Operand, as_dtype, as_value, assign
 from emmy.lang.rebinding import refuse_alias
-from emmy.lang.traced import Opaque, Traced
+from emmy.lang.traced import Traced
 from emmy.lang.tracer import Cell, current, error, user_location
 
 Axis = int | tuple[int, ...] | None
@@ -29,10 +30,20 @@ def operand(x: Any) -> Operand:
         return current().const(x, _NUMPY_DTYPES[x.dtype]) if x.dtype in _NUMPY_DTYPES else x.item()
     if isinstance(x, bool | int | float):
         return x
-    if isinstance(x, Opaque):
+    current()  # outside a kernel, that is the mistake to name
+    if isinstance(x, Traced):
         x._refuse()
-    fix = ": pass it to the kernel as a positional argument, and index it" if hasattr(x, "__dlpack__") else ""
-    raise error(f"expected a tile or a number, not {'None' if x is None else f'a {type(x).__name__}'}{fix}")
+    raise error(f"expected a tile or a number, not {'None' if x is None else f'a {type(x).__name__}'}: {_fix_for(x)}")
+
+
+def _fix_for(x: Any) -> str:
+    if x is None:
+        return "does a helper lack its `return`, or is an argument None?"
+    if hasattr(x, "__dlpack__"):
+        return "pass it to the kernel as a positional argument, and index it"
+    if isinstance(x, list | tuple | range):
+        return "make a tile of its items with emmy.stack([...]) or emmy.arange"
+    return "call it" if callable(x) else "convert it with float() or int()"
 
 
 def _operator(kind: str, *, swap: bool = False) -> Callable[[Tile, TileLike], Tile]:
@@ -160,12 +171,14 @@ class Tile(Traced):
                 "a tile takes only constant indices. Load from the array at that index, "
                 "or pick with a mask: `x.sum(axis, where=emmy.arange(n) == i)`"
             )
+        if not self.shape and any(isinstance(item, int | slice) for item in items):
+            raise error(f"{self._name('this')} is a scalar, which takes no index: use it as it is, or pass an array")
         return Tile(movement.subscript(self._read(), items))
 
     def __setitem__(self, index: Any, value: TileLike) -> None:
         raise error(
-            f"{self._name('this')} is a tile, which cannot be changed. Make a variable with emmy.var(...) and write "
-            "all of it with `v[...] = value`, or store into an array"
+            f"{self._name('this')} is a tile, which cannot be changed. Make a new one with emmy.where(mask, new, old), "
+            "write all of a variable from emmy.var(...) with `v[...] = value`, or store into an array"
         )
 
     def __len__(self) -> int:
@@ -216,6 +229,12 @@ class Tile(Traced):
         )
 
     def __index__(self) -> NoReturn:
+        if self._value in current().program.parameters:
+            raise error(
+                f"a constant is needed here, but `{self._value.name}` is a positional parameter, and so is known only "
+                f"when the kernel runs. Make it keyword-only, as in `def f(x, *, {self._value.name})`; or, to loop up "
+                "to it, use emmy.range"
+            )
         raise error(
             f"a constant is needed here, but {self._name('this value')} is known only when the kernel runs. Loop with "
             "emmy.range; make a length constant with emmy.static(a.shape[i]); pass a size as a keyword-only argument; "
@@ -227,6 +246,14 @@ class Tile(Traced):
             f"{self._name('this value')} is known only when the kernel runs, so it is no Python float: "
             "use .to(emmy.f32), and Emmy's functions such as emmy.sqrt in place of the math module's"
         )
+
+    def __round__(self, *_: Any) -> NoReturn:
+        raise error(f"Python cannot round a traced value: {spelling_of('round')}")
+
+    def __format__(self, specification: str) -> str:
+        if specification:
+            raise error("a traced value has no digits until the kernel runs: show it then with emmy.print(label, x)")
+        return repr(self)
 
 
 TileLike = Tile | bool | int | float

@@ -2,9 +2,9 @@
 
 import inspect
 import sys
-import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
 from emmy.errors import EmmyError, Location
@@ -12,8 +12,13 @@ from emmy.ir.core import Program, Region, Value
 from emmy.ir.kinds import PURE
 from emmy.ir.types import ArrayType, DType, TileType
 from emmy.lang.arrays import Array
+from emmy.lang.bytecode import bytecode_of
+from emmy.lang.python_errors import explain, users_line
 from emmy.lang.tile import Tile
-from emmy.lang.tracer import Tracer, is_internal
+from emmy.lang.tracer import MAX_OPERATIONS, Tracer
+from emmy.lang.watchdog import OutOfTime, cpu_time_limit
+
+MAX_SECONDS = 5.0  # of CPU time, and as much again for the most operations that a kernel may trace
 
 
 @dataclass(frozen=True)
@@ -42,20 +47,48 @@ def trace(function: Callable[..., Any], arguments: Sequence[Spec], constants: Ma
         stand_ins = [_stand_in(tracer, name, spec) for name, spec in zip(names, arguments, strict=True)]
         for op in program.body.ops:
             op.location = location
-        try:
-            result = function(*stand_ins, **constants)
-        except EmmyError as mistake:
-            mistake.location = mistake.location or _users_line(mistake, location)
-            raise
-        except Exception as cause:
-            raise _as_emmy_error(cause, location) from cause
+        result = _run(tracer, lambda: function(*stand_ins, **constants))
         tracer.leave(tracer.root)
     if result is not None:
         raise EmmyError("a kernel cannot return or yield a value: store its results into an array argument", location)
+    if code and not program.ops("store", "atomic_add", "print"):
+        _refuse_assigned_array(program, code)
     _fold_static_lengths(program)
     _drop_unused(program.body, set())
     _refuse_racing_loads(program)
     return program
+
+
+def _run(tracer: Tracer, body: Callable[[], Any]) -> Any:
+    def allowed_seconds() -> float:
+        return MAX_SECONDS * (1 + tracer.steps / MAX_OPERATIONS)
+
+    try:
+        with cpu_time_limit(allowed_seconds):
+            return body()
+    except EmmyError as mistake:
+        mistake.location = mistake.location or users_line(mistake) or tracer.root.location
+        raise
+    except OutOfTime as stopped:
+        raise EmmyError(
+            f"the kernel's Python passes the limit of {MAX_SECONDS:g} seconds of tracing. Python's own loops run while "
+            "it is traced: write a long one with emmy.range or emmy.tiles, and work out constants before the call",
+            users_line(stopped) or tracer.root.location,
+        ) from None
+    except Exception as cause:
+        error = explain(cause, tracer.root.location)
+        raise error from error.__cause__
+
+
+def _refuse_assigned_array(program: Program, code: CodeType) -> None:
+    """For a kernel that does nothing, `out = ...` is the likely reason."""
+    for array in program.arrays:
+        if line := bytecode_of(code).line_that_assigns(str(array.name)):
+            raise EmmyError(
+                f"this gives the name `{array.name}` a new value, and the kernel stores nothing. To write the array, "
+                f"assign to an index: `{array.name}[rows, cols] = ...`",
+                Location(code.co_filename, line),
+            )
 
 
 def _parameter_names(function: Callable[..., Any], count: int) -> list[str]:
@@ -76,20 +109,6 @@ def _stand_in(tracer: Tracer, name: str, spec: Spec) -> Array | Tile | None:
     if spec.weak:
         tracer.weak.add(value)
     return Tile(value)
-
-
-def _users_line(cause: Exception, location: Location) -> Location:
-    for frame, line in traceback.walk_tb(cause.__traceback__):
-        if not is_internal(frame) and frame.f_globals.get("__name__", "").partition(".")[0] != "numpy":
-            location = Location(frame.f_code.co_filename, line)
-    return location
-
-
-def _as_emmy_error(cause: Exception, location: Location) -> EmmyError:
-    message = type(cause).__name__ + (f": {cause}" if str(cause) else "")
-    if "ufunc" in message:
-        message += ". NumPy cannot work on a traced value: use Emmy's functions, such as emmy.exp"
-    return EmmyError(message, _users_line(cause, location))
 
 
 def _fold_static_lengths(program: Program) -> None:

@@ -2,7 +2,14 @@
 
 from typing import Any, NoReturn
 
-from emmy.lang.tracer import Scope, current, error
+from emmy.lang.bytecode import bytecode_of
+from emmy.lang.phrase_book import spelling_of
+from emmy.lang.tracer import Scope, current, error, is_users
+
+NUMPY_ARRAY_IN_KERNEL = (
+    "a NumPy array that is not an argument cannot meet a traced value. Pass it to the kernel as a positional argument; "
+    "for an accumulator, use emmy.zeros"
+)
 
 
 class Traced:
@@ -34,17 +41,23 @@ class Traced:
             "value out, make a variable beforehand with emmy.var or emmy.zeros, and write it with `v[...] = value`"
         )
 
+    def _refuse(self, *_: Any) -> NoReturn:
+        """Says how to get a tile from this."""
+        raise NotImplementedError
+
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
-        raise error("NumPy cannot work on a traced value: use its methods and Emmy's functions, such as emmy.exp")
+        frame = next(filter(is_users, current().user_frames()))
+        callee = bytecode_of(frame.f_code).callee(frame.f_lasti)
+        if not callee:
+            raise error(NUMPY_ARRAY_IN_KERNEL)
+        fix = spelling_of(callee[-1]) or "use its methods and Emmy's functions, such as emmy.exp"
+        raise error(f"NumPy cannot work on a traced value: {fix}")
 
 
 class Opaque(Traced):
     """Something that a newcomer may take for a tile. Arithmetic on it explains how to get one."""
 
     __slots__ = ()
-
-    def _refuse(self, *_: Any) -> NoReturn:
-        raise NotImplementedError
 
     def _refuse_operator(self, *_: Any) -> NoReturn:
         self._refuse()

@@ -2,33 +2,41 @@
 
 from __future__ import annotations
 
-import inspect
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
-from emmy.errors import EmmyError, Location
+from emmy.errors import PACKAGE, EmmyError, Location
 from emmy.ir.builder import Builder
 from emmy.ir.core import Op, Program, Region, Value
 from emmy.ir.formula import evaluate_formula, formula_of
 from emmy.ir.types import DType, TileType, Type
+from emmy.lang.bounds import Bounds
 
 MAX_OPERATIONS = 50_000
 MAX_TILE_ELEMENTS = 1 << 22
 MAX_RANK = 8
 MAX_NESTING = 16
 
-_TRACER_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (__file__, inspect.getfile(Builder)))
+# The rest of the package holds kernels, which are traced like any other.
+_TRACER_FILES = (*(PACKAGE + part + os.sep for part in ("lang", "ir")), PACKAGE + "errors.py", PACKAGE + "__init__.py")
+_LIBRARIES = sys.stdlib_module_names | {"numpy", "torch", "cupy", "triton", "scipy", "jax"}
 _thread = threading.local()
 
 
 def is_internal(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith(_TRACER_FOLDERS)
+    return frame.f_code.co_filename.startswith(_TRACER_FILES)
+
+
+def is_users(frame: FrameType) -> bool:
+    """Whether an error may point at it. `numpy.sum(x)` is the user's line, and no line of NumPy's is."""
+    return not is_internal(frame) and str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES
 
 
 def user_location() -> Location:
@@ -39,13 +47,18 @@ def user_location() -> Location:
 
 
 def error(message: str) -> EmmyError:
-    return EmmyError(message, user_location())
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if is_users(frame))
+    frame = next(frames, None)
+    return EmmyError(message, frame and Location(frame.f_code.co_filename, frame.f_lineno))
 
 
 def current() -> Tracer:
     tracer: Tracer | None = getattr(_thread, "tracer", None)
     if tracer is None:
-        raise error("this works only inside a kernel: call it from a function decorated with @emmy.kernel")
+        raise error(
+            "this works only inside a kernel: call it from a function decorated with @emmy.kernel. "
+            "On the host, use NumPy or PyTorch, and emmy.empty for a new array"
+        )
     return tracer
 
 
@@ -93,6 +106,7 @@ class Tracer(Builder):
         self.lengths: dict[Value, tuple[int, ...]] = {}  # of each array, in the call that is being traced
         self.weak: set[Value] = set()  # scalars that stand for Python numbers
         self.known_to_fit: set[tuple[Value, DType]] = set()  # weak ints that a launch check holds to a dtype's range
+        self.bounds = Bounds()
         self.steps = 0
         self.grid: Scope | None = None
         self.last_branch: Any = None  # what an `otherwise` would continue

@@ -1,4 +1,4 @@
-"""Refuses a kernel that would take minutes to compile, before any pass has spent time on it."""
+"""Refuses a kernel that is too large to compile or to launch, before any pass has spent time on it."""
 
 import functools
 from collections import Counter
@@ -8,12 +8,13 @@ from emmy.ir.builder import Builder
 from emmy.ir.core import Op, Program, Value
 from emmy.ir.kinds import COMPOSED, MEMORY
 from emmy.ir.layout import LANES
-from emmy.ir.types import TileType, f32
+from emmy.ir.types import ArrayType, TileType, f32
 from emmy.passes.context import Context
 from emmy.passes.expand_math import expand_math
 from emmy.settings import Settings
 
 MAX_INSTRUCTIONS = 250_000
+MAX_PARAMETER_BYTES = 4096  # what every driver passes to a kernel
 _MOST_HELD = 256  # elements in a thread; choose_warps has a better message for a tile that needs more
 _PER_ELEMENT_OF_MEMORY = 8  # an address, a mask, the access, and the path for a ragged edge
 _PER_REDUCTION = 50  # shuffles, and a round through shared memory
@@ -22,6 +23,7 @@ _PRODUCTS_PER_INSTRUCTION = 512  # a quarter of an mma.sync's, since its operand
 
 def refuse_long_kernel(program: Program, settings: Settings) -> None:
     """Lowering unrolls each operation over the elements that a thread holds, so time goes by their product."""
+    _refuse_many_arguments(program)
     ops = list(program.body.walk())
     largest = max(map(_elements, ops), default=1)
     likely_warps = 8 if program.ops("dot") else min(32, -(-largest // (16 * LANES)))
@@ -36,6 +38,24 @@ def refuse_long_kernel(program: Program, settings: Settings) -> None:
             "emmy.range or emmy.tiles, or use smaller tiles.",
             line,
         )
+
+
+def _refuse_many_arguments(program: Program) -> None:
+    users = program.users()
+    needed = sum(_parameter_bytes(parameter.type) for parameter in program.parameters if parameter in users)
+    if needed > MAX_PARAMETER_BYTES:
+        raise EmmyError(
+            f"the kernel's arguments pass the limit of {MAX_PARAMETER_BYTES:,} bytes: their addresses, lengths, "
+            f"strides and values need {needed:,}. Stack arrays along a new axis, or put scalars in an array."
+        )
+
+
+def _parameter_bytes(type: ArrayType | TileType) -> int:
+    if isinstance(type, TileType):
+        return type.dtype.bytes
+    lengths, strides = type.shape.count(None), len(type.shape) - (type.contiguous_axis is not None)
+    unpadded = 8 + lengths * (8 if type.long_axes else 4) + strides * (8 if type.wide_offsets else 4)
+    return -(-unpadded // 8) * 8  # the next address is aligned
 
 
 def _elements(op: Op) -> int:

@@ -1,11 +1,13 @@
 """Runs expressions on tiles, and finds the line that an error should name."""
 
 import inspect
+import traceback
 
 import numpy as np
 import pytest
 
 import emmy
+from emmy.errors import PACKAGE
 
 DTYPE_NAMES = {
     "float16": "f16",
@@ -57,21 +59,28 @@ def assert_like_numpy(function, *inputs):
     assert_gives(lambda *tiles: function(emmy, *tiles), inputs, expected)
 
 
-def assert_refused(function, *words, arguments=None):
-    """The error has all the words, names the line marked `# here`, and comes before anything is written."""
+def assert_explains(error, file, *words):
+    """It has all the words, names the line marked `# here`, and is printed with none of the compiler's frames."""
+    assert all(word in error.message for word in words), error
+    assert error.location.file == file, error
+    assert "# here" in error.location.source, error
+    printed = "".join(traceback.format_exception(error))
+    assert error.location.source in printed
+    assert PACKAGE not in printed, printed
+
+
+def assert_refused(function, *words, arguments=None, device="cpu"):
+    """The error explains itself, and comes before anything is written."""
     if arguments is None:
         arguments = np.ones(40, np.float32), np.zeros(40, np.float32)
     before = [np.copy(argument) for argument in arguments]
-    with pytest.raises(emmy.EmmyError) as caught, emmy.options(device="cpu"):
+    with pytest.raises(emmy.EmmyError) as caught, emmy.options(device=device):
         emmy.kernel(function)(*arguments)
-    error = caught.value
-    assert all(word in error.message for word in words), error
-    assert error.location.file == inspect.getsourcefile(function), error
-    assert "# here" in error.location.source, error
+    assert_explains(caught.value, inspect.getsourcefile(function), *words)
     for argument, copy in zip(arguments, before, strict=True):
         np.testing.assert_array_equal(argument, copy)
 
 
 def refused(*words, arguments=None):
     """Turns a kernel's function, of two f32 vectors unless `arguments` says otherwise, into a test that it fails."""
-    return lambda function: lambda: assert_refused(function, *words, arguments=arguments)
+    return lambda function: lambda on="cpu": assert_refused(function, *words, arguments=arguments, device=on)

@@ -60,6 +60,82 @@ def test_range_is_pythons(device):
     assert out.tolist() == [[python_digest(numbers) for numbers in row] for row in ranges]
 
 
+def test_loops_at_the_ends_of_i64(device):
+    @emmy.kernel
+    def walk(bounds, out):
+        for row in emmy.grid(bounds.shape[0]):
+            start, stop, step = (bounds[row, n] for n in range(3))
+            for n, loop in enumerate([emmy.range(start, stop, step), emmy.range(start, stop, 2**61)]):
+                for i in loop:
+                    out[row, n, :] = emmy.stack([out[row, n, 0] + 1, i])
+            with emmy.when(step == 8):
+                for s in emmy.tiles(start, stop, 8):
+                    out[row, 2, :] = emmy.stack([out[row, 2, 0] + s.valid.sum(), s.stop])
+
+    low, high = -(2**63), 2**63 - 1
+    bounds = [(high - 20, high, 8), (low, low + 20, 8), (high, low, 8), (5, 30, 8), (low, high, 2**62)]
+    bounds += [(high, low, -(2**62)), (high, low, low), (low + 3, low, -1), (low, high, -1), (low, high, high)]
+    out = np.zeros((len(bounds), 3, 2), np.int64)
+    walk(np.array(bounds), out)
+    for (start, stop, step), found in zip(bounds, out.tolist(), strict=True):
+        expected = [
+            [len(each), each[-1] if each else 0] for each in (range(start, stop, step), range(start, stop, 2**61))
+        ]
+        assert found == [*expected, [stop - start, stop] if step == 8 and start < stop else [0, 0]]
+
+
+def test_a_pipeline_does_not_look_ahead_past_the_end_of_i64(device):
+    @emmy.kernel
+    def product(a, c, start, stop):
+        for _ in emmy.grid(1):
+            acc = emmy.zeros((64, 64))
+            for i in emmy.range(start, stop):
+                ks = emmy.span((i - start) * 16, 16)
+                acc += a[:, ks] @ a[:, ks].T
+            c[:, :] = acc
+
+    a, c = np.arange(64 * 64).reshape(64, 64).astype(np.float16) % 5, np.zeros((64, 64), np.float32)
+    product(a, c, 2**63 - 4, 2**63 - 1)
+    np.testing.assert_array_equal(c, a[:, :48].astype(np.float32) @ a[:, :48].T)
+
+
+def test_cdiv_at_the_top_of_i64(device):
+    @emmy.kernel
+    def divide(x):
+        for i in emmy.grid(1):
+            x[i] = emmy.cdiv(x[i], 2)
+
+    divide(x := np.array([2**63 - 1]))
+    assert x[0] == 2**62
+
+
+def test_an_integer_exponent_is_tested_at_launch_or_proved(device):
+    def powers(x, n):
+        return 2**n, (2 ** (3 - emmy.arange(4))).sum(), 3 ** emmy.maximum(x[0].to(emmy.i32) - 5, 0)
+
+    assert results_of(powers, 3) == [8, 15, 1]
+    with pytest.raises(emmy.EmmyError, match="no negative powers"):
+        results_of(powers, -3)
+
+
+def test_python_around_a_loop_keeps_its_meaning(device):
+    def loops(x, n):
+        total, ends = emmy.var(0.0), emmy.var(0)
+        for i in emmy.range(n):
+            try:
+                total += (value := x[i]) * sum(value * weight for weight in sorted({2, 1}))
+                if 1 < len(x.shape) + 1 < 3 and 2 in (1, 2):
+                    continue
+                total += 1000
+            finally:
+                total += 100
+        else:
+            ends += 1
+        return total, ends
+
+    assert [results_of(loops, n) for n in (0, 2)] == [[0, 1], [215, 1]]
+
+
 def test_a_run_time_step_of_zero_gives_no_steps(device):
     assert results_of(lambda x, step: digest(emmy.range(0, 5, step)), 0) == [0, 0]
 

@@ -1,10 +1,15 @@
-"""A newcomer's mistakes, and the limits. Each error names the line and the fix."""
+"""A newcomer's mistakes. Each error names the line and the fix, and shows none of the compiler's frames."""
 
 import math
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
-from lang.checks import assert_refused, refused
+from lang.checks import assert_explains, assert_refused, refused
 
 import emmy
 
@@ -89,8 +94,36 @@ MISTAKES = [
     (lambda a, s: emmy.grid((4, 4), tile=2), "2 axes"),  # here
     (lambda a, s: emmy.grid(a[0].to(emmy.i32)), "known at launch"),  # here
     (lambda a, s: {}["missing"], "KeyError"),  # here
-    (lambda a, s: emmy.zeros((4096, 4096)), "4,194,304 elements"),  # here
-    (lambda a, s: emmy.zeros((1,) * 9), "8 axes"),  # here
+    (lambda a, s: aa[s], "Did you mean `a`"),  # here  # noqa: F821
+    (lambda a, s: tl.exp(a[s]), "emmy.exp for tl.exp"),  # here  # noqa: F821
+    (lambda a, s: emmy.program_id(0), "emmy.grid"),  # here
+    (lambda a, s: emmy.sum(a[s]), "x.sum(...)"),  # here
+    (lambda a, s: emmy.sigmoid(a[s]), "1 / (1 + emmy.exp(-x))"),  # here
+    (lambda a, s: a[s].to(emmy.float32), "emmy.f32"),  # here
+    (lambda a, s: emmy.f32(a[s]), "x.to(dtype)"),  # here
+    (lambda a, s: emmy.zeros(8, 8), "one tuple"),  # here
+    (lambda a, s: emmy.concatenate(a[s], a[s]), "one list"),  # here
+    (lambda a, s: emmy.load(a, s, mask=s.valid), "`where=`"),  # here
+    (lambda a, s: emmy.store(a, s, a[s]), "store(array, *index, value, where=True)"),  # here
+    (lambda a, s: emmy.mma(square(), square(), square()), "`acc += product`"),  # here
+    (lambda a, s: square(1, 2, 3), "square(dtype=f16, shape=(16, 16))"),  # here
+    (lambda a, s: a[s].sum(dim=0), "`axis=`"),  # here
+    (lambda a, s: a[s].exp(), "emmy.exp(...)"),  # here
+    (lambda a, s: a[s].half(), "x.to(emmy.f16)"),  # here
+    (lambda a, s: a[s].unsqueeze(0), "x[:, None]"),  # here
+    (lambda a, s: a[s].max(0).values, ".argmax"),  # here
+    (lambda a, s: a[s].reshap(8), "did you mean `reshape`"),  # here
+    (lambda a, s: s.end, "index, size, start, stop, valid"),  # here
+    (lambda a, s: a.size(0), "x.shape[axis]"),  # here
+    (lambda a, s: np.sum(a[s]), "np.sum cannot"),  # here
+    (lambda a, s: np.where(a[s] > 0, 1, 0), "emmy.where(...)"),  # here
+    (lambda a, s: np.ones(40)[s], "not an argument"),  # here
+    (lambda a, s: round(a[s]), "emmy.floor"),  # here
+    (lambda a, s: f"{a[0]:.2f}", "emmy.print"),  # here
+    (lambda a, s: s.start in {0, 8}, "no key"),  # here
+    (lambda a, s: a[emmy.tiles(40, 8)], "`for` statement"),  # here
+    (lambda a, s: 2**-s.index, "`2.0 ** n`"),  # here
+    (lambda a, s: 3 ** (1 - a[s].to(emmy.i32)), "may be negative"),  # here
 ]
 
 
@@ -159,34 +192,113 @@ def test_storing_floats_among_integers(x, out):
         out[i] = x[i]  # here
 
 
-@refused("50,000 traced operations", "emmy.range")
-def test_a_huge_python_loop(x, out):
-    for _ in emmy.grid(1):
-        for i in range(10**7):
-            out[i] = 1  # here
-
-
-@refused("16 nested")
-def test_endless_nesting(x, out):
-    def descend():
-        for _ in emmy.range(2):  # here
-            descend()
-
-    descend()
-
-
 def test_a_kernel_cannot_return_a_value():
     with pytest.raises(emmy.EmmyError, match="store its results"):
         emmy.kernel(lambda x: x[0])(np.ones(1, np.float32))
-
-
-def test_the_language_works_only_inside_a_kernel():
-    with pytest.raises(emmy.EmmyError, match=r"@emmy\.kernel") as caught:
-        emmy.zeros(4)
-    assert caught.value.location.source == "emmy.zeros(4)"
 
 
 def test_a_tile_cannot_pass_to_another_kernel():
     kept = []
     emmy.kernel(lambda x: kept.append(x[0]))(np.ones(1, np.float32))
     assert_refused(lambda x, out: kept[0] + 1, "another trace")  # here
+
+
+@refused("`out`", "`out[rows, cols] = ...`")
+def test_assigning_to_an_arrays_name(x, out):
+    for s in emmy.grid(40, tile=8):
+        out = x[s] * 2  # here  # noqa: F841
+
+
+@refused("`with emmy.when(condition):`")
+def test_a_branch_that_is_never_entered(x, out):
+    for i in emmy.grid(4):
+        emmy.when(i > 1)  # here
+        out[i] = 1
+
+
+@refused("`BLOCK`", "keyword-only")
+def test_a_tile_size_that_is_positional(x, out, BLOCK=8):
+    for s in emmy.grid(40, tile=BLOCK):  # here
+        out[s] = x[s]
+
+
+@refused("emmy.zeros")
+def test_a_numpy_accumulator(x, out):
+    for s in emmy.grid(40, tile=8):
+        total = np.zeros(8, np.float32)
+        total += x[s]  # here
+
+
+@refused("is not None", arguments=(np.ones(4, np.float32), None))
+def test_an_argument_that_is_none(x, out):
+    for i in emmy.grid(4):
+        out[i] = x[i]  # here
+
+
+def test_pytorch_on_a_tile():
+    torch = pytest.importorskip("torch")
+    assert_refused(lambda x, out: torch.exp(x[0]), "torch.exp", "emmy.exp")  # here
+    assert_refused(lambda x, out: torch.nn.functional.relu(x[0]), "emmy.maximum(x, 0)")  # here
+    assert_refused(lambda x, out: x[0].to(torch.float16), "use emmy.f16")  # here
+
+
+@emmy.kernel
+def product(a, c, *, M=64, K=32, load=emmy.load):
+    for rows, cols in emmy.grid(c.shape, tile=(M, M)):
+        c[rows, cols] = load(a, rows, emmy.span(0, K)) @ a[emmy.span(0, K), cols]  # here
+
+
+def launch(*, width=64, options=None, **constants):
+    with emmy.options(device="cpu", **options or {}):
+        product(np.ones((64, width), np.float16), np.zeros((64, 64), np.float32), **constants)
+
+
+X = np.ones(8, np.float32)
+# These are made on the host, or found only by the compiler's passes.
+OTHER_MISTAKES = [
+    (lambda: emmy.zeros(4), "@emmy.kernel"),  # here
+    (lambda: emmy.exp(X), "use NumPy or PyTorch"),  # here
+    (lambda: emmy.jit, "write @emmy.kernel"),  # here
+    (lambda: emmy.constexpr, "keyword-only"),  # here
+    (lambda: emmy.kernal, "did you mean `kernel`"),  # here
+    (lambda: emmy.kernel(num_warps=4), "Did you mean 'warps'"),  # here
+    (lambda: emmy.options(device="gpu"), "'cuda'"),  # here
+    (lambda: emmy.empty((4, 4)), "emmy.f32"),  # here
+    (lambda: product[(4,)](X, X), "emmy.grid"),  # here
+    (lambda: product(X), "Outputs are arguments"),  # here
+    (lambda: product(X, X, 64), "M=..."),  # here
+    (lambda: product(X, X, num_warps=4), "emmy.options(warps=...)"),  # here
+    (lambda: product(X, X, BLOCK=4), "after a `*`"),  # here
+    (lambda: product(np.ones(8), X), "float32"),  # here
+    (lambda: product([1.0], X), "numpy.asarray"),  # here
+    (lambda: launch(M=1024), "smaller tile"),
+    (lambda: launch(K=2048), "bytes of shared memory"),
+    (lambda: launch(load=emmy.tma_load, options={"target": "sm_89"}), "sm_89 has no TMA"),
+    (lambda: launch(load=emmy.tma_load, width=63), "126 bytes"),
+]
+
+
+@pytest.mark.parametrize(("mistake", "words"), OTHER_MISTAKES, ids=[words for _, words in OTHER_MISTAKES])
+def test_a_mistake_outside_the_trace(mistake, words):
+    with pytest.raises(emmy.EmmyError) as caught:
+        mistake()
+    assert_explains(caught.value, __file__, words)
+
+
+def test_an_unknown_name_is_still_no_attribute():
+    assert not hasattr(emmy, "sigmoid")
+
+
+def test_an_error_with_no_known_fix_keeps_its_cause():
+    with pytest.raises(emmy.EmmyError) as caught:
+        emmy.kernel(lambda x: 1 / 0)(X)
+    assert isinstance(caught.value.__cause__, ZeroDivisionError)
+
+
+def test_what_a_script_prints(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text("import numpy as np, emmy\nk = emmy.kernel(lambda x: np.exp(x[0]))\nk(np.ones(1, 'float32'))\n")
+    environment = {**os.environ, "EMMY_DEVICE": "cpu", "PYTHONPATH": str(Path(emmy.__file__).parents[1])}
+    printed = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True).stderr
+    assert re.findall(r'File "(.*)", line (\d)', printed) == [(str(script), "3"), (str(script), "2")]
+    assert f"EmmyError: {script}:2: np.exp cannot work on a traced value: write emmy.exp" in printed

@@ -1,13 +1,24 @@
 """Python that would mean something else under a tracer is refused at its line. Each test is a kernel's function."""
 
+import collections
 import contextlib
+import contextvars
+import csv
+import ctypes
+import hashlib
+import io
 import itertools
+import os
+import queue
 import random
+import re
 import sys
+import threading
 import types
 
 import numpy as np
-from lang.checks import refused
+import pytest
+from lang.checks import assert_refused, refused
 
 import emmy
 
@@ -332,6 +343,117 @@ def test_numpys_random_numbers(x, out):
     rng = np.random.default_rng(0)
     for i in emmy.grid(4):
         out[i] = rng.random()  # here
+
+
+# Each makes an object, and a use of it that gives something else the next time.
+HIDDEN_STATE = {
+    "RandomState": (lambda: np.random.RandomState(0), lambda it: it.rand()),
+    "bit generator": (lambda: np.random.PCG64(0), lambda it: it.random_raw()),
+    "SystemRandom": (random.SystemRandom, lambda it: it.random()),
+    "ctypes": (ctypes.c_int, lambda it: setattr(it, "value", it.value + 1)),
+    "file": (lambda: io.BytesIO(b"abcd"), lambda it: it.read(1)),
+    "hash": (hashlib.sha256, lambda it: it.update(b"a")),
+    "queue": (queue.SimpleQueue, lambda it: it.put(1)),
+    "context variable": (lambda: contextvars.ContextVar("count", default=0), lambda it: it.set(it.get() + 1)),
+    "thread's own": (threading.local, lambda it: setattr(it, "count", getattr(it, "count", 0) + 1)),
+    "reader": (lambda: csv.reader(["1", "2"]), next),
+    "matches": (lambda: re.finditer(".", "abc"), next),
+    "tee": (lambda: itertools.tee(range(9))[0], next),
+    "nditer": (lambda: np.nditer(np.arange(4)), next),
+    "order of a dict": (lambda: {1: 1, 2: 2}, lambda it: it.update([(next(iter(it)), it.pop(next(iter(it))))])),
+    "OrderedDict": (lambda: collections.OrderedDict(a=1, b=2), lambda it: it.move_to_end(next(iter(it)))),
+    "long list": (lambda: list(range(1000)), list.reverse),
+}
+
+
+@pytest.mark.parametrize("case", sorted(HIDDEN_STATE))
+def test_state_that_has_no_attribute(case):
+    make, use = HIDDEN_STATE[case]
+
+    def kernel(x, out):
+        source = make()
+        for _ in emmy.grid(4):
+            use(source)  # here
+
+    assert_refused(kernel, "`source")
+
+
+def test_an_extension_is_seen_through_its_pickle():
+    tokenizers = pytest.importorskip("tokenizers")
+    holder = types.SimpleNamespace(tokenizer=tokenizers.Tokenizer(tokenizers.models.BPE()))
+
+    def kernel(x, out):
+        for i in emmy.grid(4):
+            out[i] = holder.tokenizer.add_tokens(["a"])  # here
+
+    assert_refused(kernel, "`holder.tokenizer`")
+
+
+@refused("`np`")
+def test_numpys_shared_generator(x, out):
+    for i in emmy.grid(4):
+        out[i] = np.random.rand()  # here
+
+
+def test_pytorchs_generators():
+    torch = pytest.importorskip("torch")
+
+    def draw(x, out, *, generator):
+        for i in emmy.grid(4):
+            out[i] = torch.rand(1, generator=generator).item()  # here
+
+    assert_refused(lambda x, out: draw(x, out, generator=None), "`torch`")
+    assert_refused(lambda x, out: draw(x, out, generator=torch.Generator()), "`generator`")
+
+
+def test_the_environment(monkeypatch):
+    def kernel(x, out):
+        for _ in emmy.grid(4):
+            os.environ["EMMY_TEST"] += "1"  # here
+
+    monkeypatch.setenv("EMMY_TEST", "")
+    assert_refused(kernel, "`os`")
+
+
+@refused(".calls`")
+def test_an_attribute_of_a_module_in_a_local(x, out):
+    module = settings
+    for _ in emmy.grid(4):
+        module.calls += 1  # here
+
+
+@refused("`total`")
+def test_a_walrus_in_a_comprehension(x, out):
+    total = 0
+    for i in emmy.grid(4):
+        out[i] = [total := total + step for step in range(3)][-1]  # here
+
+
+@refused("`count`")
+def test_a_finally_block(x, out):
+    count = 0
+    for i in emmy.grid(4):
+        try:
+            out[i] = count
+        finally:
+            count += 1  # here
+
+
+@refused("`break`")
+def test_a_break_that_would_skip_an_else(x, out):
+    for row in emmy.grid(1):
+        for _ in emmy.range(4):
+            break  # here
+        else:
+            out[row] = 1
+
+
+def test_the_common_mistakes_are_refused_on_every_device(device):
+    tests = [test_rebinding_a_variable, test_advancing_a_python_int, test_swapping, test_break, test_zip]
+    for test in tests:
+        test(device)
+    assert_refused(lambda x, out: 1 if x[:8] else 0, "emmy.when", device=device)  # here
+    assert_refused(lambda x, out: min(x.shape[0], 4), "emmy.minimum", device=device)  # here
 
 
 @refused("`break`", "emmy.when")

@@ -1,0 +1,108 @@
+"""The state of objects that are written in C, which have no attributes to show it in."""
+
+import contextlib
+import contextvars
+import io
+import os
+import queue
+import random
+import sys
+import zlib
+from collections.abc import Iterator
+from types import FunctionType, GeneratorType
+from typing import Any
+
+import numpy as np
+
+LARGEST_WATCHED_BUFFER = 1 << 24  # bytes
+_IS_MADE_AT_RUN_TIME, _IS_IMMUTABLE = 1 << 9, 1 << 8  # in a type's __flags__
+# Their objects are either seen through elsewhere, or constant, or give nothing back to a kernel.
+_UNDERSTOOD = sys.stdlib_module_names | {"emmy", "numpy", "ml_dtypes", "torch", "cupy"}
+
+
+def package_of(module: str | None) -> str:
+    return (module or "").partition(".")[0]
+
+
+def is_written_in_python(kind: type) -> bool:
+    """Such a class keeps all its own state in attributes. An extension's type has room for more than its slots."""
+    if kind.__flags__ & (_IS_MADE_AT_RUN_TIME | _IS_IMMUTABLE) != _IS_MADE_AT_RUN_TIME:
+        return False
+    return "__slots__" in vars(kind) or kind.__basicsize__ <= (kind.__base__ or object).__basicsize__ + 16
+
+
+def state_of(thing: Any) -> list[Any] | None:
+    """Values that change whenever the object does. None if it offers no way to tell."""
+    package = package_of(type(thing).__module__)
+    if isinstance(thing, random.Random):
+        return None if isinstance(thing, random.SystemRandom) else [random.Random.getstate(thing)[1]]
+    if package == "numpy" and type(thing).__module__.startswith("numpy.random"):
+        return _numpy_generator_state(thing)
+    if package == "torch":  # a tensor counts its writes
+        is_generator = type(thing).__name__ == "Generator"
+        return [bytes(thing.get_state().tolist()) if is_generator else getattr(thing, "_version", None)]
+    if isinstance(thing, contextvars.ContextVar):
+        return [thing.get(None)]
+    if isinstance(thing, queue.SimpleQueue):
+        return [thing.qsize()]
+    if isinstance(thing, io.IOBase):
+        return _file_state(thing)
+    if package in ("_hashlib", "_blake2", "_md5", "_sha1", "_sha2", "_sha3") and hasattr(thing, "digest_size"):
+        return [thing.digest() if thing.digest_size else thing.digest(16)]
+    with contextlib.suppress(Exception), memoryview(thing) as buffer:  # most objects are no buffer
+        position = [thing.tell()] if package == "mmap" else []
+        return [zlib.crc32(buffer.tobytes()), *position] if buffer.nbytes <= LARGEST_WATCHED_BUFFER else None
+    return _pickled_state(thing) if _is_foreign(type(thing)) else []
+
+
+def hides_state(thing: Any) -> bool:
+    """Whether to use it at all may be to change it unseen."""
+    if isinstance(thing, Iterator) and not isinstance(thing, GeneratorType | io.IOBase):
+        return not any(isinstance(vars(base).get("__next__"), FunctionType) for base in type(thing).__mro__)
+    return not isinstance(thing, np.ndarray) and not callable(thing) and state_of(thing) is None
+
+
+def shared_state(module: Any, names: frozenset[str]) -> Any:
+    """What a library's functions of these names keep for the whole process, or None."""
+    if module is random:
+        return random.getstate()[1]
+    if module is os and "environ" in names:
+        return tuple(os.environ.items())
+    if module is np.__dict__.get("random") or (module is np and "random" in names):
+        return tuple(_numpy_generator_state(np.random.rand.__self__))  # type: ignore[attr-defined]
+    if module is sys.modules.get("torch") and any(name.startswith(("rand", "normal", "bernoulli")) for name in names):
+        return bytes(module.get_rng_state().tolist())
+    return None
+
+
+def _is_foreign(kind: type) -> bool:
+    return any(
+        package_of(base.__module__) not in _UNDERSTOOD for base in kind.__mro__ if not is_written_in_python(base)
+    )
+
+
+def _numpy_generator_state(thing: Any) -> list[Any]:
+    if isinstance(thing, np.random.RandomState):
+        _, words, *position = thing.get_state()
+        return [np.asarray(words).tobytes(), *position]
+    source = getattr(thing, "bit_generator", thing)
+    return [repr(getattr(source, "state", None))]
+
+
+def _file_state(file: io.IOBase) -> list[Any] | None:
+    """One that is only written, such as a log, gives nothing back."""
+    if file.closed or not file.readable() or file in (sys.stdout, sys.stderr):
+        return []
+    try:
+        return [file.tell()]
+    except OSError:
+        return None
+
+
+def _pickled_state(thing: Any) -> list[Any] | None:
+    import pickle
+
+    try:
+        return [pickle.dumps(thing)]  # only ever compared
+    except Exception:  # whatever the extension raises
+        return None

@@ -1,0 +1,104 @@
+"""How to write in Emmy what NumPy, PyTorch and Triton call by another name. For error messages."""
+
+import difflib
+from collections.abc import Iterable
+
+
+def _by_each_name(table: dict[str, str]) -> dict[str, str]:
+    return {name: fix for names, fix in table.items() for name in names.split()}
+
+
+_DTYPES = {
+    "float16 half": "f16",
+    "bfloat16": "bf16",
+    "float32 float float64 double": "f32",
+    "int8": "i8",
+    "uint8": "u8",
+    "int32 int int16": "i32",
+    "uint32": "u32",
+    "int64 long": "i64",
+    "bool bool_ int1": "bool",
+}
+DTYPE_NAMES = _by_each_name(_DTYPES)
+_SPELLINGS = _by_each_name(
+    {
+        "jit": "write @emmy.kernel. A function that a kernel calls needs no decorator",
+        "constexpr": "a constant is a keyword-only parameter, as in `def f(x, *, BLOCK=128)`",
+        "program_id num_programs": "the grid is a loop, as in `for rows in emmy.grid(x.shape[0], tile=BLOCK):`",
+        "language math functional nn": "the functions stand in emmy itself, as in emmy.exp",
+        "Config heuristics": "write @emmy.autotune(BLOCK=[64, 128])",
+        "make_block_ptr make_tensor_descriptor advance": "index the array with spans, as in x[rows, cols]",
+        "stride strides data_ptr contiguous": "it has a .shape, and an index such as x[rows, cols] follows any strides",
+        "static_range": "Python's range unrolls",
+        "static_assert device_assert": "use Python's assert on constants, or emmy.check on shapes and scalars",
+        "device_print": "write emmy.print",
+        "rand randn": "write emmy.random(seed, index), which is uniform",
+        "dot matmul mm": "write `x @ y` on 2-D tiles, or `acc += x @ y`",
+        "sigmoid": "write 1 / (1 + emmy.exp(-x))",
+        "silu": "write x / (1 + emmy.exp(-x))",
+        "relu": "write emmy.maximum(x, 0)",
+        "gelu": "write 0.5 * x * (1 + emmy.erf(x * 0.5**0.5))",
+        "softmax": "write e = emmy.exp(x - x.max(-1, keepdims=True)), then e / e.sum(-1, keepdims=True)",
+        "std var_mean": "work it from .mean, as in ((x - x.mean()) ** 2).mean()",
+        "clamp": "write emmy.clip(x, low, high)",
+        "cat hstack vstack": "write emmy.concatenate([x, y], axis)",
+        "pow power square": "write x ** y",
+        "absolute fabs": "write abs(x)",
+        "round rint": "write emmy.floor(x + 0.5), which takes ties upwards",
+        "masked_fill": "write emmy.where(mask, value, x)",
+        "amax": "write x.max(axis)",
+        "amin": "write x.min(axis)",
+        "values indices": "a tile's .max gives the values alone, and .argmax the positions",
+        "unsqueeze expand_dims": "add an axis with x[:, None] or x[None, :]",
+        "view flatten ravel squeeze": "write x.reshape(...), or x.bitcast(dtype) for the same bits in another dtype",
+        "expand": "write emmy.broadcast_to(x, shape)",
+        "permute trans t swapaxes": "write x.T or x.transpose(axes)",
+        "cast type": "write x.to(dtype)",
+        "clone": "write x.copy()",
+        "numel": "write .size",
+        "dim": "write .ndim",
+        "ones": "write emmy.full(shape, 1.0)",
+        "zeros_like empty_like": "write emmy.zeros(x.shape, x.dtype), where x is a tile",
+        "ones_like full_like": "write emmy.full(x.shape, value, x.dtype), where x is a tile",
+        "fill fill_ zero_ copy_": "store to it, as in x[rows, cols] = 0",
+        "item tolist numpy cpu": "its value exists only when the kernel runs, so store it, or show it with emmy.print",
+    }
+)
+_KEYWORDS = {
+    "dim": "axis",
+    "keepdim": "keepdims",
+    "keep_dims": "keepdims",
+    "mask": "where",
+    "other": "fill",
+    "min": "low",
+    "max": "high",
+}
+
+
+def spelling_of(name: str) -> str | None:
+    """What to write for another library's function or method."""
+    import emmy.lang  # which imports this module
+
+    if name in DTYPE_NAMES:
+        return f"the dtype is emmy.{DTYPE_NAMES[name]}, and x.to(emmy.{DTYPE_NAMES[name]}) converts a tile"
+    if name in _SPELLINGS:
+        return _SPELLINGS[name]
+    if name in emmy.lang.__all__:
+        return f"write emmy.{name}(...)"
+    if not name.startswith("_") and hasattr(emmy.lang.Tile, name):
+        pairwise = f", or emmy.{name}imum(x, y) for two" if name in ("max", "min") else ""
+        return f"write x.{name}(...) on a tile{pairwise}"
+    return None
+
+
+def keyword_for(name: str) -> str | None:
+    return _KEYWORDS.get(name)
+
+
+def fix_for(name: str, known: Iterable[str]) -> str:
+    """For a name that is not among the `known`: Emmy's spelling, else the nearest of those, else them all."""
+    public = sorted(each for each in known if not each.startswith("_"))
+    if spelling := spelling_of(name):
+        return spelling
+    close = difflib.get_close_matches(name, public, n=1)
+    return f"did you mean `{close[0]}`?" if close else f"it has {', '.join(public)}"

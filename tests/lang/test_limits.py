@@ -1,0 +1,157 @@
+"""Past a limit, the refusal names it and comes before the work that it guards against. Below, work grows linearly."""
+
+import sys
+
+import numpy as np
+import pytest
+from lang.checks import assert_explains, assert_refused, refused
+
+import emmy
+from emmy.backend.lower import lower
+from emmy.bench import compile_time
+from emmy.lang import trace, tracer
+from emmy.passes import schedule
+from emmy.settings import Settings
+from emmy.targets import TARGETS
+
+
+def too_many_axes(x, out):
+    emmy.zeros((1,) * 9)  # here
+
+
+def too_many_elements(x, out):
+    emmy.zeros((4096, 4096))  # here
+
+
+def more_than_a_block_holds(x, out):
+    for s in emmy.grid(40, tile=1 << 20):
+        out[s] = x[s]  # here
+
+
+def too_deep(x, out):
+    for _ in emmy.range(2):  # here
+        too_deep(x, out)
+
+
+def too_many_instructions(x, out):
+    for s in emmy.grid(40, tile=4096):
+        value = x[s]
+        for _ in range(200):
+            value = emmy.sin(value)  # here
+        out[s] = value
+
+
+LIMITS = {
+    "8 axes": too_many_axes,
+    "4,194,304 elements": too_many_elements,
+    "too large for the card": more_than_a_block_holds,
+    "16 nested": too_deep,
+    "250,000 instructions": too_many_instructions,
+}
+
+
+@pytest.mark.parametrize("words", sorted(LIMITS))
+def test_a_limit_holds_on_every_device_and_in_compile(device, words):
+    assert_refused(LIMITS[words], words, device=device)
+    with pytest.raises(emmy.EmmyError) as caught:
+        emmy.kernel(LIMITS[words]).compile(*np.zeros((2, 40), np.float32))
+    assert_explains(caught.value, __file__, words)
+
+
+def test_too_many_arguments(device):
+    @emmy.kernel
+    def total(out, *numbers):
+        for i in emmy.grid(1):
+            out[i] = sum(numbers)
+
+    with pytest.raises(emmy.EmmyError, match="4,096 bytes"):
+        total(np.zeros(1, np.int64), *range(512))
+
+
+def test_too_many_tiles(device):
+    @emmy.kernel
+    def count(out, side):
+        for i, j in emmy.grid((side, side)):
+            out[i] = j
+
+    with pytest.raises(emmy.EmmyError, match=r"2\*\*45 tiles"):
+        count(np.zeros(1, np.int64), 2**31)
+
+
+def test_grids_and_arrays_may_have_more_axes_than_a_tile(device):
+    @emmy.kernel
+    def double(x):
+        for index in emmy.grid(x.shape):
+            x[index] *= 2
+
+    x = np.arange(6, dtype=np.int32).reshape(2, *[1] * 8, 3)
+    double(x)
+    assert x.ravel().tolist() == [0, 2, 4, 6, 8, 10]
+
+
+@refused("50,000 traced operations", "emmy.range")
+def test_a_huge_python_loop(x, out):
+    for _ in emmy.grid(1):
+        for i in range(10**7):
+            out[i] = 1  # here
+
+
+def test_what_folds_away_or_is_empty_counts_too(monkeypatch):
+    def folding(x, out):
+        value = x[0]
+        for _ in range(10**7):
+            value = value * 1  # here
+
+    def empty_loops(x, out):
+        kept = []
+        for step in range(10**7):
+            kept.append(step)
+            for _ in emmy.range(2):  # here
+                pass
+
+    monkeypatch.setattr(tracer, "MAX_OPERATIONS", 1000)
+    assert_refused(folding, "1,000 traced operations")
+    assert_refused(empty_loops, "1,000 traced operations")
+
+
+def test_python_that_traces_nothing_is_stopped(monkeypatch):
+    def endless(x, out):
+        try:
+            while True: pass  # here  # noqa: E701  # fmt: skip
+        except Exception:
+            pass
+
+    monkeypatch.setattr(trace, "MAX_SECONDS", 0.1)
+    assert_refused(endless, "0.1 seconds", "emmy.range")
+
+
+@refused("must end on constants")
+def test_endless_recursion(x, out):
+    def descend(value):
+        return descend(value + 1)  # here
+
+    descend(x[0])
+
+
+@pytest.mark.parametrize("name", sorted(compile_time.KERNELS))
+def test_the_compilers_work_grows_linearly(name):
+    (function, usual), settings = compile_time.KERNELS[name], Settings(TARGETS["sm_90a"])
+
+    def calls(n):
+        count = 0
+
+        def on_call(frame, event, argument):
+            nonlocal count
+            count += event == "call"
+
+        before = sys.getprofile()
+        sys.setprofile(on_call)
+        try:
+            lower(schedule(trace.trace(function, compile_time.MATRICES, {"n": n}), settings)[0], settings)
+        finally:
+            sys.setprofile(before)
+        return count
+
+    small = min(usual, 2)
+    calls(small)  # fills the caches
+    assert calls(10 * small) <= 11 * calls(small)
