@@ -10,7 +10,10 @@ from __future__ import annotations
 import builtins
 import enum
 import functools
+import gc
 import operator
+import struct
+import sys
 import types
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable
@@ -18,7 +21,9 @@ from typing import Any
 
 import numpy as np
 
+from emmy.errors import PACKAGE
 from emmy.ir.types import DType
+from emmy.lang.extension_state import is_written_in_python
 from emmy.runtime.reads import Read, Step, reads_of
 
 MAX_VALUES = 2000  # past this, tracing is no slower than walking
@@ -26,7 +31,7 @@ MAX_DEPTH = 48
 MAX_ARRAY_BYTES = 1 << 16
 
 # The values of these types equal one another only where they mean the same.
-ATOMS = frozenset({int, bool, str, bytes, range, DType, types.NoneType, types.EllipsisType, types.CodeType})
+ATOMS = frozenset({int, bool, str, bytes, DType, types.NoneType, types.EllipsisType, types.CodeType})
 ATOMS |= {types.NotImplementedType}
 # The code of these packages does not change, and what it returns depends only on what it is given.
 _PURE_PACKAGES = frozenset(
@@ -44,18 +49,18 @@ _PARTS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
     functools.partial: ("func", "args", "keywords"),
     functools.cached_property: ("func",),
-    type(functools.cache(len)): ("__wrapped__",),
     property: ("fget",),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
     slice: ("start", "stop", "step"),
+    range: ("start", "stop", "step"),
 }
+_CACHE = type(functools.cache(len))
 _INERT = {"member_descriptor", "getset_descriptor", "method_descriptor", "wrapper_descriptor", "_tuplegetter", "ufunc"}
 _INERT |= {"_ArrayFunctionDispatcher", "_abc_data"}
-_MUTABLE_TYPE = 1 << 9  # Py_TPFLAGS_HEAPTYPE, without Py_TPFLAGS_IMMUTABLETYPE, marks a class written in Python
-_IMMUTABLE_TYPE = 1 << 8
 _MISSING = object()
 _INT = frozenset({int})
+_float_bits = struct.Struct("d").pack  # tells 0.0 from -0.0, and a NaN equals itself
 
 
 class _Opaque(Exception):
@@ -63,11 +68,13 @@ class _Opaque(Exception):
 
 
 class Snapshot:
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Any, beside: Snapshot | None = None) -> None:
+        """The key also tells which objects are the very ones that `beside` met, since the code may ask with `is`."""
         self._readers: list[Callable[[], Any]] = []
         self._expected: list[Any] = []
         self._seen: dict[int, tuple[int, Any]] = {}
         self._visits = self._depth = 0
+        self._beside = beside._seen if beside else {}
         self.key: Hashable | None = None
         self.obstacle = ""  # what kept the walk from giving a key
         try:
@@ -75,7 +82,7 @@ class Snapshot:
         except _Opaque as obstacle:
             self.obstacle = str(obstacle)
             self._readers, self._expected = [bool], [True]  # never holds
-        self._seen.clear()
+            self._seen.clear()
 
     def holds(self) -> bool:
         try:
@@ -103,7 +110,7 @@ class Snapshot:
         if kind in ATOMS or value is _MISSING:
             return kind, value
         if kind is float:
-            return kind, value.hex()
+            return kind, _float_bits(value)
         if id(value) in self._seen:
             return "seen", self._seen[id(value)][0]
         self._visits += 1
@@ -113,19 +120,23 @@ class Snapshot:
         self._depth += 1
         key = self._function(value) if kind is types.FunctionType else self._other(value, kind)
         self._depth -= 1
-        return key
+        return (key, self._beside[id(value)][0]) if id(value) in self._beside else key
 
     def _other(self, value: Any, kind: type) -> Hashable:
-        if isinstance(value, tuple) and len(value) <= MAX_VALUES and not _is_written_in_python(kind):
+        if isinstance(value, tuple) and len(value) <= MAX_VALUES and not is_written_in_python(kind):
             return kind, *map(self._key, value)
         if kind in _PARTS:
             return kind, *[self._key(getattr(value, name)) for name in _PARTS[kind]]
+        if kind is _CACHE:
+            return self._cache(value)
         if isinstance(value, type):
             return self._class(value)
         if isinstance(value, np.generic | complex) and not isinstance(value, np.void):
             return kind, np.asarray(value).tobytes()
         if kind is np.ndarray and value.nbytes <= MAX_ARRAY_BYTES and not value.dtype.hasobject:
             return kind, self._watch_equal(lambda: (value.dtype, value.shape, value.tobytes()))
+        if kind is np.ufunc and value.__name__.endswith("(vectorized)"):
+            raise _Opaque(f"the function {value.__name__}")
         if (
             isinstance(value, np.dtype)
             or kind.__name__ in _INERT
@@ -133,7 +144,9 @@ class Snapshot:
         ):
             return kind, value
         if isinstance(value, enum.Enum):
-            return kind, value.name, self._key(value.value), self._methods(kind)
+            own = [name for name in vars(value) if not name.startswith("_")]
+            attributes = [self._key(self._watch(getattr, value, name, _MISSING)) for name in own]
+            return kind, value.name, self._key(value.value), self._methods(kind), *attributes
         if isinstance(value, types.ModuleType):
             if not _is_pure(value.__name__):
                 raise _Opaque(f"the module {value.__name__}")
@@ -150,7 +163,16 @@ class Snapshot:
             raise _Opaque(f"the function {function.__name__}")
         return function
 
+    def _cache(self, cached: Any) -> Hashable:
+        """What it has stored counts too: a result may be changed in place, or outlast what it was made from."""
+        key = self._key(cached.__wrapped__)
+        if _is_pure(getattr(cached, "__module__", None)):
+            return key
+        return key, *map(self._key, self._watch_items(_cache_entries, cached))
+
     def _function(self, function: Any) -> Hashable:
+        if str(function.__module__).startswith("emmy.lang.") and function.__code__.co_filename.startswith(PACKAGE):
+            return function
         code = self._watch(getattr, function, "__code__")
         key = [code, self._key(self._watch(getattr, function, "__defaults__"))]
         keyword_defaults = self._watch(getattr, function, "__kwdefaults__") or {}
@@ -167,7 +189,7 @@ class Snapshot:
 
     def _read(self, function: Any, read: Read) -> Hashable:
         if read.source == "import":
-            if not _is_pure(read.name):
+            if not _is_pure(read.name) or (read.name != "emmy" and _IMPURE.intersection(function.__code__.co_names)):
                 raise _Opaque(f"the module {read.name}, imported inside a function")
             return None
         if read.source == "closure":
@@ -175,7 +197,7 @@ class Snapshot:
         else:
             value = self._watch(function.__globals__.get, read.name, _MISSING)
             if value is _MISSING:
-                value = self._watch(vars(builtins).get, read.name, _MISSING)
+                value = self._watch(function.__builtins__.get, read.name, _MISSING)
         return self._follow(value, read.steps)
 
     def _follow(self, value: Any, steps: tuple[Step, ...]) -> Hashable:
@@ -185,7 +207,7 @@ class Snapshot:
                 value = self._watch(_item, value, name)
             elif kind == "item":
                 break
-            elif isinstance(value, types.ModuleType) and _is_pure(value.__name__):
+            elif isinstance(value, types.ModuleType) and _is_pure(value.__name__) and value is not builtins:
                 if name in _IMPURE and not value.__name__.startswith("emmy"):
                     raise _Opaque(f"{value.__name__}.{name}")
                 return value
@@ -198,18 +220,16 @@ class Snapshot:
         return self._key(value)
 
     def _class(self, kind: type) -> Hashable:
-        if not _is_pure(kind.__module__) and not _is_written_in_python(kind):
+        if not _is_pure(kind.__module__) and not is_written_in_python(kind):
             raise _Opaque(f"the class {kind.__qualname__}")
         if issubclass(kind, enum.Enum):
             return kind, self._methods(kind)
         key: list[Hashable] = [kind]
-        for base in kind.__mro__:
-            # A class made by `exec` claims to come from builtins.
-            if _is_written_in_python(base) and (base.__module__ == "builtins" or not _is_pure(base.__module__)):
-                for name in self._watch_equal(tuple, vars(base)):
-                    is_code = isinstance(vars(base)[name], types.FunctionType) and name != "__repr__"
-                    if is_code or not name.startswith("__") or not name.endswith("__"):
-                        key.append((name, self._key(self._watch(vars(base).get, name))))
+        for base in filter(_is_users_class, (*kind.__mro__, *type(kind).__mro__)):
+            for name in self._watch_equal(tuple, vars(base)):
+                is_code = isinstance(vars(base)[name], _CODE) and name != "__repr__"
+                if is_code or not name.startswith("__") or not name.endswith("__"):
+                    key.append((name, self._key(self._watch(vars(base).get, name))))
         return tuple(key)
 
     def _methods(self, kind: type) -> Hashable:
@@ -217,27 +237,27 @@ class Snapshot:
         return tuple([self._key(self._watch(vars(kind).get, name)) for name in names if not name.startswith("_")])
 
     def _instance(self, value: Any, kind: type) -> Hashable:
-        if not all(base in _TRANSPARENT or _is_written_in_python(base) for base in kind.__mro__):
+        if not all(base in _TRANSPARENT or is_written_in_python(base) for base in kind.__mro__):
             raise _Opaque(f"a {kind.__qualname__}")
         key = [self._key(kind)]
         if isinstance(value, (tuple, *_SEQUENCES, *_MAPPINGS)):
             if len(value) > MAX_VALUES:
                 raise _Opaque(f"a {kind.__qualname__} of more than {MAX_VALUES} items")
-            key += map(self._key, self._watch_items(value))
+            key += map(self._key, self._watch_items(_items, value))
         if isinstance(value, defaultdict):
             key.append(self._key(self._watch(getattr, value, "default_factory")))
         if kind.__dictoffset__:
             key.append(self._key(self._watch(object.__getattribute__, value, "__dict__")))
-        for base in filter(_is_written_in_python, kind.__mro__):
+        for base in filter(is_written_in_python, kind.__mro__):
             slots = [name for name, slot in vars(base).items() if isinstance(slot, types.MemberDescriptorType)]
             key += [self._key(self._watch(getattr, value, name, _MISSING)) for name in slots]
         return tuple(key)
 
-    def _watch_items(self, container: Any) -> list[Any]:
-        items = _items(container)
+    def _watch_items(self, read: Callable[[Any], list[Any]], container: Any) -> list[Any]:
+        items = read(container)
 
         def unchanged() -> bool:
-            now = _items(container)
+            now = read(container)
             return len(now) == len(items) and all(map(operator.is_, now, items))
 
         self._watch(unchanged)
@@ -245,10 +265,20 @@ class Snapshot:
 
 
 _METHODS = (types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
+_CODE = (types.FunctionType, staticmethod, classmethod)
 
 
 def _items(container: Any) -> list[Any]:
     return [*container, *container.values()] if isinstance(container, _MAPPINGS) else list(container)
+
+
+def _cache_entries(cached: Any) -> list[Any]:
+    """Only the collector can list them: as a dict where the cache is unbounded, and otherwise one by one."""
+    held = [each for each in gc.get_referents(cached) if each is not vars(cached) and not isinstance(each, type)]
+    is_bounded = cached.cache_info().maxsize is not None
+    # A bounded cache also has a dict of links, which hide what they hold. It comes after the entries.
+    index = max(position for position, each in enumerate(held) if type(each) is dict)
+    return held[:index] if is_bounded else _items(held[index])
 
 
 def _item(container: Any, key: Any) -> Any:
@@ -271,11 +301,12 @@ def _is_pure(module: str | None) -> bool:
     return package in _PURE_PACKAGES and not (package == "numpy" and inner.startswith("random"))
 
 
-def _is_written_in_python(kind: type) -> bool:
-    """Such a class keeps all its own state in attributes. An extension's type has room for more than its slots."""
-    if kind.__flags__ & (_MUTABLE_TYPE | _IMMUTABLE_TYPE) != _MUTABLE_TYPE:
-        return False
-    return "__slots__" in vars(kind) or kind.__basicsize__ <= (kind.__base__ or object).__basicsize__ + 16
+def _is_users_class(kind: type) -> bool:
+    """One made by `exec` or `make_dataclass` claims to come from a module of Python's, which does not have it."""
+    is_librarys = _is_pure(kind.__module__) and (
+        kind.__module__.startswith("emmy.") or getattr(sys.modules.get(kind.__module__), kind.__name__, None) is kind
+    )
+    return is_written_in_python(kind) and not is_librarys
 
 
 @functools.lru_cache(maxsize=256)
@@ -284,22 +315,28 @@ def _is_plain_record(kind: type) -> bool:
     return issubclass(kind, tuple) and _is_pure(kind.__module__) and kind.__dictoffset__ == 0
 
 
-def constants_key(constants: dict[str, Any]) -> Hashable | None:
-    """Tells 1 from 1.0 and True, and 0.0 from -0.0, and is the same for equal functions. None if one is opaque."""
+def constants_key(constants: dict[str, Any], beside: Snapshot | None = None) -> Hashable | None:
+    """Tells 1 from 1.0 and True, and 0.0 from -0.0, and is the same for equal functions. None if one is opaque.
+
+    `beside` is the snapshot of the function that gets them.
+    """
     key: list[Any] = [*constants]
+    others: tuple[Any, ...] = ()
     for value in constants.values():
         kind: Any = type(value)
         if kind in ATOMS or (kind is tuple and _INT.issuperset(map(type, value))):
             key += kind, value
         elif kind is float:
-            key += kind, value.hex()
+            key += kind, _float_bits(value)
         elif _is_plain_record(kind) and ATOMS.issuperset(kinds := tuple(map(type, value))):
             key += kind, (kinds, value)
-        elif (walked := Snapshot(value).key) is not None:
-            key += Snapshot, walked
         else:
-            return None
-    return tuple(key)
+            key.append(Snapshot)
+            others += (value,)
+    if not others:
+        return tuple(key)
+    walked = Snapshot(others, beside).key  # in one walk, which tells whether two are the same object
+    return None if walked is None else (*key, walked)
 
 
 NEVER_HOLDS = Snapshot(iter(()))  # an iterator hides its state

@@ -33,7 +33,8 @@ def _scan(code: CodeType, outside: frozenset[str]) -> Iterator[Read]:
         elif entry.opname.startswith("LOAD_") and entry.opname.endswith("DEREF") and entry.argval in outside:
             yield Read("closure", entry.argval, tuple(_steps(instructions, position + 1)))
         elif entry.opname == "IMPORT_NAME":
-            yield Read("import", entry.argval)
+            is_relative = instructions[position - 2].argval != 0
+            yield Read("import", "." * is_relative + entry.argval)
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
             yield from _scan(inner, outside & frozenset(inner.co_freevars))

@@ -39,7 +39,7 @@ class Traces:
         """The trace, and whether it serves for as long as the snapshot holds."""
         specs = _specs(arguments)
         shapes = [getattr(spec, "lengths", ()) for spec in specs if spec is not None]
-        world = snapshot.key, constants_key(constants)
+        world = snapshot.key, constants_key(constants, snapshot)
         signature = (
             world,
             options,
@@ -60,8 +60,8 @@ class Traces:
         with Block(requests):  # so that emmy.target() in the body sees the kernel's own defaults
             made = Trace(trace(function, specs, constants), options.settings)
         # A body that changes what it reads, as a counter does, would do something else the next time.
-        world_now = (snapshot if snapshot.holds() else Snapshot(function)).key, constants_key(constants)
-        if None in world or world_now != world:
+        now = snapshot if snapshot.holds() else Snapshot(function)
+        if None in world or (now.key, constants_key(constants, now)) != world:
             return made, False
         self._static_axes.remember(signature, known_axes | {made.static_axes})
         return self._traces.remember(with_lengths(made.static_axes), made), True

@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import functools
 import gc
+import importlib
 import math
 import os
 import random
@@ -67,6 +68,15 @@ CHANGES = {
     "enum": ("E = enum.Enum('E', 'a b c'); e = E.b\nf = lambda o: o.value", "f(e)", "e = E.c"),
     "module": ("m = types.ModuleType('m'); m.x = 2", "m.x", "m.x = 3"),
     "whole module": ("m = types.ModuleType('m'); m.x = 2\nf = lambda o: o.x", "f(m)", "m.x = 3"),
+    "enum attribute": ("E = enum.Enum('E', 'a'); e = E.a; e.x = 2\nf = lambda o: o.x", "f(e)", "e.x = 3"),
+    "metaclass": ("class M(type): x = 2\nclass C(metaclass=M): pass\nf = lambda o: o.x", "f(C)", "M.x = 3"),
+    "made class": ("C = dataclasses.make_dataclass('C', []); C.x = 2\nf = lambda o: o.x", "f(C())", "C.x = 3"),
+    "range": ("c = range(0, 2, 5)\nf = lambda o: o.stop", "f(c)", "c = range(0, 3, 5)"),
+    "sign of a NaN": ("x = math.nan", "2.5 - math.copysign(0.5, x)", "x = -x"),
+    "cached result": ("f = functools.cache(lambda: {'x': 2}); f()", "f()['x']", "f()['x'] = 3"),
+    "bounded cache": ("f = functools.lru_cache(4)(lambda n: [n]); f(2)", "f(2)[0]", "f(2)[0] = 3"),
+    "cleared cache": ("x = 2\nf = functools.cache(lambda: x); f(); x = 3", "f()", "f.cache_clear(); f()"),
+    "ufunc": ("x = 2\nf = np.frompyfunc(lambda _: x, 1, 1)", "f(0)", "x = 3"),
     "numpy": ("c = np.array([2.0])", "c[0]", "c[0] = 3"),
     "numpy method": ("c = np.ones(2)", "c.sum()", "c[0] = 2"),
     "large numpy": ("c = np.full(10**5, 2.0)", "c[-1]", "c[-1] = 3"),
@@ -84,7 +94,7 @@ CHANGES = {
     ),
 }
 OPAQUE = {"whole module", "large numpy", "large list", "bytearray", "globals()", "eval", "iterator", "counter"}
-OPAQUE |= {"environment", "inner import"}
+OPAQUE |= {"environment", "inner import", "ufunc"}
 
 
 @pytest.fixture
@@ -100,18 +110,92 @@ def run(kernel, **constants):
     return out[0]
 
 
-@pytest.mark.parametrize("case", CHANGES)
-def test_a_change_is_seen_and_no_change_traces_nothing(case, work):
+def define(case):
+    """The case's namespace, with its kernel as `fill`, and its change."""
     setup, expression, change = CHANGES[case]
-    modules = (dataclasses, enum, functools, os, types, emmy)
+    modules = (dataclasses, enum, functools, math, os, types, emmy)
     scope = {module.__name__: module for module in modules} | {"np": np, "namedtuple": namedtuple}
     exec(setup + KERNEL.format(expression=expression), scope)
+    return scope, change
+
+
+@pytest.mark.parametrize("case", CHANGES)
+def test_a_change_is_seen_and_no_change_traces_nothing(case, work):
+    scope, change = define(case)
     assert run(scope["fill"]) == 2
     exec(change, scope)
     assert run(scope["fill"]) == 3
     if case not in OPAQUE:
         assert run(scope["fill"]) == 3
         assert work["trace"] == 2
+
+
+def launched_number(fake, kernel, out, **constants):
+    """The f32 constant in the code that reached the driver."""
+    with emmy.options(device="cuda"):
+        kernel(out, **constants)
+    (number,) = [number for number in (2, 3) if str(np.float32(number).view(np.int32)) in fake.launches[-1].ptx]
+    return number
+
+
+def test_a_prepared_launch_sees_every_change(fake):
+    out = fake.array((3,), np.float32)
+    for case in sorted(CHANGES.keys() - {"iterator", "counter"}):
+        scope, change = define(case)
+        assert [launched_number(fake, scope["fill"], out) for _ in range(2)] == [2, 2], case
+        exec(change, scope)
+        assert launched_number(fake, scope["fill"], out) == 3, case
+
+
+def test_a_change_is_seen_on_every_device(device):
+    for case in ("global", "closure", "helper's default", "helper"):
+        scope, change = define(case)
+        with emmy.options(device=device):
+            assert run(scope["fill"]) == 2
+            exec(change, scope)
+            assert run(scope["fill"]) == 3
+
+
+def test_constants_that_only_identity_tells_apart(fake):
+    first, second = object(), object()
+
+    @emmy.kernel
+    def fill(out, *, mode, other=None):
+        for i in emmy.grid(3):
+            out[i] = 2.0 if mode is first or mode is other else 3.0
+
+    third, out = object(), fake.array((3,), np.float32)
+    calls = [{"mode": first}, {"mode": second}, {"mode": third, "other": third}, {"mode": third, "other": second}] * 2
+    assert [run(fill, **constants) for constants in calls] == [2, 3] * 4
+    assert [launched_number(fake, fill, out, **constants) for constants in calls] == [2, 3] * 4
+
+
+def test_a_module_that_is_reloaded_or_imported_relatively(tmp_path, monkeypatch):
+    (package := tmp_path / "tuned_constants").mkdir()
+    (package / "types.py").write_text("VALUE = 2")
+    (package / "__init__.py").write_text("def value():\n    from .types import VALUE\n    return VALUE")
+    monkeypatch.syspath_prepend(tmp_path)
+    module = importlib.import_module("tuned_constants.types")
+    fill, readers = make_fill(), [lambda: module.VALUE, importlib.import_module("tuned_constants").value]
+    assert [run(fill, value=value) for value in readers] == [2, 2]
+    (package / "types.py").write_text("VALUE = 3.0")
+    importlib.reload(module)
+    assert [run(fill, value=value) for value in readers] == [3, 3]
+
+
+def test_mutable_constants_are_read_at_each_call(fake):
+    @dataclasses.dataclass
+    class Config:
+        values: list
+
+    @emmy.kernel
+    def fill(out, *, config):
+        for i in emmy.grid(3):
+            out[i] = config.values[0]
+
+    config, out = Config([0.0]), fake.array((3,), np.float32)
+    for config.values[0] in (2.0, 2.0, 3.0, 2.0):
+        assert run(fill, config=config) == launched_number(fake, fill, out, config=config) == config.values[0]
 
 
 def make_fill():
@@ -186,9 +270,17 @@ def test_constants_that_python_calls_equal_differ():
     assert constants_key({"x": float("nan")}) == constants_key({"x": float("nan")})
 
 
-def test_the_sign_of_a_zero_constant_reaches_the_result():
+def test_constants_that_python_calls_equal_get_their_own_code(device):
     fill = make_fill()
-    assert [np.signbit(run(fill, value=value)) for value in (0.0, -0.0, 0.0)] == [False, True, False]
+
+    @emmy.kernel
+    def width(out, *, value):
+        for i in emmy.grid(1):
+            out[i] = emmy.var(value).dtype.bytes
+
+    with emmy.options(device=device):
+        assert [np.signbit(run(fill, value=value)) for value in (0.0, -0.0, 0.0)] == [False, True, False]
+        assert [run(width, value=value) for value in (1, 1.0, True, 1)] == [8, 4, 1, 8]
 
 
 def test_only_the_attributes_that_are_read_are_watched():
