@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from emmy.errors import entry_point
 from emmy.ir.types import DType, f16, f32
 from emmy.numerics.operands import as_kind_of, factors, in_fp64
 from emmy.runtime.devices import current_options
@@ -36,6 +37,7 @@ class _Step(NamedTuple):
 _FMA = _Step(2.0**-24, 0.0, 0.0, 2.0**-150)
 
 
+@entry_point
 def error_bound(a: Any, b: Any, *, any_order: bool = False) -> Any:
     """A bound on |computed − exact| for each element of a @ b, accumulated under the current options into f32.
 

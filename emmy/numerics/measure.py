@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from emmy.errors import EmmyError
+from emmy.errors import EmmyError, entry_point
 from emmy.ir.types import f16, f32
 from emmy.numerics.operands import factors, in_fp64
 from emmy.ops import matmul
@@ -18,6 +18,7 @@ from emmy.testing import Deviation, compare
 _STEP = 16  # `promote_every` is a multiple of this
 
 
+@entry_point
 def measured_error(a: Any, b: Any, result: Any = None) -> Deviation:
     """How far `result` is from a @ b in FP64, over the operands exactly as they are stored.
 
@@ -27,6 +28,7 @@ def measured_error(a: Any, b: Any, result: Any = None) -> Deviation:
     return _deviation(matmul(a, b, out_dtype=f32) if result is None else result, _exact(a, b))
 
 
+@entry_point
 def largest_promote_every(a: Any, b: Any, tolerance: float) -> int:
     """The largest `promote_every` whose measured relative error on a @ b is within `tolerance`.
 

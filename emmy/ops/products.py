@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 
 import emmy
-from emmy.ops.arguments import as_matrices, floats, output
+from emmy.ops.arguments import as_matrices, floats, operator, output
 from emmy.ops.gemm import Epilogue, multiply
 
 Shape = tuple[int, ...]
 
 
+@operator
 def matmul(
     a: Any, b: Any, *, out: Any = None, out_dtype: Any = None, epilogue: Callable[..., Any] | None = None
 ) -> Any:
@@ -33,6 +34,7 @@ def matmul(
     return result
 
 
+@operator
 def linear(
     x: Any,
     weight: Any,

@@ -47,6 +47,7 @@ MISTAKES = [
 @pytest.mark.parametrize(("changes", "message"), MISTAKES)
 def test_mistakes(changes, message):
     arguments = dict(q=Q, k=KV, v=2 * KV, out=np.ones_like(Q)) | changes
-    with pytest.raises(emmy.EmmyError, match=message):
+    with pytest.raises(emmy.EmmyError, match=message) as caught:
         attention(**arguments)
+    assert {caught.value.location.file, *(str(entry.path) for entry in caught.traceback)} == {__file__}
     assert (arguments["out"] == 1).all()

@@ -1,4 +1,4 @@
-"""A mistake gets an error that names the argument, with nothing written."""
+"""A mistake gets an error that names the argument and the caller's line, with nothing written."""
 
 import numpy as np
 import pytest
@@ -42,8 +42,9 @@ MISTAKES = {
 def test_mistake(mistake):
     call, message = MISTAKES[mistake]
     out = np.full((4, 6), 7, F16)
-    with pytest.raises(emmy.EmmyError, match=message):
+    with pytest.raises(emmy.EmmyError, match=message) as caught:
         call(out)
+    assert {caught.value.location.file, *(str(entry.path) for entry in caught.traceback)} == {__file__}
     assert (out == 7).all()
 
 

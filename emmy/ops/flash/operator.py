@@ -8,13 +8,14 @@ from collections.abc import Callable
 from typing import Any
 
 import emmy
-from emmy.ops.arguments import floats, output, real
+from emmy.ops.arguments import floats, operator, output, real
 from emmy.ops.flash.launch import Scoring, launch
 
 LARGEST_HEAD = 512
 _F32_RANGE = 2.0**-126, 2.0**127
 
 
+@operator
 def attention(
     q: Any,
     k: Any,
@@ -87,7 +88,7 @@ def _check_shapes(q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...]) ->
 
 
 def _flag(name: str, value: Any) -> bool:
-    if isinstance(value, str) or getattr(value, "shape", ()):  # "top_left" would be true, and so might a mask
+    if isinstance(value, str) or getattr(value, "ndim", 0) > 0:  # "top_left" would be true, and so might a mask
         raise emmy.EmmyError(f"`{name}` must be True or False, not a {type(value).__name__}.")
     return bool(value)
 
