@@ -54,6 +54,7 @@ def _words(registers: list[str]) -> str:
 # Where a thread is. `name` is tid.x, ctaid.x, ctaid.y, nctaid.x or cluster_ctarank.
 INSTRUCTIONS["special"] = Instruction(None, effect="none")  # (; name) -> i32
 INSTRUCTIONS["shared_base"] = Instruction(None, effect="none")  # () -> the address of dynamic shared memory
+INSTRUCTIONS["zeros"] = Instruction(None, effect="none")  # (; bytes) -> the global address of that many
 INSTRUCTIONS["tile"] = Instruction(None)  # (number): tells the simulator that a step of the grid begins
 INSTRUCTIONS["printf"] = Instruction(None)  # (*i64 or f32; format), with %lld and %g
 
@@ -161,15 +162,23 @@ _plain("cp.async.commit", "cp.async.commit_group;")
 _plain("cp.async.wait", "cp.async.wait_group {pending};")
 
 
-@_instruction("tma.load", needs="tma")
-def _tma_load(attrs: Attrs, r: list[str], x: list[str]) -> str:
-    # (shared address, map, barrier, *coordinates, [i32 mask of blocks]; space: "cta" or "cluster", multicast)
-    coordinates = x[3:-1] if attrs["multicast"] else x[3:]
-    name = f"cp.async.bulk.tensor.{len(coordinates)}d.shared::{attrs['space']}.global.mbarrier::complete_tx::bytes"
-    operands = f"[{x[0]}], [{x[1]}, {_vector(coordinates)}], [{x[2]}]"
+def _bulk_load(form: str, operands: str, attrs: Attrs, x: list[str]) -> str:
+    # (...[, i32 mask of blocks]; space: "cta" or "cluster", multicast)
+    name = f"cp.async.bulk{form}.shared::{attrs['space']}.global.mbarrier::complete_tx::bytes"
     if attrs["multicast"]:
         return f"{{ .reg .b16 mask; cvt.u16.u32 mask, {x[-1]}; <guard>{name}.multicast::cluster {operands}, mask; }}"
     return f"{name} {operands};"
+
+
+@_instruction("tma.load", needs="tma")
+def _tma_load(attrs: Attrs, r: list[str], x: list[str]) -> str:  # (shared address, map, barrier, *coordinates, ...)
+    coordinates = x[3:-1] if attrs["multicast"] else x[3:]
+    return _bulk_load(f".tensor.{len(coordinates)}d", f"[{x[0]}], [{x[1]}, {_vector(coordinates)}], [{x[2]}]", attrs, x)
+
+
+@_instruction("bulk.load", needs="tma")
+def _plain_bulk_load(attrs: Attrs, r: list[str], x: list[str]) -> str:  # (shared, global, barrier, bytes, ...)
+    return _bulk_load("", f"[{x[0]}], [{x[1]}], {x[3]}, [{x[2]}]", attrs, x)
 
 
 @_instruction("tma.store", needs="tma")

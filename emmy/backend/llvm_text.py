@@ -60,6 +60,9 @@ class _Writer(ScalarWriter):
                 parameters.append(f"{llvm_type(value.dtype)} {name}")
             self.names[value] = name
         self.region(program.body)
+        if zeros := max((op.attrs["bytes"] for op in program.ops("zeros")), default=0):
+            array = f"[{zeros} x i8] zeroinitializer"
+            self.declarations[f"@zeros = internal addrspace(1) constant {array}, align 128"] = None
         attributes = f'"nvvm.maxntid"="{launch.threads}"'
         if launch.registers or program.attrs.get("has_products"):
             attributes += ' "nvvm.minctasm"="1"'  # use all the registers that one block can have
@@ -206,6 +209,8 @@ class _Writer(ScalarWriter):
             return [self.call("i32", f"llvm.nvvm.read.ptx.sreg.{_SPECIALS.get(op.attrs['name'], op.attrs['name'])}")]
         if op.kind == "shared_base":
             return [self.define("ptrtoint ptr addrspace(3) @shared to i32")]
+        if op.kind == "zeros":
+            return [self.define("ptrtoint ptr addrspace(1) @zeros to i64")]
         if op.kind == "printf":
             self.printf(op)
         return []

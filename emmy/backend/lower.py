@@ -3,7 +3,7 @@
 import math
 import re
 
-from emmy.backend import control, global_memory, rings, shared_memory, tiles, tma
+from emmy.backend import control, global_memory, rings, shared_memory, tiles, tma_stores
 from emmy.backend.instructions import INSTRUCTIONS
 from emmy.backend.order import order_depth_first
 from emmy.backend.products import WarpProduct
@@ -14,14 +14,14 @@ from emmy.ir.dead_code import keep_only
 from emmy.ir.formula import formula_of
 from emmy.ir.launch import Launch
 from emmy.ir.layout import LANES
-from emmy.ir.scheduled import REGISTER_SPLITS, rings_of
+from emmy.ir.scheduled import register_split, rings_of
 from emmy.ir.types import TileType
 from emmy.settings import Settings
 
 
 def lower(program: Program, settings: Settings) -> tuple[Program, Launch]:
     b = Lowering(program, settings.target, _RULES)
-    split = REGISTER_SPLITS.get(b.warps) if program.attrs["producer"] else None
+    split = register_split(program)
     threads = b.threads + LANES * (4 if split else program.attrs["producer"])  # setmaxnreg takes a whole warpgroup
     blocks = math.prod(program.attrs["cluster"])
     for value in program.parameters:
@@ -91,7 +91,7 @@ def _finish_stores(b: Lowering) -> None:
 
 
 def _roles(b: Lowering, op: Op) -> None:
-    split = REGISTER_SPLITS.get(b.warps)
+    split = register_split(b.program)
 
     def producer() -> list[Value]:
         if split:
@@ -125,7 +125,7 @@ _RULES: dict[str, Rule] = {
     **rings.RULES,
     **shared_memory.RULES,
     **tiles.RULES,
-    **tma.RULES,
+    **tma_stores.RULES,
     "roles": _roles,
     "dot": _dot,
     "dot_wait": wait_for_products,

@@ -7,7 +7,7 @@ from emmy.backend.cluster import first_blocks_peers, peer_mask
 from emmy.backend.cp_async import copy_asynchronously
 from emmy.backend.shared_memory import SharedTile
 from emmy.backend.state import Lowering, Rule
-from emmy.backend.tma import load_by_tma
+from emmy.backend.tma_loads import load_by_tma
 from emmy.ir.core import Op, Value
 from emmy.ir.scheduled import BARRIER_BYTES, Ring
 from emmy.ir.types import i32
@@ -69,9 +69,7 @@ def _fill(b: Lowering, op: Op) -> None:
         # A box counts in full even where it hangs over the array, and so do the parts that other blocks send.
         expected = sum(type.shape[0] * type.shape[1] * type.dtype.bytes for type in ring.tiles)
         b.emit("mbarrier.arrive.expect_tx", [_full(b, ring, slot)], bytes=expected)
-        for copy, tile in zip(copies, _tiles(b, ring, slot), strict=True):
-            b.location = copy.location
-            load_by_tma(b, copy, tile, _full(b, ring, slot))
+        load_by_tma(b, copies, _tiles(b, ring, slot), _full(b, ring, slot))
 
 
 def await_peers(b: Lowering, ring: Ring) -> None:

@@ -13,7 +13,7 @@ from emmy.display.timeline import timeline
 from emmy.errors import Location
 from emmy.ir.core import Program
 from emmy.ir.printer import format_program
-from emmy.ir.scheduled import REGISTER_SPLITS
+from emmy.ir.scheduled import register_split
 
 _NOTABLE = re.compile(
     r"\b(?:(?:ld|st|atom|red)\.(?:global|shared)|cp\.async\.(?:bulk\.tensor|c[ag])"
@@ -49,8 +49,7 @@ def _registers(kernel: Compiled, program: Program) -> str:
         sizes = [tile.layout.registers * tile.dtype.bytes for tile, _ in register_tiles(program) if tile.layout]
         largest = -(-max(sizes, default=0) // 4)
         text = f"The largest tile takes {largest} registers a thread. The total is unknown without a GPU or ptxas."
-    if kernel.launch.registers is not None:
-        split = REGISTER_SPLITS[program.attrs["warps"]]
+    if split := register_split(program):
         text += f" The producer's warps then keep {split.producer} each, so that the others can have {split.compute}."
     return text
 

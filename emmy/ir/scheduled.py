@@ -13,6 +13,7 @@ Registers and shared memory
 Asynchronous copies
     stream(access; transport, extents)    a load into shared memory, until `form_rings` splits it into:
     fill(; ring) {copy(access; tile, ...)}    waits for the ring's next slot to be free, and starts copies into it
+                                     A copy's `steady` axes are those along which its loop does not move it
     commit_copies()                  closes a `cp.async` group
     ring_wait(; ring) -> shared...   waits for the oldest slot to be full
     patch(shared, count; axis)       zeroes all from `count` on, where a span ends sooner than its tensor map
@@ -46,7 +47,18 @@ class RegisterSplit(NamedTuple):
     compute: int
 
 
-REGISTER_SPLITS = {8: RegisterSplit(168, 40, 232), 12: RegisterSplit(128, 32, 160)}  # by the warps that compute
+_SPLITS = {8: RegisterSplit(168, 40, 232), 12: RegisterSplit(128, 32, 160)}  # by the warps that compute
+_SPLIT_FOR_SMALL_PRODUCTS, _SMALL_PRODUCTS = RegisterSplit(168, 56, 224), 32
+
+
+def register_split(program: Program) -> RegisterSplit | None:
+    """None where all threads keep what they had at entry."""
+    warps = program.attrs["warps"]
+    if not program.attrs["producer"]:
+        return None
+    if warps == 8 and all(dot.result.type.layout.registers < _SMALL_PRODUCTS for dot in program.ops("dot")):
+        return _SPLIT_FOR_SMALL_PRODUCTS
+    return _SPLITS.get(warps)
 
 
 @dataclass(eq=False)

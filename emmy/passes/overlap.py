@@ -15,7 +15,7 @@ from emmy.ir.builder import Builder
 from emmy.ir.core import Op, Program, Region, Value
 from emmy.ir.dead_code import carried
 from emmy.ir.scalar import ELEMENTWISE
-from emmy.ir.scheduled import REGISTER_SPLITS, shared_source
+from emmy.ir.scheduled import register_split, shared_source
 from emmy.ir.types import SharedType
 from emmy.passes.context import Context
 
@@ -97,8 +97,8 @@ def _refusal(program: Program, body: Region, tail: list[Op]) -> str | None:
         return "its loads are not all the producer's"
     live = [*handed_on, *(op.result for op in body.ops if op.kind == "dot")]
     needed = sum(value.type.layout.registers * value.dtype.bytes // 4 for value in live if value.shape)
-    warps = program.attrs["warps"]
-    available = REGISTER_SPLITS[warps].compute if warps in REGISTER_SPLITS else min(255, 2048 // (warps + 4))
+    split = register_split(program)
+    available = split.compute if split else min(255, 2048 // (program.attrs["warps"] + 4))
     return "the registers would not do" if needed + _SPARE_REGISTERS > available else None
 
 

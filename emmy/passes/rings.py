@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from emmy.ir.access import Access
 from emmy.ir.core import Op, Program, Region, Value
 from emmy.ir.scheduled import Ring, shared_source
 from emmy.passes.context import Context
@@ -80,6 +81,14 @@ def _new_ring(program: Program, region: Region, in_loop: bool, streams: list[Op]
     return Ring(name, transport, [stream.result.type for stream in streams], runs_ahead, multicast)
 
 
+def _steady_axes(stream: Op, region: Region) -> tuple[int, ...]:
+    """Those along which a load stays in place from one run of its region to the next. Their scalars were hoisted."""
+    starts = [index.start for index in Access.of(stream).indices]
+    return tuple(
+        axis for axis, start in enumerate(starts) if start not in region.arguments and start.op not in region.ops
+    )
+
+
 def _split_streams(program: Program, region: Region, streams: list[Op], ring: Ring) -> None:
     tiles, location = [stream.result for stream in streams], streams[0].location
     # The fill stands where the last load did. Views and patches of the earlier ones move down behind the wait.
@@ -99,6 +108,7 @@ def _split_streams(program: Program, region: Region, streams: list[Op], ring: Ri
     wait.results = tiles
     for number, (stream, tile) in enumerate(zip(streams, tiles, strict=True)):
         stream.kind, stream.results, stream.attrs["tile"], tile.op = "copy", [], number, wait
+        stream.attrs["steady"] = _steady_axes(stream, region)
         del stream.attrs["transport"]
     fill = [Op("fill", (), {"ring": ring}, (), [Region(ops=streams)], location)]
     release = [Op("ring_release", (), {"ring": ring, "read_by_threads": by_threads}, (), (), location)]

@@ -105,3 +105,21 @@ def test_loops_that_follow_each_other_share_one_ring(device):
     a, b, c = small_integers(300, 456), small_integers(456, 72, seed=1), np.empty((300, 72), np.float32)
     in_parts(a, b, c)
     np.testing.assert_array_equal(c, exact(a, b))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("m", "n"), [(136, 8), (48, 200), (96, 88)])
+def test_the_part_of_a_tile_outside_its_array_is_zero(device, transposed, m, n):
+    """The results are stored whole, so this sees rows that a matmul would drop. Each slot has held data before."""
+
+    @emmy.kernel(stages=2)
+    def padded(a, b, c):
+        for rows, cols in emmy.grid(c.shape, tile=(128, 128)):
+            acc = emmy.zeros((128, 128))
+            for ks in emmy.tiles(a.shape[1], 64):
+                acc += a[rows, ks] @ b[ks, cols]
+            c[rows, cols] = acc
+
+    a, b, c = small_integers(m, 152), small_integers(152, n, seed=1), np.full((256, 256), np.nan, np.float32)
+    padded(*((np.asfortranarray(x) if transposed else x) for x in (a, b)), c)
+    np.testing.assert_array_equal(c, np.pad(exact(a, b), [(0, 256 - m), (0, 256 - n)]))

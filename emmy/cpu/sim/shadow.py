@@ -13,7 +13,7 @@ from emmy.cpu.sim.clocks import UNFINISHED, agent_of, stamp, time_of
 from emmy.cpu.sim.events import Event
 from emmy.errors import EmmyError
 
-_LOADS = ("cp.async", "tma.load")
+_LOADS = ("cp.async", "tma.load", "bulk.load")
 
 
 class Shadow:

@@ -58,10 +58,11 @@ def _for_warpgroups(problem: Problem, target: Any) -> Tiling:
         return Tiling(64, keys, warps=8)
     if width > 128:  # 80 keys fit, but spill
         few_tiles = 2 * problem.kv_heads * problem.group * emmy.cdiv(problem.queries, 128) <= target.sms
-        return Tiling(64, keys, warps=4) if few_tiles else Tiling(128, keys, warps=8)
+        return Tiling(64, keys, warps=4) if few_tiles else Tiling(128, keys * 3 // 2 if width <= 192 else keys, warps=8)
     if problem.modified:
         return Tiling(128, 64, warps=8)
-    return Tiling(128, 128, warps=8, stages=2) if width > 64 else Tiling(192, 96, warps=12)
+    # A third warpgroup hides the softmax of narrow heads, but its taller tiles waste more of a short sequence.
+    return Tiling(192, 96, warps=12) if width <= 64 and problem.queries >= 2048 else Tiling(128, 128, warps=8, stages=2)
 
 
 def _for_warps(problem: Problem, target: Any, hybrid: bool) -> Tiling:

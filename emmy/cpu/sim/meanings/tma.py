@@ -42,7 +42,6 @@ def _load(event: Event, *operands: Register) -> None:
         ranks = _receivers(load, coordinates.pop()) if event.attrs["multicast"] else [event.block.rank]
         tensor_map, thread = _find_map(load, map_address), load.threads.ids
         chunks = _chunks(load, address, tensor_map)
-        cells = event.block.shared.space.cells(chunks, CHUNK)
         barriers = [mbarriers.find(load, barrier_address, rank) for rank in ranks]
         box = np.zeros(tensor_map.box[::-1], f"u{tensor_map.itemsize}")
         if overlap := tensor_map.overlap(load, coordinates):
@@ -51,12 +50,34 @@ def _load(event: Event, *operands: Register) -> None:
             if shadow := tensor_map.array.shadow:
                 sources = tensor_map.array.cells(overlap.addresses(), tensor_map.itemsize)
                 shadow.read_asynchronously(load, sources, thread, barriers[0].engine)
-        for barrier in barriers:
-            shared = barrier.block.shared
-            shared.shadow.write(load, cells, thread, stamp(barrier.engine, load.time), asynchronous=True)
-            shared.units(CHUNK)[chunks // CHUNK] = box.view(np.uint8).reshape(-1, CHUNK)
-            barrier.signal(load, landed_bytes=box.nbytes)
-            event.counts.shared_written += box.nbytes
+        _land(load, box, chunks, barriers)
+
+
+@meaning("zeros")
+def _zeros(event: Event) -> list[Register]:
+    return [np.int64(-event.attrs["bytes"])]  # they end at address 0, where no array can lie
+
+
+@meaning("bulk.load")
+def _load_zeros(event: Event, *operands: Register) -> None:
+    """The compiler copies nothing else without a tensor map."""
+    for load, (address, source, barrier_address, size, *mask) in _each_thread(event, *operands):
+        if size <= 0 or size % CHUNK or source + size > 0:
+            raise load.finding("illegal TMA copy", f"{size} bytes are not whole 16-byte pieces of the kernel's zeros")
+        ranks = _receivers(load, *mask) if mask else [event.block.rank]
+        event.block.shared.space.check(load, np.array([address]), size, CHUNK, load.threads.ids)
+        barriers = [mbarriers.find(load, barrier_address, rank) for rank in ranks]
+        _land(load, np.zeros(size, np.uint8), np.arange(address, address + size, CHUNK), barriers)
+
+
+def _land(load: Event, data: np.ndarray, chunks: np.ndarray, barriers: list[mbarriers.MBarrier]) -> None:
+    cells = load.block.shared.space.cells(chunks, CHUNK)
+    for barrier in barriers:
+        shared = barrier.block.shared
+        shared.shadow.write(load, cells, load.threads.ids, stamp(barrier.engine, load.time), asynchronous=True)
+        shared.units(CHUNK)[chunks // CHUNK] = data.view(np.uint8).reshape(-1, CHUNK)
+        barrier.signal(load, landed_bytes=data.nbytes)
+        load.counts.shared_written += data.nbytes
 
 
 def _receivers(event: Event, mask: int) -> list[int]:

@@ -1,77 +1,15 @@
-"""Lowers TMA loads and stores."""
+"""Lowers stores, which go through shared memory and TMA where `allocate` has made room."""
 
 from collections.abc import Iterator
 
-from emmy.backend.cluster import cluster_place, peer_mask
+from emmy.backend.boxes import Boxes
 from emmy.backend.global_memory import GlobalTile, store_from_registers
 from emmy.backend.shared_memory import SharedTile
 from emmy.backend.state import Lowering, Position, Rule
-from emmy.ir.access import Access
 from emmy.ir.core import Op, Value
-from emmy.ir.launch import TensorMap
 from emmy.ir.layout import LANES, WarpTiling
-from emmy.ir.scheduled import SLAB_ROWS, SLABS_PER_WARP, box_rows
-from emmy.ir.types import SHORT_AXIS, DType, SharedType, i32, i64
-
-
-class _Boxes:
-    """The tensor maps of one access, and coordinates in them. Axes run: contiguous span, other span, scalars."""
-
-    def __init__(self, b: Lowering, op: Op) -> None:
-        self.b, self.op, self.access = b, op, Access.of(op)
-        array, indices = self.access.array, self.access.indices
-        self.axes = sorted(
-            reversed(range(len(indices))),
-            key=lambda axis: (axis != array.type.contiguous_axis, indices[axis].tile_axis is None),
-        )
-        self.origin = [self._coordinate(indices[axis].start) for axis in self.axes]
-        ends = [b.scalar(index.limit) if index.limit else b.length(array, axis) for axis, index in enumerate(indices)]
-        # A map cannot be empty. The host gives it a length of 1 instead, and then no box may touch it.
-        filled = b.all(*(b.apply("lt", 0, end) for end in ends))
-        self.origin[1] = b.apply("select", filled, self.origin[1], 2 * SHORT_AXIS)
-
-    def _coordinate(self, start: Value) -> Value:
-        b, fact, far = self.b, self.b.facts[start], 2 * SHORT_AXIS
-        if -far <= fact.low and fact.high <= far:
-            return b.scalar(start, i32)
-        return b.cast(b.clamp(b.scalar(start, i64), -far, far), i32)
-
-    def map(self, rows: int, width: int) -> Value:
-        array = self.access.array
-        box = [width // array.dtype.bytes, rows] + [1] * (len(self.axes) - 2)
-        extents = [self.op.attrs["extents"][axis] for axis in self.axes]
-        return self.b.parameter(
-            "tensor_map", array, i64, None, TensorMap(self.axes, extents, box, width * (width > 16))
-        )
-
-    def at(self, row: Value | int, column: Value | int) -> list[Value]:
-        return [self.b.add(self.origin[0], column), self.b.add(self.origin[1], row), *self.origin[2:]]
-
-
-def _share(b: Lowering, op: Op, type: SharedType) -> tuple[Value, int]:
-    """The first row that this block fetches, and how many."""
-    part, rows = b.const(0, i32), type.shape[1 - type.inner_axis]
-    for axis in op.attrs.get("multicast", ()):
-        size = b.program.attrs["cluster"][axis]
-        part, rows = b.add(b.mul(part, size), cluster_place(b, axis)), rows // size
-    return b.mul(part, rows), rows
-
-
-def load_by_tma(b: Lowering, op: Op, tile: SharedTile, barrier: Value) -> None:
-    boxes, type = _Boxes(b, op), tile.type
-    first, rows = _share(b, op, type)
-    mask = peer_mask(b, op.attrs["multicast"]) if "multicast" in op.attrs else None
-    box = box_rows(rows) or rows
-    tensor_map = boxes.map(box, type.width)
-    # On sm_120 the .shared::cluster form silently calls into the driver. On sm_90a it is the one that old drivers know.
-    space = "cluster" if b.target.has("multicast") else "cta"
-    for panel in range(type.panels):
-        for row in range(0, rows, box):
-            offset = tile.offset + panel * type.panel_bytes + row * type.width
-            address = b.add(b.add(tile.base, b.mul(first, type.width)), offset)
-            coordinates = boxes.at(b.add(first, row), panel * type.panel_columns)
-            operands = [address, tensor_map, barrier, *coordinates, *([mask] if mask else [])]
-            b.emit("tma.load", operands, space=space, multicast=mask is not None)
+from emmy.ir.scheduled import SLAB_ROWS, SLABS_PER_WARP
+from emmy.ir.types import DType, SharedType
 
 
 def _store(b: Lowering, op: Op) -> None:
@@ -94,7 +32,7 @@ def _slabs(tiling: WarpTiling, dtype: DType, widest: int) -> Iterator[tuple[int,
 
 def _store_by_tma(b: Lowering, op: Op) -> None:
     """Each warp sends off its own rows, slab by slab, so no warp waits for another."""
-    boxes, layout = _Boxes(b, op), op.attrs["layout"]
+    boxes, layout = Boxes(b, op), op.attrs["layout"]
     tiling, values = WarpTiling.of(layout), b.registers(boxes.access.value, layout)
     assert tiling is not None
     dtype, destination = boxes.access.array.dtype, GlobalTile(b, boxes.access)

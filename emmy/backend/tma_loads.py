@@ -1,0 +1,97 @@
+"""Lowers TMA loads.
+
+An H100 fetches a row about four times as fast as it fills one that lies outside the map. So where much of a tile
+hangs over its array's edge in every step, the rest comes in strips, followed by a plain copy of zeros.
+"""
+
+from emmy.backend.boxes import Boxes
+from emmy.backend.cluster import cluster_place, peer_mask
+from emmy.backend.shared_memory import SharedTile
+from emmy.backend.state import Lowering
+from emmy.ir.core import Op, Value
+from emmy.ir.scheduled import box_rows
+from emmy.ir.types import SharedType, bool_, i32, i64
+
+_STRIPS = 4  # for a tile; each costs the producer about as long as filling a dozen rows
+
+
+def load_by_tma(b: Lowering, copies: list[Op], tiles: list[SharedTile], barrier: Value) -> None:
+    loads = [_Load(b, copy, tile, barrier) for copy, tile in zip(copies, tiles, strict=True)]
+
+    def fetch(at_edge: bool) -> list[Value]:
+        for load in loads:
+            b.location = load.location
+            for panel in range(load.tile.type.panels):
+                (load.at_edge if at_edge else load.whole)(panel)
+        return []
+
+    inside = b.all(*(load.is_mostly_inside(load.tile.type.panels - 1) for load in loads))
+    b.branch(inside, lambda: fetch(False), lambda: fetch(True), rare=1)
+
+
+def _share(b: Lowering, op: Op, type: SharedType) -> tuple[Value, int]:
+    """The first row that this block fetches, and how many."""
+    part, rows = b.const(0, i32), type.shape[1 - type.inner_axis]
+    for axis in op.attrs.get("multicast", ()):
+        size = b.program.attrs["cluster"][axis]
+        part, rows = b.add(b.mul(part, size), cluster_place(b, axis)), rows // size
+    return b.mul(part, rows), rows
+
+
+class _Load:
+    """One block's share of a tile, a panel at a time. Rows count from the share's first."""
+
+    def __init__(self, b: Lowering, op: Op, tile: SharedTile, barrier: Value) -> None:
+        self.b, self.boxes, self.tile, self.barrier, self.location = b, Boxes(b, op), tile, barrier, op.location
+        self.first, self.rows = _share(b, op, tile.type)
+        self.strip = min(256, self.rows // (8 * _STRIPS) * 8)  # whole swizzle patterns
+        # Warps that also compute have no registers for a second path, and their slower products hide the delay.
+        steady = op.attrs["steady"] if b.in_producer and self.strip else ()
+        self.steady_columns, self.steady_rows = (axis in steady for axis in self.boxes.axes[:2])
+        self.receivers = [peer_mask(b, op.attrs["multicast"])] if "multicast" in op.attrs else []
+        # On sm_120 .shared::cluster silently calls into the driver. On sm_90a it is the form that old drivers know.
+        self.attrs = {"space": "cluster" if b.target.has("multicast") else "cta", "multicast": bool(self.receivers)}
+
+    def whole(self, panel: int) -> list[Value]:
+        height = box_rows(self.rows) or self.rows
+        for row in range(0, self.rows, height):
+            self._box(panel, row, height)
+        return []
+
+    def at_edge(self, panel: int) -> list[Value]:
+        return self.b.branch(self.is_mostly_inside(panel), lambda: self.whole(panel), lambda: self._in_strips(panel))
+
+    def is_mostly_inside(self, panel: int) -> Value:
+        b = self.b
+        columns = self._begins_inside(panel)
+        return b.all(columns, b.apply("lt", (_STRIPS - 1) * self.strip, self._room())) if self.steady_rows else columns
+
+    def _begins_inside(self, panel: int) -> Value:
+        if not self.steady_columns:
+            return self.b.const(True, bool_)
+        return self.b.apply("lt", panel * self.tile.type.panel_columns, self.boxes.room(0))
+
+    def _room(self) -> Value:
+        return self.b.apply("sub", self.boxes.room(1), self.first)
+
+    def _in_strips(self, panel: int) -> list[Value]:
+        b, width, end = self.b, self.tile.type.width, self.b.const(0, i32)
+        if self.steady_rows:
+            rows = b.apply("select", self._begins_inside(panel), b.apply("max", self._room(), 0), 0)
+            end = b.mul(b.apply("udiv", b.add(rows, self.strip - 1), self.strip), self.strip)
+            b.loop(0, end, self.strip, [], lambda row, _: self._box(panel, row, self.strip))
+        zeros = b.emit("zeros", (), [i64], bytes=self.rows * width)[0]
+        size = b.mul(b.apply("sub", self.rows, end), width)
+        b.emit("bulk.load", [self._address(panel, end), zeros, self.barrier, size, *self.receivers], **self.attrs)
+        return []
+
+    def _address(self, panel: int, row: Value | int) -> Value:
+        b, type = self.b, self.tile.type
+        start = b.add(self.tile.base, b.mul(b.add(self.first, row), type.width))
+        return b.add(start, self.tile.offset + panel * type.panel_bytes)
+
+    def _box(self, panel: int, row: Value | int, height: int) -> list[Value]:
+        b, type = self.b, self.tile.type
+        coordinates = self.boxes.at(b.add(self.first, row), panel * type.panel_columns)
+        operands = [self._address(panel, row), self.boxes.map(height, type.width), self.barrier, *coordinates]
+        return b.emit("tma.load", [*operands, *self.receivers], **self.attrs)
