@@ -120,20 +120,21 @@ _plain("prefetch", "prefetch.global.L2 [{x[0]}+{offset}];")  # (address; offset)
 
 @_instruction("atom.add")
 def _atomic_add(attrs: Attrs, r: list[str], x: list[str]) -> str:  # (global address, value; dtype, native) -> old value
+    # The result is written last, since LLVM may give it the register of an operand.
     if attrs["dtype"] in ("i8", "u8"):  # retry a compare-and-swap on the word around it
         return (
             f"{{ .reg .b64 word; .reg .b32 bit, old, seen, sum; .reg .pred again; <skip> and.b64 word, {x[0]}, -4; "
             f"cvt.u32.u64 bit, {x[0]}; and.b32 bit, bit, 3; shl.b32 bit, bit, 3; ld.global.b32 old, [word]; "
-            f"RETRY: mov.b32 seen, old; bfe.u32 {r[0]}, seen, bit, 8; add.s32 sum, {r[0]}, {x[1]}; "
+            f"RETRY: mov.b32 seen, old; bfe.u32 sum, seen, bit, 8; add.s32 sum, sum, {x[1]}; "
             "bfi.b32 sum, sum, seen, bit, 8; atom.global.cas.b32 old, [word], seen, sum; "
-            "setp.ne.b32 again, old, seen; @again bra RETRY; SKIP: }"
+            f"setp.ne.b32 again, old, seen; @again bra RETRY; bfe.u32 {r[0]}, old, bit, 8; SKIP: }}"
         )
     if not attrs["native"]:  # bf16 before sm_90: retry a compare-and-swap
         return (
-            f"{{ .reg .b16 one, seen, sum; .reg .pred again; <skip> mov.b16 one, 0x3F80; "
-            f"ld.global.b16 {r[0]}, [{x[0]}]; RETRY: mov.b16 seen, {r[0]}; fma.rn.bf16 sum, seen, one, {x[1]}; "
-            f"atom.global.cas.b16 {r[0]}, [{x[0]}], seen, sum; setp.ne.b16 again, {r[0]}, seen; @again bra RETRY; "
-            "SKIP: }"
+            f"{{ .reg .b16 one, old, seen, sum; .reg .pred again; <skip> mov.b16 one, 0x3F80; "
+            f"ld.global.b16 old, [{x[0]}]; RETRY: mov.b16 seen, old; fma.rn.bf16 sum, seen, one, {x[1]}; "
+            f"atom.global.cas.b16 old, [{x[0]}], seen, sum; setp.ne.b16 again, old, seen; @again bra RETRY; "
+            f"mov.b16 {r[0]}, old; SKIP: }}"
         )
     suffix = {"f16": "noftz.f16", "bf16": "noftz.bf16", "f32": "f32", "i32": "s32", "u32": "u32", "i64": "u64"}
     return f"atom.global.add.{suffix[attrs['dtype']]} {r[0]}, [{x[0]}], {x[1]};"

@@ -9,10 +9,11 @@ from emmy.backend.order import order_depth_first
 from emmy.backend.products import WarpProduct
 from emmy.backend.state import Lowering, Rule
 from emmy.backend.wgmma import start_product, wait_for_products
+from emmy.errors import EmmyError
 from emmy.ir.core import Op, Program, Region, Value
 from emmy.ir.dead_code import keep_only
 from emmy.ir.formula import formula_of
-from emmy.ir.launch import Launch
+from emmy.ir.launch import MAX_PARAMETER_BYTES, Launch
 from emmy.ir.layout import LANES
 from emmy.ir.scheduled import register_split, rings_of
 from emmy.ir.types import TileType
@@ -64,6 +65,11 @@ def lower(program: Program, settings: Settings) -> tuple[Program, Launch]:
         dependent=b.target.has("dependent_launch"),
         registers=split.entry if split else None,
     )
+    if launch.parameter_bytes > MAX_PARAMETER_BYTES:
+        raise EmmyError(
+            f"this kernel's addresses, shapes and tensor maps take {launch.parameter_bytes:,} bytes, and a launch can "
+            f"pass {MAX_PARAMETER_BYTES:,}. Stack arrays into one, or split the kernel."
+        )
     return Program(program.name, body, {"has_products": bool(program.ops("dot"))}), launch
 
 

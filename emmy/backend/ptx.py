@@ -14,6 +14,7 @@ from emmy.targets import Target
 
 _LOWEST_VERSIONS = {"sm_80": 70, "sm_86": 71, "sm_89": 78, "sm_90": 80, "sm_90a": 80, "sm_120": 87}
 _TMA_INTO_OWN_BLOCK = 86  # the version that brought .shared::cta
+_SMALL_PARAMETER_BYTES, _LARGE_PARAMETERS = 4096, 81  # the limit before this version
 _LOCK = threading.Lock()  # a target machine serves one thread at a time
 
 
@@ -24,6 +25,8 @@ def to_ptx(program: Program, launch: Launch, target: Target, locations: Sequence
     version = _LOWEST_VERSIONS[target.arch]  # the lower, the older the drivers that can load it
     if any(op.attrs["space"] == "cta" for op in program.ops("tma.load")):
         version = max(version, _TMA_INTO_OWN_BLOCK)
+    if launch.parameter_bytes > _SMALL_PARAMETER_BYTES:
+        version = max(version, _LARGE_PARAMETERS)
     text = to_llvm(program, launch, locations)
     with _LOCK:
         machine = _target_machine(target.arch, version)

@@ -20,6 +20,9 @@ def _elementwise(b: Lowering, op: Op) -> list[list[Value]]:
     if op.kind in ("udiv", "urem") and not op.result.shape:
         return [[b.divmod(*map(b.scalar, op.operands))[op.kind == "urem"]]]
     columns = zip(*(b.registers(value, layout) for value in op.operands), strict=True)
+    if op.kind in ("udiv", "urem") and op.operands[1].shape:
+        # A dead position may divide by zero, from which LLVM would conclude that no position is dead.
+        return [[b.apply(op.kind, x, b.apply("max", y, 1)) for x, y in columns]]
     if op.kind == "add" and dtype.is_integer and op.result.shape:
         return [[b.add_offsets_last(x, y) for x, y in columns]]
     if op.kind in COMPARISONS and _difference_fits(b, *op.operands):

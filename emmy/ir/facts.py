@@ -82,6 +82,8 @@ class Facts:
         self._record(body.arguments[0], index)
         # Assume that each counter keeps its first value's divisor, and give up divisors until that is so.
         counters = {n: self[value].multiple for n, value in enumerate(loop.operands[3:]) if _is_integer(value)}
+        if any(result in self.known for result in loop.results):  # afresh, each level would double the work
+            counters = {n: math.gcd(multiple, self[loop.results[n]].multiple) for n, multiple in counters.items()}
         while True:
             for n, multiple in counters.items():
                 for value in (body.arguments[1 + n], loop.results[n]):
@@ -94,9 +96,8 @@ class Facts:
 
     def _record(self, value: Value, fact: Fact) -> None:
         if not fact.fits(value.dtype):
-            # Wrapping keeps only powers of two as divisors. An i64 that wraps is far outside any array.
-            multiple = fact.multiple if value.dtype is i64 else math.gcd(fact.multiple, 1 << value.dtype.bits)
-            fact = Fact(*value.dtype.limits, multiple)
+            # Wrapping keeps only powers of two as divisors.
+            fact = Fact(*value.dtype.limits, math.gcd(fact.multiple, 1 << value.dtype.bits))
         self.known[value] = fact
 
     def _derive(self, op: Op) -> Fact | None:

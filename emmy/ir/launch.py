@@ -9,8 +9,10 @@ from typing import Any
 
 from emmy.errors import EmmyError
 from emmy.ir.formula import Formula, evaluate_formula
+from emmy.ir.types import DTYPES
 
 MAX_BLOCKS_X = 1 << 30
+MAX_PARAMETER_BYTES = 32_764
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,14 @@ class Launch:
     persistent: bool = False  # blocks loop over the tiles, so any number of whole clusters will do
     dependent: bool = False  # launch with programmatic stream serialization
     registers: int | None = None  # for each thread at entry, where the program uses setmaxnreg
+
+    @property
+    def parameter_bytes(self) -> int:
+        end = 0
+        for parameter in self.parameters:
+            size = 128 if parameter.kind == "tensor_map" else DTYPES[parameter.dtype].bytes
+            end += -end % min(size, 64) + size
+        return end
 
     def blocks(self, arguments: Sequence[Any], resident_blocks: int) -> tuple[int, int]:
         """The hardware grid (x, y). With x = 0 there is nothing to launch."""

@@ -33,7 +33,7 @@ Synchronisation
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from emmy.ir.core import Op, Program, Value
+from emmy.ir.core import Op, Program, Region, Value
 from emmy.ir.types import SharedType
 
 BARRIER_BYTES = 8
@@ -108,6 +108,11 @@ class Ring:
 
 def rings_of(program: Program) -> list[Ring]:
     return list(dict.fromkeys(op.attrs["ring"] for op in program.ops("fill")))
+
+
+def reuses_a_ring(region: Region) -> bool:
+    rings = [op.attrs["ring"] for op in region.ops if op.kind == "ring_wait"]
+    return len(set(rings)) < len(rings)
 
 
 def aligned(number: int, alignment: int) -> int:

@@ -29,8 +29,9 @@ class DType:
     def __eq__(self, other: object) -> bool:
         """`if a.dtype == np.float16:` would otherwise take the wrong branch without a word."""
         is_numpys = isinstance(other, np.dtype) or (isinstance(other, type) and issubclass(other, np.generic))
-        if is_numpys or (type(other).__module__, type(other).__name__) == ("torch", "dtype"):
-            raise EmmyError(f"this dtype is emmy.{self}, and {other!r} is another library's: compare it with Emmy's")
+        is_pythons = isinstance(other, str) or any(other is kind for kind in (float, int, bool))
+        if is_numpys or is_pythons or (type(other).__module__, type(other).__name__) == ("torch", "dtype"):
+            raise EmmyError(f"this dtype is emmy.{self}, and {other!r} is foreign: compare it with Emmy's own")
         return self is other
 
     __hash__ = object.__hash__

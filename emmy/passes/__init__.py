@@ -1,6 +1,6 @@
 """The compiler's passes, in order. Each changes a program in place."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from emmy.ir.core import Program
 from emmy.passes.allocate import allocate_shared
@@ -9,6 +9,7 @@ from emmy.passes.checks import trust_checks
 from emmy.passes.chunks import split_chunks
 from emmy.passes.context import Context, Note
 from emmy.passes.expand_math import expand_math
+from emmy.passes.loop_ends import lower_high_loops
 from emmy.passes.masks import skip_masks
 from emmy.passes.narrow import narrow
 from emmy.passes.overlap import overlap_products
@@ -21,39 +22,39 @@ from emmy.passes.rings import form_rings
 from emmy.passes.roles import choose_roles
 from emmy.passes.simplify import simplify
 from emmy.passes.size import refuse_long_kernel
+from emmy.passes.table import Pass, PassTable
 from emmy.passes.transport import select_transport
 from emmy.passes.waits import place_waits
 from emmy.passes.warps import choose_warps
 from emmy.settings import Settings
 
-Pass = Callable[[Program, Context], None]
-
 # These fix a kernel's arithmetic. Every device runs their result, so all agree on it.
-TILE_PASSES: dict[str, Pass] = {
-    "expand_math": expand_math,
-    "simplify": simplify,
-    "select_products": select_products,
-    "rescue_overflow": rescue_overflow,
-    "split_chunks": split_chunks,
-    "fold_chunks": simplify,
-}
+TILE_PASSES = PassTable(
+    expand_math=expand_math,
+    simplify=simplify,
+    select_products=select_products,
+    rescue_overflow=rescue_overflow,
+    split_chunks=split_chunks,
+    fold_chunks=simplify,
+)
 # These decide how a GPU does the work, and change no bit of it but for the order within a reduction.
-SCHEDULE_PASSES: dict[str, Pass] = {
-    "trust_checks": trust_checks,
-    "select_transport": select_transport,
-    "skip_masks": skip_masks,
-    "narrow": narrow,
-    "choose_warps": choose_warps,
-    "assign_layouts": assign_layouts,
-    "choose_roles": choose_roles,
-    "form_rings": form_rings,
-    "allocate_shared": allocate_shared,
-    "overlap_products": overlap_products,
-    "pipeline": pipeline,
-    "prefetch_tiles": prefetch_tiles,
-    "place_waits": place_waits,
-    "place_barriers": place_barriers,
-}
+SCHEDULE_PASSES = PassTable(
+    trust_checks=trust_checks,
+    select_transport=select_transport,
+    skip_masks=skip_masks,
+    narrow=narrow,
+    lower_high_loops=lower_high_loops,
+    choose_warps=choose_warps,
+    assign_layouts=assign_layouts,
+    choose_roles=choose_roles,
+    form_rings=form_rings,
+    allocate_shared=allocate_shared,
+    overlap_products=overlap_products,
+    pipeline=pipeline,
+    prefetch_tiles=prefetch_tiles,
+    place_waits=place_waits,
+    place_barriers=place_barriers,
+)
 
 
 def run_passes(program: Program, context: Context, passes: dict[str, Pass]) -> Iterator[str]:

@@ -15,7 +15,7 @@ from emmy.ir.builder import Builder
 from emmy.ir.core import Op, Program, Region, Value
 from emmy.ir.dead_code import carried
 from emmy.ir.scalar import ELEMENTWISE
-from emmy.ir.scheduled import register_split, shared_source
+from emmy.ir.scheduled import register_split, reuses_a_ring, shared_source
 from emmy.ir.types import SharedType
 from emmy.passes.context import Context
 
@@ -85,6 +85,8 @@ def _handed_on(body: Region, tail: list[Op]) -> list[Value]:
 def _refusal(program: Program, body: Region, tail: list[Op]) -> str | None:
     handed_on = _handed_on(body, tail)
     rings = [op.attrs["ring"] for op in body.ops if op.kind == "ring_wait"]
+    if reuses_a_ring(body):
+        return "its loads take turns in one ring"
     if any(map(_is_shared, handed_on)):
         return "it shares an operand with another"
     # The tail moves to just behind the first product, where the operands of later ones are still needed.

@@ -13,13 +13,24 @@ def form_rings(program: Program, context: Context) -> None:
     loops = {op.regions[0]: op for op in program.ops("for")}
     served: dict[Ring, list[Op]] = {}  # the loops whose steps each ring serves
     for region in list(program.body.regions()):
-        loop = loops.get(region)
-        for streams in _groups(region, _gather_early_copies(program, region) if loop else []):
-            ring = _new_ring(program, region, loop is not None, streams, f"ring{len(served)}")
-            if loop is not None:
-                ring = next((old for old in served if old.is_like(ring) and _is_idle_in(loop, served[old])), ring)
+        loop, is_crowded = loops.get(region), _is_crowded(region, context.target.shared_bytes)
+        last_readers: dict[Ring, Op] = {}
+        for streams in _groups(region, _gather_early_copies(program, region) if loop and not is_crowded else []):
+            ring = _new_ring(program, region, loop is not None, is_crowded, streams, f"ring{len(served)}")
+            free = [old for old in served if loop is not None and _is_idle_in(loop, served[old])]
+            if is_crowded:
+                filled = region.ops.index(streams[-1])
+                free += [old for old, reader in last_readers.items() if region.ops.index(reader) < filled]
+            ring = next((old for old in free if old.is_like(ring)), ring)
             served.setdefault(ring, []).extend([loop] if loop else [])
-            _split_streams(program, region, streams, ring)
+            last_readers[ring] = _split_streams(program, region, streams, ring)
+
+
+def _is_crowded(region: Region, room: int) -> bool:
+    """Whether its loads must take turns in one ring, as the steps of a loop that Python unrolled may have to."""
+    groups = _groups(region, [])
+    stages = 2 if len(groups) > 2 else 1
+    return stages * sum(stream.result.type.bytes for streams in groups for stream in streams) > room
 
 
 def _is_idle_in(loop: Op, served: list[Op]) -> bool:
@@ -70,13 +81,13 @@ def address_slice(program: Program, body: Region, needed: list[Value]) -> list[O
     return None if wanted.intersection(body.arguments[1:]) else ops[::-1]
 
 
-def _new_ring(program: Program, region: Region, in_loop: bool, streams: list[Op], name: str) -> Ring:
+def _new_ring(program: Program, region: Region, in_loop: bool, is_crowded: bool, streams: list[Op], name: str) -> Ring:
     transport = streams[0].attrs["transport"]
     if transport == "tma" and program.attrs["producer"]:
-        runs_ahead = any(streams[0] in loop.walk() for loop in program.ops("for"))
+        runs_ahead = is_crowded or any(streams[0] in loop.walk() for loop in program.ops("for"))
     else:
         needed = [value for stream in streams for value in stream.operands]
-        runs_ahead = in_loop and address_slice(program, region, needed) is not None
+        runs_ahead = in_loop and not is_crowded and address_slice(program, region, needed) is not None
     multicast = tuple(stream.attrs["multicast"] for stream in streams if "multicast" in stream.attrs)
     return Ring(name, transport, [stream.result.type for stream in streams], runs_ahead, multicast)
 
@@ -89,7 +100,8 @@ def _steady_axes(stream: Op, region: Region) -> tuple[int, ...]:
     )
 
 
-def _split_streams(program: Program, region: Region, streams: list[Op], ring: Ring) -> None:
+def _split_streams(program: Program, region: Region, streams: list[Op], ring: Ring) -> Op:
+    """Returns the last operation that reads the slot."""
     tiles, location = [stream.result for stream in streams], streams[0].location
     # The fill stands where the last load did. Views and patches of the earlier ones move down behind the wait.
     filled = region.ops.index(streams[-1])
@@ -117,3 +129,4 @@ def _split_streams(program: Program, region: Region, streams: list[Op], ring: Ri
     ops = region.ops
     before = [op for op in (*ops[:filled], *fill, *ops[filled:first]) if op not in early and op not in streams]
     region.ops = [*before, wait, *early, *ops[first : last + 1], *release, *ops[last + 1 :]]
+    return ops[last]

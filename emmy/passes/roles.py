@@ -32,7 +32,7 @@ def can_run_early(op: Op, program: Program) -> bool:
     if op.kind == "load":
         return not op.result.shape and op.operands[0].type.alias_group not in program.written_groups()
     scalars = all(not value.shape for value in (*op.operands, *op.results))
-    return op.kind == "dim" or (scalars and op.kind not in ("atomic_add", "convert"))
+    return op.kind == "dim" or (scalars and op.kind not in ("store", "atomic_add", "print", "convert"))
 
 
 def _choose_cluster(program: Program, streams: list[Op], context: Context) -> None:

@@ -6,7 +6,7 @@ from emmy.ir.builder import Builder
 from emmy.ir.core import Op, Program, Region, Value
 from emmy.ir.dead_code import carried
 from emmy.ir.scalar import ELEMENTWISE
-from emmy.ir.scheduled import Buffer, Ring, memories_read, shared_source
+from emmy.ir.scheduled import Buffer, Ring, memories_read, reuses_a_ring, shared_source
 from emmy.passes.context import Context
 
 _SMALL_PRODUCT = 16  # registers of each thread
@@ -89,6 +89,8 @@ class _InFlight(Builder):
         if _is_asynchronous(op):
             # A product sums in place, so it takes over another's result only if nothing else reads that.
             return dot.result in op.operands[:2] or (dot.result is op.operands[2] and len(self.users[dot.result]) > 1)
+        if op.kind in ("fill", "ring_wait") and op.attrs["ring"] in _rings(dot):  # it needs the slot back
+            return True
         if op.kind == "to_shared":
             return dot.result in op.operands or any(source.kind == "to_shared" for source in _sources(dot))
         # ptxas gives up on overlap where a product is in flight across a loop, or across a call such as printf.
@@ -129,7 +131,7 @@ def _only_accumulates(program: Program, loop: Op) -> bool:
     dots = [op for op in body.walk() if op.kind == "dot"]
     if not program.attrs["producer"] or not dots or not all(_is_asynchronous(dot) and dot in body.ops for dot in dots):
         return False
-    if any(op.kind in ("for", "print", "to_shared") for op in body.walk()):
+    if reuses_a_ring(body) or any(op.kind in ("for", "print", "to_shared") for op in body.walk()):
         return False
     for dot in dots:
         inside = [source for source in _sources(dot) if source in body.ops]

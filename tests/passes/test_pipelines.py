@@ -123,3 +123,41 @@ def test_the_part_of_a_tile_outside_its_array_is_zero(device, transposed, m, n):
     a, b, c = small_integers(m, 152), small_integers(152, n, seed=1), np.full((256, 256), np.nan, np.float32)
     padded(*((np.asfortranarray(x) if transposed else x) for x in (a, b)), c)
     np.testing.assert_array_equal(c, np.pad(exact(a, b), [(0, 256 - m), (0, 256 - n)]))
+
+
+@pytest.mark.parametrize("outer", [range, emmy.range])
+def test_the_steps_of_an_unrolled_loop_take_turns_in_one_ring(device, outer):
+    @emmy.kernel
+    def convolve(x, taps, out):  # eight slots of its own for each step would fit no card
+        for rows in emmy.grid(out.shape[0], tile=128):
+            acc = emmy.zeros((128, 128))
+            for half in outer(2):
+                channels = emmy.span(64 * half, 64)
+                for tap in range(8):
+                    acc += x[emmy.span(rows.start + tap, 128), channels] @ taps[tap, channels, :]
+            out[rows, :] = acc
+
+    x, taps, out = small_integers(147, 128), small_integers(8, 128, 128, seed=1), np.empty((140, 128), np.float32)
+    convolve(x, taps, out)
+    np.testing.assert_array_equal(out, sum(exact(x[tap : tap + 140], taps[tap]) for tap in range(8)))
+
+
+def test_a_store_beside_an_address_does_not_run_ahead_with_it(device):
+    @emmy.kernel
+    def noting(a, b, c, latest, seen):
+        for _ in emmy.grid(1):
+            acc = emmy.zeros((64, 64))
+            for step in emmy.range(4):
+                source = emmy.var(step)
+                with emmy.when(step > 1):
+                    source[...], latest[()] = step - 1, step
+                ks = emmy.span(source * 16, 16)
+                acc += a[:, ks] @ b[ks, :]
+                seen[step] = latest[()]
+            c[:, :] = acc
+
+    a, b, c = small_integers(64, 64), small_integers(64, 64, seed=1), np.empty((64, 64), np.float32)
+    seen = np.empty(4, np.int64)
+    noting(a, b, c, np.zeros((), np.int64), seen)
+    assert seen.tolist() == [0, 0, 2, 3]
+    np.testing.assert_array_equal(c, exact(a[:, :48], b[:48]) + exact(a[:, 16:32], b[16:32]))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from emmy.cpu.interpreter_memory import atomic_sum
 from emmy.cpu.sim.clocks import UNFINISHED, stamp
 from emmy.cpu.sim.events import Event
 from emmy.cpu.sim.global_memory import locate, require_writable
@@ -13,8 +14,8 @@ from emmy.cpu.sim.machine import Block
 from emmy.cpu.sim.meanings.table import meaning
 from emmy.cpu.sim.shared_memory import BASE, CHUNK, Pattern
 from emmy.cpu.sim.threads import WARP, Register, Threads
-from emmy.ir.scalar import evaluate, from_bits, to_bits
-from emmy.ir.types import DTYPES, DType, f32
+from emmy.ir.scalar import from_bits, to_bits
+from emmy.ir.types import DTYPES
 
 
 def _to_words(threads: Threads, data: np.ndarray) -> list[Register]:
@@ -67,18 +68,13 @@ def _atomic_add(event: Event, address: Register, value: Register) -> list[Regist
         _, firsts = np.unique(addresses[waiting], return_index=True)
         served, waiting = waiting[firsts], np.delete(waiting, firsts)
         old[served] = from_bits(dtype, array.read(addresses[served], size).view(f"u{size}")[:, 0])
-        total = evaluate("add", dtype, dtype, [_flush(dtype, old[served]), _flush(dtype, values[served])])
-        array.write(addresses[served], to_bits(dtype, _flush(dtype, total))[:, None].view(np.uint8))
+        total = atomic_sum(dtype, old[served], values[served])
+        array.write(addresses[served], to_bits(dtype, total)[:, None].view(np.uint8))
     event.counts.global_read += size * threads.count
     event.counts.global_written += size * threads.count
     return threads.spread(
         old[None] if size > 1 else old[None].view(np.uint8).astype(np.int32)
     )  # a byte comes in a word
-
-
-def _flush(dtype: DType, x: np.ndarray) -> np.ndarray:
-    """atom.add.f32 on global memory takes subnormals for zero."""
-    return np.where(np.abs(x) < np.finfo(np.float32).tiny, np.copysign(np.float32(0), x), x) if dtype is f32 else x
 
 
 def _pattern(event: Event, threads: Threads, address: Register, size: int) -> Pattern:
