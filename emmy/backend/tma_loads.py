@@ -6,6 +6,7 @@ hangs over its array's edge in every step, the rest comes in strips, followed by
 
 from emmy.backend.boxes import Boxes
 from emmy.backend.cluster import cluster_place, peer_mask
+from emmy.backend.instructions import Attrs
 from emmy.backend.shared_memory import SharedTile
 from emmy.backend.state import Lowering
 from emmy.ir.core import Op, Value
@@ -50,7 +51,8 @@ class _Load:
         self.steady_columns, self.steady_rows = (axis in steady for axis in self.boxes.axes[:2])
         self.receivers = [peer_mask(b, op.attrs["multicast"])] if "multicast" in op.attrs else []
         # On sm_120 .shared::cluster silently calls into the driver. On sm_90a it is the form that old drivers know.
-        self.attrs = {"space": "cluster" if b.target.has("multicast") else "cta", "multicast": bool(self.receivers)}
+        space = "cluster" if b.target.has("multicast") else "cta"
+        self.attrs: Attrs = {"space": space, "multicast": bool(self.receivers)}
 
     def whole(self, panel: int) -> list[Value]:
         height = box_rows(self.rows) or self.rows

@@ -44,12 +44,14 @@ class _Placer:
         return unordered
 
     def touches(self, op: Op) -> list[_Touch]:
-        if op.kind in ("load", "store", "atomic_add", "block"):
+        if op.kind in ("load", "store", "atomic_add"):
             return [_Touch(op.operands[0].type.alias_group, op.kind in ("store", "atomic_add"))]
         if op.kind == "to_shared":
             return [_Touch(op.attrs["buffer"], True)]
         if op.kind in ("dot", "from_shared"):
-            return [_Touch(memory, False) for memory in memories_read(op)]
+            blocks = [block for value in op.operands if (block := value.made_by("block"))]  # read only now
+            groups = [block.operands[0].type.alias_group for block in blocks]
+            return [_Touch(memory, False) for memory in (*memories_read(op), *groups)]
         if op.kind == "dot_wait":  # a product in flight reads until here
             return [_Touch(memory, False) for memory in op.attrs["reads"]]
         if op.kind == "fill" and op.attrs["ring"].transport == "cp_async":

@@ -14,6 +14,8 @@ from emmy.ir.scalar import ELEMENTWISE
 from emmy.ir.types import TileType, Type
 from emmy.passes.context import Context
 
+_LOADS_REMEMBERED = 8  # merging from further back would hold a whole unrolled loop's tiles in registers
+
 
 def simplify(program: Program, context: Context) -> None:
     remove_dead_code(program.body)
@@ -80,6 +82,8 @@ class Simplifier(FoldingBuilder):
             key = self.region, *op.operands, repr(op.attrs)
             if self.loaded.setdefault(key, op.result) is not op.result:
                 return [self.loaded[key]]
+            if len(self.loaded) > _LOADS_REMEMBERED:
+                del self.loaded[next(iter(self.loaded))]
         if op.kind == "for":
             unchanged = {argument: initial for initial, argument, last, _ in carried(op) if last is argument}
             self.replaced.update(unchanged)

@@ -161,3 +161,18 @@ def test_a_store_beside_an_address_does_not_run_ahead_with_it(device):
     noting(a, b, c, np.zeros((), np.int64), seen)
     assert seen.tolist() == [0, 0, 2, 3]
     np.testing.assert_array_equal(c, exact(a[:, :48], b[:48]) + exact(a[:, 16:32], b[16:32]))
+
+
+def test_a_product_that_is_redone_reads_its_operand_before_that_is_overwritten(device):
+    @emmy.kernel(accumulate="hybrid")
+    def in_place(w, x):
+        for cols in emmy.grid(x.shape[1], tile=64):
+            acc = emmy.zeros((64, 64))
+            for ks in emmy.tiles(w.shape[1], 32):
+                acc += (w[:, ks] * 2) @ x[ks, cols]
+            x[:, cols] = acc / 1024
+
+    w, x = small_integers(64, 64) + 55, small_integers(64, 64, seed=1) + 55  # which overflow f16
+    expected = (exact(2 * w, x) / 1024).astype(np.float16)
+    in_place(w, x)
+    np.testing.assert_array_equal(x, expected)
