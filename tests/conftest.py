@@ -1,6 +1,7 @@
 """Runs the same tests on every device. `--devices cpu,sim,cuda` picks among them."""
 
 import functools
+import gc
 
 import pytest
 
@@ -19,6 +20,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    gc.set_threshold(100_000, 20, 100)  # at the default, collecting takes a tenth of the suite's time
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU, and is skipped without one")
     config.addinivalue_line("markers", "nosim: too large for the simulator")
     if unknown := set(chosen_devices(config)) - set(DEVICES):

@@ -12,6 +12,7 @@ from emmy.errors import EmmyError
 from emmy.ir.types import DType, bf16, bool_, f16, f32, i8, i32, i64, u8, u32
 from emmy.lang import Array, Tile
 from emmy.runtime.arrays import view
+from emmy.runtime.call_hints import fix_for_call
 from emmy.runtime.signature import overlaps_itself
 from emmy.runtime.views import View
 
@@ -60,7 +61,8 @@ class Parameters:
         try:
             bound = signature.bind(*values, **keywords)
         except TypeError as mismatch:
-            raise EmmyError(f"{self.kernel_name}{_plain(signature)} cannot take this call: {mismatch}.") from None
+            fix = fix_for_call(signature, len(values), keywords)
+            raise EmmyError(f"{self.kernel_name}{_plain(signature)} cannot take this call: {mismatch}. {fix}") from None
         bound.apply_defaults()
         return bound
 

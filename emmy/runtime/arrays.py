@@ -14,7 +14,6 @@ from emmy.ir.types import DTYPES, DType
 from emmy.runtime.foreign import view_cuda_interface, view_dlpack
 from emmy.runtime.libraries import BY_LONG_NAME, NUMPY, Unusable, cupy_library, torch_library
 from emmy.runtime.memo import Memo
-from emmy.runtime.tracebacks import for_user
 from emmy.runtime.views import View
 
 _viewers: Memo[type, Callable[[Any], View]] = Memo(256)
@@ -40,10 +39,14 @@ def _viewer(array: Any) -> Callable[[Any], View]:
 
 def view(array: Any, name: str = "the array") -> View:
     """Describes any array that a kernel accepts, with no copy. Errors call it `name`."""
-    try:
-        return (_viewers.get(type(array)) or _viewer(array))(array)
-    except Unusable as reason:
-        raise for_user(EmmyError(f"{name} {reason}")) from None
+    try:  # not an entry_point, which would slow every call of an operator
+        try:
+            return (_viewers.get(type(array)) or _viewer(array))(array)
+        except Unusable as reason:
+            raise EmmyError(f"{name} {reason}") from None
+    except EmmyError as error:
+        error.for_user()
+        raise
 
 
 def as_dtype(dtype: Any) -> DType:
@@ -54,7 +57,7 @@ def as_dtype(dtype: Any) -> DType:
         name = str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else np.dtype(dtype).name
         return BY_LONG_NAME[name]
     except (TypeError, KeyError):
-        raise for_user(EmmyError(f"{dtype!r} is not a dtype of Emmy's: use emmy.{', '.join(DTYPES)}.")) from None
+        raise EmmyError(f"{dtype!r} is not a dtype of Emmy's: use emmy.{', '.join(DTYPES)}.") from None
 
 
 def empty(shape: int | Sequence[int], dtype: Any = None, *, like: Any = None) -> Any:
@@ -63,13 +66,23 @@ def empty(shape: int | Sequence[int], dtype: Any = None, *, like: Any = None) ->
     It comes from that library's own allocator, so it is as safe on streams and in CUDA graphs as the library's are.
     """
     try:
-        asked: Any = shape if isinstance(shape, tuple | list) else [shape]
-        lengths = tuple(map(operator.index, asked))
+        lengths = _lengths(shape)
+        if like is not None:
+            like = view(like, "`like`")
+            return like.library.empty(lengths, like.dtype if dtype is None else as_dtype(dtype), like.device)
+        if dtype is None:
+            raise EmmyError("emmy.empty needs a dtype, such as emmy.f32, or an array to take it from, as `like=`.")
+        return NUMPY.empty(lengths, as_dtype(dtype), "cpu")
+    except EmmyError as error:
+        error.for_user()
+        raise
+
+
+def _lengths(shape: Any) -> tuple[int, ...]:
+    try:
+        lengths = tuple(map(operator.index, shape if isinstance(shape, tuple | list) else [shape]))
     except TypeError:
         lengths = (-1,)
     if lengths and min(lengths) < 0:
-        raise for_user(EmmyError(f"{shape!r} is not a shape: use a tuple of integers, none negative."))
-    if like is None:
-        return NUMPY.empty(lengths, as_dtype(dtype), "cpu")
-    like = view(like, "`like`")
-    return like.library.empty(lengths, like.dtype if dtype is None else as_dtype(dtype), like.device)
+        raise EmmyError(f"{shape!r} is not a shape: use a tuple of integers, none negative.")
+    return lengths

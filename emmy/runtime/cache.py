@@ -12,19 +12,19 @@ import os
 import re
 import tempfile
 import time
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import emmy.errors
 from emmy.errors import EmmyError
+from emmy.runtime.notices import warn
 
 FORMAT = b"emmy kernel 1"
 DEFAULT_LIMIT_BYTES = 1 << 29
 _OUR_FILE = re.compile(r"[0-9a-f]{64}\.(kernel|\w+\.partial)")
 _ABANDONED_SECONDS = 3600
-_warned: set[str | None] = set()
+_warned: dict[str | None, object] = {}
 
 
 def _hash_compiler() -> str:
@@ -57,6 +57,8 @@ def checksum(key: str, body: bytes) -> bytes:
 def read_private(path: Path) -> bytes | None:
     """None where the file cannot be read, or another user could have written it."""
     try:
+        if not path.is_file():  # opening a pipe would wait for ever
+            return None
         with path.open("rb") as file:
             status = os.fstat(file.fileno())
             if hasattr(os, "geteuid") and (status.st_uid != os.geteuid() or status.st_mode & 0o022):
@@ -85,12 +87,10 @@ def write_in(folder: str | None, write: Callable[[Path], None]) -> None:
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
         write(root)
     except (OSError, RuntimeError) as problem:
-        if folder not in _warned:
-            _warned.add(folder)
-            warnings.warn(
+        if _warned.setdefault(folder, claim := object()) is claim:  # so that just one thread warns
+            warn(
                 f"Emmy cannot write its cache ({problem}), so each process will compile its kernels again. "
-                "Set EMMY_CACHE_DIR to a writable folder.",
-                stacklevel=2,
+                "Set EMMY_CACHE_DIR to a writable folder."
             )
 
 
@@ -136,7 +136,7 @@ def entries(root: Path) -> list[tuple[Path, os.stat_result]]:
     found = []
     for path in root.glob("*.*"):
         if _OUR_FILE.fullmatch(path.name):
-            with contextlib.suppress(FileNotFoundError):  # another process has just moved or evicted it
+            with contextlib.suppress(OSError):  # another process may just have moved or evicted it
                 found.append((path, path.stat()))
     return sorted(found, key=lambda entry: -entry[1].st_mtime_ns)
 
@@ -144,10 +144,11 @@ def entries(root: Path) -> list[tuple[Path, os.stat_result]]:
 def _evict(root: Path, limit: int) -> None:
     total = 0
     for path, status in entries(root):
-        if path.suffix == ".kernel":
+        if path.suffix != ".kernel":
+            is_due = time.time() - status.st_mtime > _ABANDONED_SECONDS
+        elif not (is_due := status.st_size > limit):  # one that cannot fit must not push the others out
             total += status.st_size
             is_due = total > limit
-        else:
-            is_due = time.time() - status.st_mtime > _ABANDONED_SECONDS
         if is_due:
-            path.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):  # it has gone already, or is another user's
+                path.unlink()

@@ -6,14 +6,13 @@ import os
 from typing import TYPE_CHECKING
 
 from emmy.backend.line_info import locations_by_line
-from emmy.errors import EmmyError, Location
+from emmy.errors import EmmyError, Location, entry_point
 from emmy.ir.core import Program
 from emmy.ir.printer import format_program
 from emmy.runtime import export
 from emmy.runtime.interface import Interface
 from emmy.runtime.pass_keys import installed
 from emmy.runtime.programs import Variant
-from emmy.runtime.tracebacks import for_user
 
 if TYPE_CHECKING:
     from emmy.display.subject import Registers
@@ -53,15 +52,17 @@ class CompiledKernel:
         """For each line of `.ptx`, the Python line that it came from: `.file`, `.line` and `.source`."""
         return locations_by_line(self.ptx, self._variant.locations)
 
+    @entry_point
     def ir(self, after: str | None = None, *, locations: bool = False) -> str:
         """The program as text after a pass; by default the scheduled program, just before it is lowered."""
         return format_program(self.program(after), locations=locations)
 
+    @entry_point
     def program(self, after: str | None = None) -> Program:
         """A copy of the program that `ir` prints."""
         after = after or self.stages[-2]
         if after not in self.stages:
-            raise for_user(EmmyError(f"there is no pass {after!r}: use one of {', '.join(self.stages)}."))
+            raise EmmyError(f"there is no pass {after!r}: use one of {', '.join(self.stages)}.")
         return (self._variant.scheduled[0] if after == self.stages[-2] else self._variant.after(after)).clone()
 
     def registers(self) -> Registers | None:
@@ -70,6 +71,7 @@ class CompiledKernel:
 
         return registers_of(self.ptx, self.launch, self._variant.digest, self.target.arch)
 
+    @entry_point
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the PTX, with a description of its launch, for `emmy.load_kernel`."""
         export.save(path, self.name, self.ptx, self.launch, self._interface)

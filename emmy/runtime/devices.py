@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from emmy.errors import EmmyError
+from emmy.errors import EmmyError, entry_point
 from emmy.runtime import driver
 from emmy.runtime.memo import Memo
 from emmy.runtime.options import requested, situation
@@ -75,10 +75,15 @@ _resolved: Memo[Any, Options] = Memo(256)
 
 def current_options() -> Options:
     """The options that a kernel called here would get, resolved and read-only."""
-    key = situation(), default_card()
-    return _resolved.get(key) or _resolved.remember(key, resolve(requested({})))
+    try:  # not an entry_point, which would slow every call of an operator
+        key = situation(), default_card()
+        return _resolved.get(key) or _resolved.remember(key, resolve(requested({})))
+    except EmmyError as error:
+        error.for_user()
+        raise
 
 
+@entry_point
 def target() -> Target:
     """The current target's description: its SMs, shared memory, capabilities and rates."""
     return current_options().target

@@ -14,7 +14,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from emmy.errors import EmmyError
+from emmy.errors import EmmyError, entry_point
 from emmy.ir.launch import Launch
 from emmy.runtime import driver, warm
 from emmy.runtime.arguments import check_outputs, check_runnable, common_device, describe
@@ -24,7 +24,6 @@ from emmy.runtime.interface import Interface
 from emmy.runtime.launching import Plan
 from emmy.runtime.modules import function_on
 from emmy.runtime.options import requested, situation
-from emmy.runtime.tracebacks import for_user
 from emmy.runtime.views import View
 
 VERSION = 1
@@ -45,24 +44,25 @@ def save(path: str | os.PathLike[str], name: str, ptx: str, launch: Launch, inte
             finally:
                 partial.unlink(missing_ok=True)
     except OSError as problem:
-        raise for_user(EmmyError(f"{path} cannot be written: {problem.strerror}. Choose another path.")) from None
+        raise EmmyError(f"{path} cannot be written: {problem.strerror}. Choose another path.") from None
 
 
+@entry_point
 def load_kernel(path: str | os.PathLike[str]) -> LoadedKernel:
     """Reads what `CompiledKernel.save` wrote. It needs no LLVM, and no GPU until the kernel is called."""
     try:
         content = Path(path).read_bytes().replace(b"\r\n", b"\n")  # as a checkout on Windows may have made them
     except OSError as problem:
-        raise for_user(EmmyError(f"{path} cannot be read: {problem.strerror}. Check the path.")) from None
+        raise EmmyError(f"{path} cannot be read: {problem.strerror}. Check the path.") from None
     header = _HEADER.match(content)
     if header is None:
-        raise for_user(EmmyError(f"{path} is not a saved kernel. Make one with `kernel.compile(...).save(path)`."))
+        raise EmmyError(f"{path} is not a saved kernel. Make one with `kernel.compile(...).save(path)`.")
     if int(header[1]) != VERSION:
         versions = f"has format version {int(header[1])}, and this Emmy reads version {VERSION}"
-        raise for_user(EmmyError(f"{path} {versions}. Upgrade Emmy, or save the kernel again with this one."))
+        raise EmmyError(f"{path} {versions}. Upgrade Emmy, or save the kernel again with this one.")
     body = content[header.end() :]
     if header[2] != hashlib.sha256(body).hexdigest().encode():
-        raise for_user(EmmyError(f"{path} has been damaged or edited. Save the kernel again."))
+        raise EmmyError(f"{path} has been damaged or edited. Save the kernel again.")
     comment, _, ptx = body.decode().partition("\n")
     data = json.loads(comment.removeprefix("//"))
     return LoadedKernel(data["name"], ptx, Launch.from_json(data["launch"]), Interface.from_json(data["interface"]))
@@ -90,7 +90,7 @@ class LoadedKernel:
                 )
             self._call(*given, *[keywords[name] for name in rest])
         except EmmyError as error:
-            for_user(error)
+            error.for_user()
             raise
 
     def _call(self, *given: Any) -> None:

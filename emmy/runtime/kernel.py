@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, overload
+from typing import Any, NoReturn, overload
 
-from emmy.errors import EmmyError
+from emmy.errors import EmmyError, entry_point
 from emmy.lang.trace import ScalarSpec
 from emmy.runtime import warm
 from emmy.runtime.arguments import Parameters, check_outputs, check_runnable, common_device, describe
+from emmy.runtime.call_hints import NO_LAUNCH_GRID
 from emmy.runtime.calls import Call, plan_for, run_on_gpu, run_on_host
 from emmy.runtime.compiled import CompiledKernel
 from emmy.runtime.conditions import Conditions
@@ -20,7 +21,6 @@ from emmy.runtime.interface import Expected, Interface
 from emmy.runtime.options import Block, requested, situation, validate
 from emmy.runtime.pass_keys import PassWatch
 from emmy.runtime.tapes import TAPING, Noted, noted
-from emmy.runtime.tracebacks import for_user
 from emmy.runtime.tracing import Traces
 from emmy.runtime.views import View
 from emmy.runtime.warm import DESCRIBERS, WarmCache
@@ -36,7 +36,7 @@ class Kernel:
 
     def __init__(self, function: Callable[..., Any], defaults: dict[str, Any]) -> None:
         if not callable(function) or isinstance(function, type):
-            raise for_user(EmmyError(f"emmy.kernel takes a function, not {function!r}. Options go by keyword."))
+            raise EmmyError(f"emmy.kernel takes a function, not {function!r}. Options go by keyword.")
         self.__name__ = "kernel"
         functools.update_wrapper(self, function, updated=())
         self.function, self.defaults = function, defaults
@@ -54,6 +54,12 @@ class Kernel:
         """By name, as a function is pickled."""
         return getattr(self, "__qualname__", self.__name__)
 
+    @entry_point
+    def __getitem__(self, grid: Any) -> NoReturn:
+        raise EmmyError(NO_LAUNCH_GRID)
+
+    __iter__ = None  # or Python would iterate by indexing
+
     def __call__(self, /, *given: Any, **constants: Any) -> Any:
         try:
             if len(given) != self._arity or (constants and not self._positional.isdisjoint(constants)):
@@ -64,10 +70,10 @@ class Kernel:
                 described = None
             if described is None:
                 return self._call_through_views(given, constants)
-            key = situation(), constants_key(constants) if constants else (), *described
             snapshot, cache, passes = self._guarded
             if not (snapshot.holds() and passes.holds()):
-                _, cache = self._current_guard()
+                snapshot, cache = self._current_guard()
+            key = situation(), constants_key(constants, snapshot) if constants else (), *described
             hit = cache.hits.get(key) or cache.at_new_addresses(key)
             if hit is None:
                 return self._call(given, constants, key)
@@ -77,17 +83,14 @@ class Kernel:
                 mark_written(given[position])
             return None
         except EmmyError as error:
-            for_user(error)
+            error.for_user()
             raise
 
+    @entry_point
     def compile(self, /, *given: Any, **constants: Any) -> CompiledKernel:
         """Compiles the kernel for these arguments. It needs no GPU, and runs nothing."""
-        try:
-            given, constants = self._parameters.bind(given, constants)
-            return self._compiled(self._prepare(given, constants, {**requested(self.defaults), RECORDER: _Recorder()}))
-        except EmmyError as error:
-            for_user(error)
-            raise
+        given, constants = self._parameters.bind(given, constants)
+        return self._compiled(self._prepare(given, constants, {**requested(self.defaults), RECORDER: _Recorder()}))
 
     def _current_guard(self) -> tuple[Snapshot, WarmCache]:
         snapshot, cache, passes = self._guarded
@@ -183,6 +186,7 @@ def _naming_strides(call: Call) -> Iterator[None]:
 def kernel(function: Callable[..., Any], /, **defaults: Any) -> Kernel: ...
 @overload
 def kernel(**defaults: Any) -> Callable[[Callable[..., Any]], Kernel]: ...
+@entry_point
 def kernel(function: Callable[..., Any] | None = None, /, **defaults: Any) -> Any:
     """Makes a function a kernel. The keywords are those of `emmy.options`, and become this kernel's defaults."""
     if function is None:
@@ -192,6 +196,7 @@ def kernel(function: Callable[..., Any] | None = None, /, **defaults: Any) -> An
     return Kernel(function, validate(defaults))
 
 
+@entry_point
 def compile(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> list[CompiledKernel]:
     """Calls a function, such as `emmy.ops.matmul`, and compiles each kernel that it would launch. None is run."""
     recorder = _Recorder()

@@ -11,6 +11,7 @@ import queue
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from emmy.errors import EmmyError
@@ -48,8 +49,8 @@ class Loan:
     def __init__(self, card: Card, stream: int, owners: tuple[Any, ...]) -> None:
         self._card, self._stream, self._owners = card, stream, owners
 
-    def __del__(self) -> None:
-        if sys is None or sys.is_finalizing():
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:  # globals may be gone by then
+        if is_finalizing():
             return
         api, card = driver.api(), self._card
         stream, flags = api.CUstream(self._stream), api.CUevent_flags

@@ -10,8 +10,8 @@ from contextvars import ContextVar
 from numbers import Integral
 from typing import Any
 
-from emmy.errors import EmmyError
-from emmy.runtime.tracebacks import caller, for_user
+from emmy.errors import EmmyError, caller, entry_point
+from emmy.runtime.notices import warn
 from emmy.targets import TARGETS
 
 # Pairs of a name and a value. A frozenset remembers its hash, and every launch looks one up.
@@ -51,6 +51,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "tune": (lambda value: isinstance(value, bool), "True or False"),
     "cache_dir": (lambda value: isinstance(value, str | os.PathLike), "a folder's path"),
 }
+NAMES = tuple(_RULES)
 
 
 def validate(requests: Mapping[str, Any]) -> dict[str, Any]:
@@ -79,16 +80,15 @@ def _plain(value: Any) -> Any:
     return int(value) if isinstance(value, Integral) else os.fspath(value) if value is not None else None
 
 
-def options(**requests: Any) -> Block:
+@entry_point
+def options(*unnamed: Any, **requests: Any) -> Block:
     """Sets options for everything that this thread calls inside the `with` block.
 
     They are device, target, accumulate, promote_every, transport, warps, stages, cluster, tune and cache_dir.
     """
-    try:
-        return Block(validate(requests))
-    except EmmyError as error:
-        for_user(error)
-        raise
+    if unnamed:
+        raise EmmyError(f"options go by keyword, as in emmy.options(device='cpu'), and {unnamed[0]!r} has none.")
+    return _UsersBlock(validate(requests))
 
 
 class Block(contextlib.ContextDecorator):
@@ -104,6 +104,24 @@ class Block(contextlib.ContextDecorator):
     def __exit__(self, *_: object) -> None:
         scope.set(_outer_scopes.get()[-1])
         _outer_scopes.set(_outer_scopes.get()[:-1])
+
+
+class _UsersBlock(Block):
+    """It warns if it is dropped unused, as by a bare `emmy.options(...)` that was meant to set something for good."""
+
+    _is_used = False
+
+    def __enter__(self) -> None:
+        self._is_used = True
+        super().__enter__()
+
+    def __call__(self, function: Any) -> Any:
+        self._is_used = True
+        return super().__call__(function)
+
+    def __del__(self) -> None:
+        if not self._is_used:
+            warn("emmy.options(...) sets nothing by itself. Write `with emmy.options(...):`.")
 
 
 def situation() -> tuple[Any, ...]:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import json
+import math
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from emmy.backend.line_info import with_locations
-from emmy.errors import Location
+from emmy.errors import EmmyError, Location
 from emmy.ir.core import Program, Value
-from emmy.ir.formula import Formula, formula_of
+from emmy.ir.formula import Formula, evaluate_formula, formula_of
 from emmy.ir.kinds import MEMORY
 from emmy.ir.launch import Launch
 from emmy.ir.printer import format_program
@@ -23,6 +25,8 @@ from emmy.settings import Settings
 
 if TYPE_CHECKING:
     from emmy.passes.context import Note
+
+MAX_TILES = 1 << 45  # what the hardware's grid holds, along two of its axes
 
 
 class Trace(Conditions):
@@ -45,6 +49,16 @@ class Trace(Conditions):
             if length is not None
         )
         self.variant = self._variant()
+        self._grid = next(iter(program.ops("grid")), None)
+
+    def check(self, facts: Sequence[Any]) -> None:
+        super().check(facts)
+        if self._grid is not None:
+            axes = zip(self.extents, self._grid.attrs["steps"], strict=True)
+            tiles = math.prod([max(0, -(-evaluate_formula(extent, facts) // step)) for extent, step in axes])
+            if tiles > MAX_TILES:
+                message = f"the grid passes the limit of 2**45 tiles: it has {tiles:,}. Use larger tiles, or a loop."
+                raise EmmyError(message, self._grid.location)
 
     def _formula(self, value: Value) -> Formula:
         formula = formula_of(self.program, value)

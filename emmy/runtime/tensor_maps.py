@@ -28,11 +28,9 @@ _Storage = ctypes.c_char * (_MAP_BYTES + _MAP_ALIGNMENT)
 @functools.cache
 def _encode_tiled() -> Any:
     """The driver's own function, since cuda.bindings would hand it a map that is not aligned as it requires."""
-    pointer, number = ctypes.c_void_p, ctypes.c_uint32
-    prototype = ctypes.CFUNCTYPE(ctypes.c_int, pointer, number, number, *[pointer] * 5, *[number] * 4)
     if not (address := int(driver.call("cuGetProcAddress", b"cuTensorMapEncodeTiled", 12000, 0) or 0)):
         raise EmmyError("TMA needs NVIDIA driver 525 (CUDA 12.0) or later. Update the driver.")
-    return prototype(address)
+    return ctypes.CFUNCTYPE(ctypes.c_int)(address)  # with no argument types, which are slow to check
 
 
 class Encoder:
@@ -61,8 +59,8 @@ class Encoder:
 def encode(encoder: Encoder, address: int) -> tuple[Any, int]:
     """The map's storage, and where its bytes lie. It depends on nothing but these two, so it cannot be stale."""
     storage = _Storage()
-    start = ctypes.addressof(storage) + -ctypes.addressof(storage) % _MAP_ALIGNMENT
-    arguments = start, *encoder.head, address, *encoder.tail
+    start = (ctypes.addressof(storage) + _MAP_ALIGNMENT - 1) & -_MAP_ALIGNMENT
+    arguments = ctypes.c_void_p(start), *encoder.head, ctypes.c_void_p(address), *encoder.tail
     if _encode_tiled()(*arguments):  # this thread may have no context
         with encoder.card.current():
             if status := _encode_tiled()(*arguments):

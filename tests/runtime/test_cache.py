@@ -4,7 +4,6 @@ import os
 import stat
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -67,40 +66,39 @@ def test_eviction_takes_the_least_recently_used_and_nothing_foreign(tmp_path, mo
     assert {path.stem for path in tmp_path.iterdir()} == {keys[0], keys[2], keys[3], "notes"}
 
 
-def test_an_unwritable_folder_warns_once(tmp_path):
-    (tmp_path / "file").touch()
-    folder = str(tmp_path / "file" / "cache")
+def test_an_entry_over_the_limit_pushes_no_other_out(tmp_path, monkeypatch):
+    monkeypatch.setenv("EMMY_CACHE_BYTES", "3500")
+    cache.store(str(tmp_path), KEY, ENTRY)
+    os.utime(tmp_path / f"{KEY}.kernel", (0, 0))
+    cache.store(str(tmp_path), cache.digest("large"), {"ptx": "x" * 4000})
+    assert [path.stem for path in tmp_path.iterdir()] == [KEY]
+
+
+def test_a_pipe_under_an_entrys_name_is_replaced(tmp_path):
+    os.mkfifo(tmp_path / f"{KEY}.kernel")
+    assert cache.load(str(tmp_path), KEY) is None
+    cache.store(str(tmp_path), KEY, ENTRY)
+    assert cache.load(str(tmp_path), KEY) == ENTRY
+
+
+@pytest.mark.parametrize("fault", ["under a file", "read-only", "no home"])
+def test_kernels_compile_with_no_usable_folder_and_one_warning(work, tmp_path, monkeypatch, fault):
+    def fail(*_):
+        raise RuntimeError("no home") if fault == "no home" else PermissionError("read-only")
+
+    monkeypatch.setattr(cache, "_warned", {})
+    if fault == "under a file":
+        (tmp_path / "file").touch()
+        monkeypatch.setenv("EMMY_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    elif fault == "read-only":
+        monkeypatch.setattr(cache.tempfile, "mkstemp", fail)  # a folder's mode would not stop the superuser
+    else:
+        monkeypatch.delenv("EMMY_CACHE_DIR")
+        monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+        monkeypatch.setattr(Path, "home", fail)
     with pytest.warns(UserWarning, match="EMMY_CACHE_DIR") as warnings:
-        cache.store(folder, KEY, ENTRY)
-        cache.store(folder, KEY, ENTRY)
-    assert (len(warnings), cache.load(folder, KEY)) == (1, None)
-
-
-def test_a_failed_write_leaves_nothing(tmp_path, monkeypatch):
-    def full(*_):
-        raise OSError("No space left on device")
-
-    monkeypatch.setattr(os, "replace", full)
-    with pytest.warns(UserWarning, match="No space"):
-        cache.store(str(tmp_path), KEY, ENTRY)
-    assert list(tmp_path.iterdir()) == []
-
-
-def test_readers_never_see_half_an_entry(tmp_path):
-    big, seen = {"ptx": "x" * 200_000}, []
-    cache.store(str(tmp_path), KEY, big)
-
-    def churn():
-        for _ in range(5):
-            cache.store(str(tmp_path), KEY, big)
-            seen.append(cache.load(str(tmp_path), KEY) == big)
-
-    threads = [threading.Thread(target=churn) for _ in range(8)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert seen == [True] * 40
+        texts = {make_scale(target="sm_89").compile(MATRIX[0], MATRIX[1], factor).ptx for factor in (2, 2.5)}
+    assert (len(texts), [warning.filename for warning in warnings]) == (2, [__file__])
 
 
 def test_a_changed_compiler_has_other_keys_and_stores_nothing(tmp_path, monkeypatch):
@@ -168,3 +166,12 @@ def test_an_edited_pass_of_the_users_is_never_stale(work, monkeypatch, tmp_path,
         assert (added[0], subtracted[0], result()[0]) == (13, 7, 30)
     assert list(tmp_path.iterdir()) == []
     assert len({added[1], subtracted[1], result()[1]}) == 3
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_writers_that_are_killed_or_starved_or_crowded_do_no_harm(tmp_path):
+    script, path = Path(__file__).with_name("cache_faults.py"), str(Path(emmy.__file__).parents[1])
+    done = subprocess.run(
+        [sys.executable, script, tmp_path, "20"], env={**os.environ, "PYTHONPATH": path}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr

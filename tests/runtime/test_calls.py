@@ -183,6 +183,8 @@ ZEROS = np.zeros(4, np.float32)
         (np.zeros(17, np.uint8)[1:].view(np.float32), "not aligned"),
         (np.zeros(4, "f4,u1")["f0"], "not aligned"),
         (np.ma.array(ZEROS), "mask"),
+        (type("Column", (np.ma.MaskedArray,), {})(ZEROS), "mask"),
+        (type("Broken", (), {"__cuda_array_interface__": property(lambda _: 1 / 0)})(), "ZeroDivisionError"),
         ([0.0] * 4, "numpy.asarray"),
         (abs, "constant"),
         (1 << 63, "64 signed bits"),
@@ -196,7 +198,8 @@ def test_a_bad_argument_is_named(on_cpu, out, advice):
 
 
 def test_bad_tensors_are_named(on_cpu, torch):
-    scale, out = make_scale(), torch.zeros(4)
+    scale, out, freed = make_scale(), torch.zeros(4), torch.ones(8)[4:]
+    freed.untyped_storage().resize_(0)
     for x, advice in [
         (torch.ones(4, requires_grad=True), "no_grad"),
         (emmy.view(torch.ones(4, requires_grad=True)), "no_grad"),
@@ -204,6 +207,8 @@ def test_bad_tensors_are_named(on_cpu, torch):
         (torch.ones(4, dtype=torch.float64), "float64"),
         (torch.ones(4).to_sparse(), "to_dense"),
         (torch.ones(4, device="meta"), "meta"),
+        (freed, "no memory"),
+        (torch.nn.UninitializedParameter(), "no plain strided memory"),
     ]:
         with pytest.raises(emmy.EmmyError, match=f"'x'.*{advice}"):
             scale(x, out)

@@ -159,6 +159,21 @@ def test_scalars_steer_checks_and_grids_on_warm_calls(fake, compiles_to):
     assert [launch.grid[0] for launch in fake.launches] == [2, 32, 2]
 
 
+def test_a_grid_past_the_limit_is_refused_even_when_warm(fake, compiles_to):
+    compiles_to(Launch("entry", [Parameter("pointer", 0, "i64")], 32, 0, [[["scalar", "i64", 1]]], [2]))
+
+    @emmy.kernel
+    def clear(out, count):
+        for span in emmy.grid(count, tile=2):
+            out[span] = emmy.zeros((2,), emmy.f32)
+
+    out = vector(fake)
+    clear(out, 2**46)
+    with pytest.raises(emmy.EmmyError, match=r"limit of 2\*\*45 tiles"):
+        clear(out, 2**46 + 1)
+    assert [launch.grid for launch in fake.launches] == [(2**30, 2**15, 1)]
+
+
 def test_an_empty_grid_launches_and_compiles_nothing(fake, compiles_to):
     built = compiles_to(scale_launch())
     make_scale()(vector(fake)[:0], vector(fake)[:0])
@@ -273,6 +288,37 @@ def test_gpu_arrays_never_run_on_the_host(fake, compiles_to, monkeypatch):
     monkeypatch.setenv("EMMY_DEVICE", "cpu")
     with pytest.raises(emmy.EmmyError, match="'x' is on cuda:0, but the device option is 'cpu'"):
         scale(x, out)
+
+
+def test_a_warm_kernel_still_refuses_bad_tensors(fake, compiles_to, monkeypatch):
+    """Most lie at the good tensor's address, with its shape and strides. The host's memory stands for the GPU's."""
+    torch = pytest.importorskip("torch")
+    compiles_to(scale_launch())
+    scale, x, memory = make_scale(), torch.ones(8), torch.zeros(9)
+    monkeypatch.setattr(emmy.view(x).library, "device_name", lambda device: str(device).replace("cpu", "cuda:0"))
+    out, freed = memory[:8], torch.zeros(8)
+    freed.untyped_storage().resize_(0)
+    read_only = emmy.view(out)
+    read_only.writable = False
+    for wrong, advice in [
+        (out.detach().requires_grad_(), "gradient"),
+        (emmy.view(out.detach().requires_grad_()), "gradient"),
+        (out._neg_view(), "resolve_neg"),
+        (out[:1].expand(8), "broadcast"),
+        (read_only, "read-only"),
+        (torch.frombuffer(memory.numpy(), dtype=torch.float32, count=8, offset=2), "not aligned"),
+        (out.double(), "float64"),
+        (out.to_sparse(), "to_dense"),
+        (out.to("meta"), "one device"),
+        (out.numpy(), "one device"),
+        (freed, "no memory"),
+        (out.tolist(), "numpy.asarray"),
+    ]:
+        for good in (out, out, emmy.view(out), emmy.view(out)):
+            scale(x, good)
+        with pytest.raises(emmy.EmmyError, match=f"'out'.*{advice}"):
+            scale(x, wrong)
+    assert len(fake.launches) == 4 * 12
 
 
 def test_host_arrays_keep_their_layout_and_their_surroundings(fake, compiles_to):

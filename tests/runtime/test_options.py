@@ -133,3 +133,12 @@ def test_a_block_can_be_entered_again():
         with block, emmy.options(stages=4), block:
             assert emmy.current_options().stages == 3
     assert emmy.current_options().stages is None
+
+
+def test_options_that_would_set_nothing():
+    with pytest.warns(UserWarning, match="Write `with emmy.options") as warnings:
+        emmy.options(stages=3)
+        assert emmy.options(stages=4)(emmy.current_options)().stages == 4
+    assert [warning.filename for warning in warnings] == [__file__]
+    with pytest.raises(emmy.EmmyError, match="by keyword"):
+        emmy.options("cpu")

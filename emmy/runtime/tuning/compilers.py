@@ -19,7 +19,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from emmy.errors import EmmyError
 from emmy.runtime.pass_keys import passes_key
 from emmy.runtime.programs import Binary, Variant
-from emmy.runtime.tracebacks import detached
+from emmy.runtime.tuning.results import detached
 
 MAX_WORKERS = 12
 _FEWEST_JOBS = 3  # starting a worker takes about as long as compiling a kernel

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import sys
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
 
 from emmy.errors import EmmyError
 from emmy.runtime.calls import Call, function_for
-from emmy.runtime.tracebacks import caller, detached
+from emmy.runtime.notices import warn
 from emmy.runtime.tuning.agreement import disagreement
 from emmy.runtime.tuning.compilers import compile_all
 from emmy.runtime.tuning.copies import HostCopies, on_gpu
-from emmy.runtime.tuning.results import Configuration, Trial, Tuning, label
+from emmy.runtime.tuning.results import Configuration, Trial, Tuning, detached, label
 
 
 class Contest:
@@ -125,8 +124,3 @@ class Contest:
             text = f"tuning {self._name}: {status}" if status else ""
             print(f"\r{text:{self._width}}", end="" if status else "\r", file=sys.stderr, flush=True)
             self._width = len(text)
-
-
-def warn(message: str) -> None:
-    """At the user's line."""
-    warnings.warn_explicit(message, UserWarning, *(caller() or ("emmy", 0)))

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from emmy.errors import EmmyError
+
 Configuration = dict[str, Any]
 
 
@@ -44,3 +46,8 @@ class Tuning:
 def label(configuration: Configuration) -> str:
     pairs = (f"{name}={getattr(value, '__name__', None) or repr(value)}" for name, value in configuration.items())
     return " ".join(pairs) or "the defaults"
+
+
+def detached(error: EmmyError) -> EmmyError:
+    """A copy to keep. The original's frames would keep the caller's arrays alive."""
+    return EmmyError(error.message, error.location)

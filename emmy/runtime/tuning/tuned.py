@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from emmy.errors import EmmyError
+from emmy.errors import EmmyError, entry_point
 from emmy.runtime import cache, warm
 from emmy.runtime.arguments import describe
 from emmy.runtime.calls import Call
@@ -18,11 +18,11 @@ from emmy.runtime.guards import constants_key
 from emmy.runtime.kernel import Kernel
 from emmy.runtime.launching import libraries_of
 from emmy.runtime.memo import Memo
+from emmy.runtime.notices import warn
 from emmy.runtime.options import Block, requested, situation, validate
 from emmy.runtime.signature import MAX_ALIGNMENT
-from emmy.runtime.tracebacks import detached, for_user
 from emmy.runtime.tuning import winners
-from emmy.runtime.tuning.results import Configuration, Trial, Tuning, label
+from emmy.runtime.tuning.results import Configuration, Trial, Tuning, detached, label
 from emmy.runtime.views import View
 
 if TYPE_CHECKING:
@@ -70,31 +70,25 @@ class TunedKernel(Kernel):
             self.report = kernel(*given, **chosen, **constants)
             return self.report
         except EmmyError as error:
-            for_user(error)
+            error.for_user()
             raise
 
+    @entry_point
     def tune(self, /, *given: Any, **constants: Any) -> Tuning:
         """Tunes for these arguments, unless the result is known, and writes none of them.
 
         Off the GPU it checks every configuration against the first, and times none.
         """
-        try:
-            self.tuning, _ = self._choose(*self._parameters.bind(given, constants), insist=True)
-            return self.tuning
-        except EmmyError as error:
-            for_user(error)
-            raise
+        self.tuning, _ = self._choose(*self._parameters.bind(given, constants), insist=True)
+        return self.tuning
 
+    @entry_point
     def compile(self, /, *given: Any, **constants: Any) -> CompiledKernel:
         """Compiles the known winner, or else the first configuration that fits. It runs nothing."""
-        try:
-            given, constants = self._parameters.bind(given, constants)
-            with Block({RECORDER: True}):
-                kernel, chosen = self._split(self._choose(given, constants)[0].winner)
-            return kernel.compile(*given, **chosen, **constants)
-        except EmmyError as error:
-            for_user(error)
-            raise
+        given, constants = self._parameters.bind(given, constants)
+        with Block({RECORDER: True}):
+            kernel, chosen = self._split(self._choose(given, constants)[0].winner)
+        return kernel.compile(*given, **chosen, **constants)
 
     def _is_option(self, name: str) -> bool:
         return name in TUNABLE_OPTIONS and name not in self._parameters.constants
@@ -115,7 +109,7 @@ class TunedKernel(Kernel):
     def _describe(self, given: tuple[Any, ...], constants: dict[str, Any]) -> tuple[Any, ...]:
         """What a choice depends on. It starts with two parts that are None where they cannot be known."""
         snapshot, launches = self._current_guard()
-        parts: list[Any] = [snapshot.key and launches, constants_key(constants), situation(), default_card()]
+        parts: list[Any] = [snapshot.key and launches, constants_key(constants, snapshot), situation(), default_card()]
         starts: dict[int, int] = {}  # which arrays begin at one address, as in a call that works in place
         for position, value in enumerate(given):
             try:
@@ -141,7 +135,7 @@ class TunedKernel(Kernel):
 
     def _choose(self, given: tuple[Any, ...], constants: dict[str, Any], insist: bool = False) -> tuple[Tuning, bool]:
         """The tuning, and whether later calls like this one should follow it."""
-        from emmy.runtime.tuning.contest import Contest, warn
+        from emmy.runtime.tuning.contest import Contest
 
         configurations = self._open_configurations(constants)
         calls = [self._traced(configuration, given, constants) for configuration in configurations]
@@ -195,6 +189,7 @@ class TunedKernel(Kernel):
         return self._tunings.get(key)
 
 
+@entry_point
 def autotune(
     configurations: Iterable[Mapping[str, Any]] = ({},),
     /,
@@ -210,15 +205,11 @@ def autotune(
     name, or both: every combination is tried. Calls for which `key(*arguments)` is equal share one tuning, whatever
     their shapes. `tolerance` is how far a float result may be from that of the first configuration.
     """
-    try:
-        combined = _combinations(configurations, choices)
-        if not (key is None or callable(key)):
-            raise EmmyError(f"key={key!r} is not valid: use a function of the kernel's positional arguments.")
-        if not (tolerance is None or (isinstance(tolerance, int | float) and tolerance >= 0)):
-            raise EmmyError(f"tolerance={tolerance!r} is not valid: use a number, zero or more.")
-    except EmmyError as error:
-        for_user(error)
-        raise
+    combined = _combinations(configurations, choices)
+    if not (key is None or callable(key)):
+        raise EmmyError(f"key={key!r} is not valid: use a function of the kernel's positional arguments.")
+    if not (tolerance is None or (isinstance(tolerance, int | float) and tolerance >= 0)):
+        raise EmmyError(f"tolerance={tolerance!r} is not valid: use a number, zero or more.")
     return functools.partial(_decorate, configurations=combined, key=key, tolerance=tolerance, progress=progress)
 
 
@@ -236,13 +227,10 @@ def _combinations(configurations: Any, choices: dict[str, Any]) -> list[Configur
     return [{**it, **dict(zip(choices, row, strict=True))} for it in listed for row in itertools.product(*axes)]
 
 
+@entry_point
 def _decorate(kernel: Kernel, **details: Any) -> TunedKernel:
-    try:
-        if isinstance(kernel, TunedKernel):
-            raise EmmyError(f"{kernel.__name__} is tuned already. Give all its choices to one emmy.autotune.")
-        if not isinstance(kernel, Kernel):
-            raise EmmyError(f"emmy.autotune takes a kernel, not {kernel!r}. Put it above `@emmy.kernel`.")
-        return TunedKernel(kernel, **details)
-    except EmmyError as error:
-        for_user(error)
-        raise
+    if isinstance(kernel, TunedKernel):
+        raise EmmyError(f"{kernel.__name__} is tuned already. Give all its choices to one emmy.autotune.")
+    if not isinstance(kernel, Kernel):
+        raise EmmyError(f"emmy.autotune takes a kernel, not {kernel!r}. Put it above `@emmy.kernel`.")
+    return TunedKernel(kernel, **details)
