@@ -95,14 +95,14 @@ class Driver:
     assembler_error: bytes = b""
     captured: set = field(default_factory=set)  # the streams whose work goes into a graph
     capture_is_blocking: bool = False  # then the default stream must be left alone
-    is_busy: bool = False  # no stream gets on, until `finish`
+    is_busy: bool = False  # no stream gets on while this is set
     error: int = 0  # of a kernel that has failed, which every later call reports
     requests_left: float = float("inf")  # calls that need memory; the one after these finds none
     on_launch: object = None
     microseconds: float = 0.0  # the clock that events read; `on_launch` may advance it
 
     def __post_init__(self):
-        self.thread, self.lock, self.process = ThreadState(), threading.Condition(), None
+        self.thread, self.lock, self.process = ThreadState(), threading.RLock(), None
         self.calls, self.memory, self.events, self.retained = Counter(), {}, {}, set()
         self.modules, self.maps, self.launches, self.timeline, self.faults = [], [], [], [], []
         # For each stream, and for the host, how many steps of each stream it has waited for.
@@ -130,11 +130,6 @@ class Driver:
         found = self.allocations(address, size)
         need(found and found[0].ordinal == self.ordinal)
         return found[0]
-
-    def finish(self):
-        with self.lock:
-            self.is_busy = False
-            self.lock.notify_all()
 
     def synchronize(self):
         for clock in self.clocks.values():
@@ -229,7 +224,7 @@ class Driver:
         put(out, int(stream in self.captured), c_int)
 
     def cuPointerGetAttribute(self, out, attribute, address):
-        need(self.thread.contexts, INVALID_CONTEXT)
+        need(self.context)
         need(found := self.allocations(address))
         put(out, *{1: (found[0].context, c_uint64), 9: (found[0].ordinal, c_int)}[attribute & 0xFF])
 
@@ -283,7 +278,7 @@ class Driver:
 
     def cuStreamSynchronize(self, stream):
         self.forbid_capture(stream)
-        self.lock.wait_for(lambda: not self.is_busy)
+        assert not self.is_busy, "a wait that would never end"
         self.host_clock |= self.clock(stream)[1]
 
     def cuEventCreate(self, out, flags):
@@ -304,9 +299,13 @@ class Driver:
         clock |= event.clock
         self.timeline.append(("wait", stream))
 
+    def cuEventQuery(self, event):
+        need(not self.is_busy, NOT_READY)
+        self.cuEventSynchronize(event)
+
     def cuEventSynchronize(self, event):
         self.forbid_capture(self.events[event].stream)
-        self.lock.wait_for(lambda: not self.is_busy)
+        assert not self.is_busy, "a wait that would never end"
         self.host_clock |= self.events[event].clock
 
     def cuEventElapsedTime(self, out, start, end):

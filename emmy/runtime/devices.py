@@ -8,6 +8,7 @@ from typing import Any
 
 from emmy.errors import EmmyError, entry_point
 from emmy.runtime import driver
+from emmy.runtime.arrays import view
 from emmy.runtime.memo import Memo
 from emmy.runtime.options import requested, situation
 from emmy.settings import Settings
@@ -73,17 +74,18 @@ def default_card() -> driver.Card | None:
 _resolved: Memo[Any, Options] = Memo(256)
 
 
-def current_options() -> Options:
-    """The options that a kernel called here would get, resolved and read-only."""
+def current_options(*, like: Any = None) -> Options:
+    """The options that a kernel called here would get, resolved and read-only. With `like`, on that array's GPU."""
     try:  # not an entry_point, which would slow every call of an operator
-        key = situation(), default_card()
-        return _resolved.get(key) or _resolved.remember(key, resolve(requested({})))
+        ordinal = None if like is None else view(like, "`like`").ordinal
+        key = situation(), default_card() if ordinal is None else ordinal
+        return _resolved.get(key) or _resolved.remember(key, resolve(requested({}), ordinal))
     except EmmyError as error:
         error.for_user()
         raise
 
 
 @entry_point
-def target() -> Target:
+def target(*, like: Any = None) -> Target:
     """The current target's description: its SMs, shared memory, capabilities and rates."""
-    return current_options().target
+    return current_options(like=like).target

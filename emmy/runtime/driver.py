@@ -104,6 +104,8 @@ def pointer_attribute(address: int, name: str) -> int | None:
     if status.name == "CUDA_ERROR_INVALID_CONTEXT":
         with cards()[0].current():
             status, value = api().cuPointerGetAttribute(attribute, address)
+    if status.name.removeprefix("CUDA_ERROR_") in _ADVICE:  # the address is not to blame
+        raise failure("cuPointerGetAttribute", status)
     return None if status else int(value)
 
 

@@ -10,6 +10,7 @@ import functools
 import queue
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,8 @@ from typing import Any
 from emmy.errors import EmmyError
 from emmy.runtime import driver
 from emmy.runtime.driver import Card
+
+_POLL_SECONDS = 0.001
 
 
 class Allocation:
@@ -53,19 +56,21 @@ class Loan:
         if is_finalizing():
             return
         api, card = driver.api(), self._card
-        stream, flags = api.CUstream(self._stream), api.CUevent_flags
+        stream = api.CUstream(self._stream)
         with contextlib.suppress(EmmyError), card.setting_up():
-            if card.is_capturing(self._stream) or api.cuStreamQuery(stream)[0] != api.CUresult.CUDA_ERROR_NOT_READY:
+            if card.is_capturing(self._stream) or not _is_pending(api.cuStreamQuery(stream)):
                 return
             try:
-                event = driver.call(
-                    "cuEventCreate", int(flags.CU_EVENT_BLOCKING_SYNC) | int(flags.CU_EVENT_DISABLE_TIMING)
-                )
+                event = driver.call("cuEventCreate", int(api.CUevent_flags.CU_EVENT_DISABLE_TIMING))
             except EmmyError:
                 api.cuStreamSynchronize(stream)
             else:
                 api.cuEventRecord(event, stream)
                 _ending_loans().put((card, event, [self._owners]))
+
+
+def _is_pending(result: tuple[Any]) -> bool:
+    return result[0] == driver.api().CUresult.CUDA_ERROR_NOT_READY
 
 
 @functools.cache
@@ -79,6 +84,7 @@ def _end_loans(loans: queue.SimpleQueue[tuple[Card, Any, list[Any]]]) -> None:
     while True:
         card, event, owners = loans.get()
         with contextlib.suppress(EmmyError), card.setting_up():
-            driver.api().cuEventSynchronize(event)
+            while _is_pending(driver.api().cuEventQuery(event)):  # a wait in the driver could outlast the process
+                time.sleep(_POLL_SECONDS)
             driver.api().cuEventDestroy(event)
             owners.clear()  # in here, since their destructors may call the driver during another thread's capture

@@ -122,7 +122,7 @@ def test_a_kernel_that_failed_on_the_gpu_is_reported(fake):
     scale, x, host = make_scale(), emmy.view(fake.array((100,), np.float32)), np.ones(100, np.float32)
     scale(x, x)
     fake.on_launch = lambda launch: setattr(fake, "error", ILLEGAL_ADDRESS)
-    for arguments in ((host, host), (x, x), (x[1:], x[1:])):
+    for arguments in ((host, host), (x, x), (x[1:], x[1:]), (x.base, x.base)):
         with pytest.raises(emmy.EmmyError, match=r"ILLEGAL_ADDRESS\. A kernel has failed on the GPU") as caught:
             scale(*arguments)
         assert caught.value.location.file == __file__

@@ -261,6 +261,7 @@ def test_each_card_runs_its_own_arrays(fake, compiles_to, contexts):
     assert ([launch.ordinal for launch in fake.launches], len(fake.modules)) == ([0, 1, 0, 1], 2)
     assert fake.thread.contexts == contexts
     assert emmy.target().name == ("sm_89" if contexts == [2] else "sm_90a")
+    assert [emmy.target(like=pair[0]).name for pair in pairs] == ["sm_90a", "sm_89"]
     with pytest.raises(emmy.EmmyError, match="'x' is on cuda:0, and argument 'out' on cuda:1"):
         scale(pairs[0][0], pairs[1][1])
     fake.thread.contexts.clear()

@@ -113,7 +113,7 @@ def test_a_loan_ends_only_once_the_kernel_has_run(fake):
     scale(x, out)
     del out
     assert x.open_loans == 1 and not dropped.is_set()
-    fake.finish()
+    fake.is_busy = False
     assert x.ended.wait(20) and dropped.wait(20) and x.open_loans == 0
 
 
