@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from emmy import lang
-from emmy.errors import EmmyError, UnknownName, entry_point
+from emmy.errors import EmmyAttributeError, EmmyError, entry_point
 from emmy.ir.types import DType
 from emmy.lang import *  # noqa: F403
 from emmy.lang.phrase_book import fix_for
@@ -59,7 +59,7 @@ if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
         if name in _IMPORTED_ON_USE or name == "torch":  # dir() leaves it out, or help(emmy) would need PyTorch
             return importlib.import_module(f"emmy.{name}")
         fix = "" if name.startswith("_") else f": {fix_for(name, [*__all__, *_IMPORTED_ON_USE])}"
-        raise UnknownName(f"there is no emmy.{name}{fix}")
+        raise EmmyAttributeError(f"there is no emmy.{name}{fix}")
 
     def __dir__() -> list[str]:
         return [*globals(), *_IMPORTED_ON_USE]

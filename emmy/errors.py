@@ -58,7 +58,7 @@ class EmmyError(Exception):
         return self
 
 
-class UnknownName(EmmyError, AttributeError):
+class EmmyAttributeError(EmmyError, AttributeError):
     """Such as `emmy.jit`. It is an AttributeError too, so that `hasattr` works."""
 
 

@@ -193,7 +193,7 @@ def _access(kind: str, array: Any, index: tuple[Any, ...], value: TileLike, wher
         x = movement.spread(x, seen_shape)
         return movement.reshape(x, shape) if x.shape else x
 
-    data = fit(assign(operand(value), array.dtype, repr(array)))
+    data = fit(assign(operand(value), array.dtype, array.__repr__))
     mask = fit(as_condition(operand(where), "where="))
     access = Access(array._value, data, mask, tuple(indices), shape)
     types = [] if kind == "store" else [TileType(array.dtype, shape)]

@@ -8,8 +8,8 @@ import dis
 import inspect
 import re
 from collections.abc import Iterator
-from functools import cached_property, lru_cache
-from itertools import islice, zip_longest
+from functools import cached_property
+from itertools import zip_longest
 from types import CodeType
 
 _GOTOS = {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
@@ -54,6 +54,9 @@ class Bytecode:
         positions = self._instructions[number].positions
         return positions.lineno if positions else None
 
+    def line_at(self, offset: int) -> int | None:
+        return self._line(self._running(offset))
+
     def _successors(self, number: int) -> Iterator[int]:
         instruction = self._instructions[number]
         if instruction.opname not in _GOTOS and instruction.opname not in _ENDS:
@@ -74,10 +77,12 @@ class Bytecode:
         while changed:
             changed = False
             for number in reversed(range(count)):
-                names = frozenset[str]().union(*(live[each] for each in successors[number]))
+                following = [live[each] for each in successors[number]]
+                names = following[0] if len(following) == 1 else frozenset[str]().union(*following)
                 for verb, name in reversed(self._accesses[number]):
-                    names = names | {name} if verb == "LOAD" else names - {name}
-                if names != live[number]:
+                    if (verb == "LOAD") != (name in names):
+                        names = names ^ {name}
+                if names is not live[number] and names != live[number]:
                     live[number], changed = names, True
         return live
 
@@ -183,7 +188,7 @@ class Bytecode:
         Where the block's handler would resume after swallowing an exception is where its usual end leads.
         """
         entry, exit = self._running(entered_at), self._running(exiting_at)
-        handler = islice(self._instructions, self._handlers[entry + 1], None)
+        handler = map(self._instructions.__getitem__, range(self._handlers[entry + 1], len(self._instructions)))
         resume = self._target(next(each.argval for each in handler if each.opcode in _JUMPS))
         if self._same_effect(exit + 1, resume):
             return None
@@ -265,10 +270,14 @@ class Bytecode:
         return candidates[0][0] if candidates else None
 
 
-@lru_cache(maxsize=1024)
-def _bytecode_of(code: CodeType, _identity: int) -> Bytecode:
-    return Bytecode(code)
+_MOST_KEPT = 1024
+# By identity: hashing a code object reads all of it, and equal ones can come from different files.
+_kept: dict[int, Bytecode] = {}
 
 
 def bytecode_of(code: CodeType) -> Bytecode:
-    return _bytecode_of(code, id(code))  # equal code objects can come from different files
+    if (known := _kept.get(id(code))) is None:
+        if len(_kept) >= _MOST_KEPT:
+            _kept.clear()
+        known = _kept[id(code)] = Bytecode(code)  # which holds the code, so that no other can take its id
+    return known

@@ -80,8 +80,8 @@ class _Iteration:
 
     def __del__(self) -> None:
         # A `for` statement drops its iterator on the very line that leaves it. Nothing can be raised from here.
-        if self.body is not None and self.tracer.left_early is None:
-            self.tracer.left_early = EmmyError(
+        if self.body is not None and self.tracer.pending_error is None:
+            self.tracer.pending_error = EmmyError(
                 f"`break` and `return` cannot leave {self.body[0]}, whose body is traced once for all its steps. "
                 "Shorten the loop's range, or put the rest of its body under `with emmy.when(...)`",
                 user_location(),
@@ -227,7 +227,9 @@ class Branch:
         tracer = current()
         scope, snapshot, entered_at, first = self._open.pop()
         if exception_type is not None:
-            tracer.left_early = tracer.left_early or error(f"an exception cannot leave {scope} and then be caught")
+            tracer.pending_error = tracer.pending_error or error(
+                f"an exception cannot leave {scope} and then be caught"
+            )
             return
         frame = sys._getframe(1)
         _refuse_jump(frame, entered_at, scope)

@@ -2,18 +2,23 @@
 
 import contextlib
 import contextvars
+import ctypes
+import functools
+import gc
 import io
 import os
 import queue
 import random
 import sys
+import weakref
 import zlib
 from collections.abc import Iterator
-from types import FunctionType, GeneratorType
+from types import CellType, FunctionType, GeneratorType
 from typing import Any
 
 import numpy as np
 
+CACHE = type(functools.cache(len))
 LARGEST_WATCHED_BUFFER = 1 << 24  # bytes
 _IS_MADE_AT_RUN_TIME, _IS_IMMUTABLE = 1 << 9, 1 << 8  # in a type's __flags__
 # Their objects are either seen through elsewhere, or constant, or give nothing back to a kernel.
@@ -41,6 +46,13 @@ def state_of(thing: Any) -> list[Any] | None:
     if package == "torch":  # a tensor counts its writes
         is_generator = type(thing).__name__ == "Generator"
         return [bytes(thing.get_state().tolist()) if is_generator else getattr(thing, "_version", None)]
+    if isinstance(thing, np.nditer):
+        with contextlib.suppress(ValueError):  # it has ended
+            return [thing.iterindex]
+    if isinstance(thing, weakref.ref):
+        return [weakref.ref.__call__(thing)]
+    if isinstance(thing, CellType):
+        return gc.get_referents(thing)
     if isinstance(thing, contextvars.ContextVar):
         return [thing.get(None)]
     if isinstance(thing, queue.SimpleQueue):
@@ -53,6 +65,21 @@ def state_of(thing: Any) -> list[Any] | None:
         position = [thing.tell()] if package == "mmap" else []
         return [zlib.crc32(buffer.tobytes()), *position] if buffer.nbytes <= LARGEST_WATCHED_BUFFER else None
     return _pickled_state(thing) if _is_foreign(type(thing)) else []
+
+
+def cache_entries(cached: Any) -> list[Any]:
+    """The arguments and results that `functools.lru_cache` holds, which only the garbage collector can list."""
+    held = [each for each in gc.get_referents(cached) if each is not vars(cached) and not isinstance(each, type)]
+    is_bounded = cached.cache_info().maxsize is not None
+    # A bounded cache also has a dict of links, which hide what they hold. It comes after the entries.
+    index = max(position for position, each in enumerate(held) if type(each) is dict)
+    return held[:index] if is_bounded else [*held[index], *held[index].values()]
+
+
+def iterator_position(iterator: Iterator[Any]) -> Any:
+    """An iterator of Python's own has no other way to show it than the fields of its C struct."""
+    header = object.__basicsize__
+    return ctypes.string_at(id(iterator) + header, type(iterator).__basicsize__ - header)
 
 
 def hides_state(thing: Any) -> bool:
@@ -70,7 +97,7 @@ def shared_state(module: Any, names: frozenset[str]) -> Any:
         return tuple(os.environ.items())
     if module is np.__dict__.get("random") or (module is np and "random" in names):
         return tuple(_numpy_generator_state(np.random.rand.__self__))  # type: ignore[attr-defined]
-    if module is sys.modules.get("torch") and any(name.startswith(("rand", "normal", "bernoulli")) for name in names):
+    if module.__name__ == "torch" and any(name.startswith(("rand", "normal", "bernoulli")) for name in names):
         return bytes(module.get_rng_state().tolist())
     return None
 

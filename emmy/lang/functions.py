@@ -23,7 +23,7 @@ def _tile(x: TileLike) -> Tile:
 def var(x: TileLike, dtype: DType | None = None) -> Variable:
     """A variable that starts as `x`. A Python int gives i64, and a float f32."""
     value = operand(x)
-    return Variable(assign(value, dtype_of(value) if dtype is None else as_dtype(dtype), "the variable"))
+    return Variable(assign(value, dtype_of(value) if dtype is None else as_dtype(dtype), lambda: "the variable"))
 
 
 @entry_point

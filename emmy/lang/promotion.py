@@ -1,5 +1,6 @@
 """Which dtype an operation has, and how its operands get there."""
 
+from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
@@ -92,14 +93,14 @@ def as_value(x: Operand) -> Value:
     return convert(x, dtype_of(x))
 
 
-def assign(x: Operand, dtype: DType, destination: str) -> Value:
+def assign(x: Operand, dtype: DType, destination: Callable[[], str]) -> Value:
     """Converts for a store or a write. It may round or wrap, but drops no fraction and makes no number a bool."""
     if not isinstance(x, Value) and not dtype.is_float and x % 1 == 0:
         x = bool(x) if dtype is bool_ and x in (0, 1) else int(x)
     if _category(dtype_of(x)) > _category(dtype):
         what = f"a value of type {x.dtype}" if isinstance(x, Value) else repr(x)
         raise error(
-            f"{destination} holds {dtype}, and {what} would lose its meaning there. "
+            f"{destination()} holds {dtype}, and {what} would lose its meaning there. "
             f"Give it another dtype, or convert the value on purpose with .to(emmy.{dtype})"
         )
     return as_value(convert(x, dtype))

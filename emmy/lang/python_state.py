@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import gc
-import itertools
 import operator
 import sys
 import threading
@@ -25,7 +24,15 @@ from typing import Any
 import numpy as np
 
 from emmy.lang.bytecode import bytecode_of
-from emmy.lang.extension_state import LARGEST_WATCHED_BUFFER, package_of, shared_state, state_of
+from emmy.lang.extension_state import (
+    CACHE,
+    LARGEST_WATCHED_BUFFER,
+    cache_entries,
+    iterator_position,
+    package_of,
+    shared_state,
+    state_of,
+)
 from emmy.lang.traced import Traced
 
 ATOMS = (type(None), bool, int, float, complex, str, bytes, range, np.generic)
@@ -45,6 +52,7 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
 _FEW_ITEMS = 64
 
 # A part's key says how to write it: ("name", x) is x, ("attribute", x) is .x, ("item", x) is [x], ("state", _) is bare.
+# So is ("cached", _), which may also come and go.
 Key = tuple[str, Any]
 Parts = dict[Key, Any]
 
@@ -73,10 +81,14 @@ def _module_parts(path: str, module: Any, names: frozenset[str], depth: int) -> 
         return
     if (state := shared_state(module, names)) is not None:
         yield ("name", path), state
-    elif package_of(module.__name__) not in _LIBRARIES:
-        for name in sorted(names & vars(module).keys()):
-            yield ("name", f"{path}.{name}"), vars(module)[name]
-            yield from _module_parts(f"{path}.{name}", vars(module)[name], names, depth - 1)
+        return
+    is_library = package_of(module.__name__) in _LIBRARIES
+    for name in sorted(names & vars(module).keys()):
+        value = vars(module)[name]
+        if not is_library or isinstance(value, ATOMS):
+            yield ("name", f"{path}.{name}"), value
+        if not is_library:
+            yield from _module_parts(f"{path}.{name}", value, names, depth - 1)
 
 
 class Items(list[Any]):
@@ -111,7 +123,7 @@ def _class_parts(cls: type) -> Parts:
     if package_of(cls.__module__) in _LIBRARIES and not _is_from_exec(cls):
         return {}
     # Python itself adds caches to a class, such as __slotnames__ and __annotations__.
-    own = {name: value for name, value in vars(cls).items() if not name.startswith("__") or callable(value)}
+    own = {name: x for name, x in vars(cls).items() if not name.startswith("__") or callable(x) or isinstance(x, ATOMS)}
     return {("attribute", name): value for name, value in own.items()} | _states(*cls.__bases__)
 
 
@@ -135,6 +147,8 @@ def _contents(thing: Any) -> Parts:
         if thing.dtype == object:
             return _states(*thing.flat)
         return _states(thing.tobytes()) if thing.nbytes <= LARGEST_WATCHED_BUFFER else {}
+    if isinstance(thing, CACHE) and package_of(getattr(thing, "__module__", None)) not in _LIBRARIES:
+        return {("cached", id(entry)): entry for entry in cache_entries(thing) if not isinstance(entry, ATOMS)}
     if isinstance(thing, np.flatiter):
         return _states(thing.index, thing.base)
     if isinstance(thing, FunctionType):
@@ -167,10 +181,7 @@ def _iterator_state(iterator: Iterator[Any]) -> Parts:
             return {}
         inner = [each for each in gc.get_referents(iterator) if isinstance(each, Iterator)]
         return _states(iterator.gi_frame.f_lasti, *iterator.gi_frame.f_locals.values(), *inner)
-    if isinstance(iterator, itertools.cycle):
-        return _states(object())  # it does not show its position, so it counts as moved
-    position = repr(iterator) if isinstance(iterator, itertools.count) else operator.length_hint(iterator)
-    return _states(position, *gc.get_referents(iterator))
+    return _states(iterator_position(iterator), operator.length_hint(iterator), *gc.get_referents(iterator))
 
 
 def _attributes(thing: Any) -> Parts:
@@ -186,8 +197,7 @@ def _attributes(thing: Any) -> Parts:
                 with contextlib.suppress(AttributeError):  # the slot is still empty
                     found[name] = member.__get__(thing)
     parts: Parts = {
-        ("attribute", name): value
+        ("cached" if isinstance(getattr(cls, name, None), functools.cached_property) else "attribute", name): value
         for name, value in found.items()
-        if not isinstance(getattr(cls, name, None), functools.cached_property)
     }
     return parts | {("state", "class"): cls}

@@ -52,6 +52,8 @@ def _is_spent(thing: Any) -> bool:
 def _is_harmless(key: Key, old: Any, new: Any) -> bool:
     if old is _ABSENT and key[0] == "name":  # nothing could have read it
         return True
+    if key[0] == "cached" and (old is _ABSENT or new is _ABSENT):
+        return True
     if isinstance(old, Items) and isinstance(new, Items):
         return len(old) == len(new) and (all(map(operator.is_, old, new)) or all(map(_is_kept, old, new)))
     return _is_kept(old, new)

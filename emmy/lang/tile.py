@@ -222,11 +222,13 @@ class Tile(Traced):
         return Tile(reductions.cumulative_sum(self._read(), axis))
 
     def __bool__(self) -> NoReturn:
-        raise error(
+        # If an `except` swallowed this, the kernel would go on with neither arm of the branch.
+        current().pending_error = refusal = error(
             f"Python cannot branch on {self._name('this value')}, which is known only when the kernel runs. "
             "For `if`, write `with emmy.when(c):` or emmy.where; for min and max, emmy.minimum and emmy.maximum; "
             "for and, or and not, & | and ~; for `assert`, emmy.check; for `while`, a loop over emmy.range"
         )
+        raise refusal
 
     def __index__(self) -> NoReturn:
         if self._value in current().program.parameters:
@@ -307,7 +309,7 @@ class Variable(Tile):
         self._last_write = user_location(), tracer.user_frames()[0].f_lasti
         if isinstance(value, Variable):
             value._refuse_if_just_written(*self._last_write)
-        new = assign(operand(value), self.dtype, self._name("the variable"))
+        new = assign(operand(value), self.dtype, lambda: self._name("the variable"))
         tracer.scope.values[self._cell] = movement.broadcast(new, self.shape)
 
     def _refuse_if_just_written(self, line: Location, offset: int) -> None:

@@ -15,10 +15,11 @@ from emmy.lang.arrays import Array
 from emmy.lang.bytecode import bytecode_of
 from emmy.lang.python_errors import explain, users_line
 from emmy.lang.tile import Tile
-from emmy.lang.tracer import MAX_OPERATIONS, Tracer
+from emmy.lang.tracer import Tracer
 from emmy.lang.watchdog import OutOfTime, cpu_time_limit
 
-MAX_SECONDS = 5.0  # of CPU time, and as much again for the most operations that a kernel may trace
+MAX_SECONDS = 5.0  # of CPU time, besides what the traced operations are allowed
+_SECONDS_PER_OPERATION = 3e-4  # about ten times what one takes
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def trace(function: Callable[..., Any], arguments: Sequence[Spec], constants: Ma
 
 def _run(tracer: Tracer, body: Callable[[], Any]) -> Any:
     def allowed_seconds() -> float:
-        return MAX_SECONDS * (1 + tracer.steps / MAX_OPERATIONS)
+        return MAX_SECONDS + tracer.steps * _SECONDS_PER_OPERATION
 
     try:
         with cpu_time_limit(allowed_seconds):

@@ -18,6 +18,7 @@ from emmy.ir.core import Op, Program, Region, Value
 from emmy.ir.formula import evaluate_formula, formula_of
 from emmy.ir.types import DType, TileType, Type
 from emmy.lang.bounds import Bounds
+from emmy.lang.bytecode import bytecode_of
 
 MAX_OPERATIONS = 50_000
 MAX_TILE_ELEMENTS = 1 << 22
@@ -27,6 +28,7 @@ MAX_NESTING = 16
 # The rest of the package holds kernels, which are traced like any other.
 _TRACER_FILES = (*(PACKAGE + part + os.sep for part in ("lang", "ir")), PACKAGE + "errors.py", PACKAGE + "__init__.py")
 _LIBRARIES = sys.stdlib_module_names | {"numpy", "torch", "cupy", "triton", "scipy", "jax"}
+_LONG_FUNCTION = 1 << 13  # bytes of bytecode
 _thread = threading.local()
 
 
@@ -43,7 +45,9 @@ def user_location() -> Location:
     frame = sys._getframe(1)
     while frame.f_back is not None and is_internal(frame):
         frame = frame.f_back
-    return Location(frame.f_code.co_filename, frame.f_lineno)
+    # f_lineno reads the line table from its start each time, which is quadratic in a long generated function.
+    line = bytecode_of(frame.f_code).line_at(frame.f_lasti) if frame.f_lasti > _LONG_FUNCTION else None
+    return Location(frame.f_code.co_filename, line or frame.f_lineno)
 
 
 def error(message: str) -> EmmyError:
@@ -110,8 +114,9 @@ class Tracer(Builder):
         self.steps = 0
         self.grid: Scope | None = None
         self.last_branch: Any = None  # what an `otherwise` would continue
-        self.left_early: EmmyError | None = None
+        self.pending_error: EmmyError | None = None  # raised at the next step, whatever the kernel has caught
         self._base: FrameType | None = None
+        self._nested: dict[Op, int] = {}  # the operations below the top level, numbered in order
 
     @contextmanager
     def running(self, base: FrameType) -> Iterator[None]:
@@ -140,8 +145,8 @@ class Tracer(Builder):
 
     def step(self) -> None:
         """Counts one traced operation."""
-        if self.left_early is not None:
-            raise self.left_early
+        if self.pending_error is not None:
+            raise self.pending_error
         self.last_branch = None
         self.steps += 1
         if self.steps > MAX_OPERATIONS:
@@ -162,6 +167,8 @@ class Tracer(Builder):
         self.step()
         self.location = user_location()
         op = super().op(kind, operands, types, regions, **attrs)
+        if self.region is not self.root.region:
+            self._nested[op] = self.steps
         for result in op.results:
             _check_size(result.type)
         return op
@@ -191,12 +198,11 @@ class Tracer(Builder):
         needed, pending = set(), [value]
         while pending:
             op = pending.pop().op
-            if op is not None and op not in needed:
+            if op in self._nested and op not in needed:
                 needed.add(op)
                 pending += op.operands
         copies: dict[Value, Value] = {}
-        for scope in reversed(self.open_scopes()[:-1]):
-            self.root.region.ops += [op.clone(copies) for op in scope.region.ops if op in needed]
+        self.root.region.ops += [op.clone(copies) for op in sorted(needed, key=self._nested.__getitem__)]
         return copies.get(value, value)
 
     def from_lengths(self, value: Value) -> tuple[Any, list[tuple[Value, int]]] | None:

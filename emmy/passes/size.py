@@ -7,6 +7,7 @@ from emmy.errors import EmmyError, Location
 from emmy.ir.builder import Builder
 from emmy.ir.core import Op, Program, Value
 from emmy.ir.kinds import COMPOSED, MEMORY
+from emmy.ir.launch import MAX_PARAMETER_BYTES
 from emmy.ir.layout import LANES
 from emmy.ir.types import ArrayType, TileType, f32
 from emmy.passes.context import Context
@@ -14,7 +15,6 @@ from emmy.passes.expand_math import expand_math
 from emmy.settings import Settings
 
 MAX_INSTRUCTIONS = 250_000
-MAX_PARAMETER_BYTES = 4096  # what every driver passes to a kernel
 _MOST_HELD = 256  # elements in a thread; choose_warps has a better message for a tile that needs more
 _PER_ELEMENT_OF_MEMORY = 8  # an address, a mask, the access, and the path for a ragged edge
 _PER_REDUCTION = 50  # shuffles, and a round through shared memory
@@ -41,6 +41,7 @@ def refuse_long_kernel(program: Program, settings: Settings) -> None:
 
 
 def _refuse_many_arguments(program: Program) -> None:
+    """Lowering tests this exactly, but the CPU device does not lower."""
     users = program.users()
     needed = sum(_parameter_bytes(parameter.type) for parameter in program.parameters if parameter in users)
     if needed > MAX_PARAMETER_BYTES:

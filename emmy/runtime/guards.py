@@ -10,7 +10,6 @@ from __future__ import annotations
 import builtins
 import enum
 import functools
-import gc
 import operator
 import struct
 import sys
@@ -23,7 +22,7 @@ import numpy as np
 
 from emmy.errors import PACKAGE
 from emmy.ir.types import DType
-from emmy.lang.extension_state import is_written_in_python
+from emmy.lang.extension_state import CACHE, cache_entries, is_written_in_python
 from emmy.runtime.reads import Read, Step, reads_of
 
 MAX_VALUES = 2000  # past this, tracing is no slower than walking
@@ -55,7 +54,6 @@ _PARTS: dict[type, tuple[str, ...]] = {
     slice: ("start", "stop", "step"),
     range: ("start", "stop", "step"),
 }
-_CACHE = type(functools.cache(len))
 _INERT = {"member_descriptor", "getset_descriptor", "method_descriptor", "wrapper_descriptor", "_tuplegetter", "ufunc"}
 _INERT |= {"_ArrayFunctionDispatcher", "_abc_data"}
 _MISSING = object()
@@ -127,7 +125,7 @@ class Snapshot:
             return kind, *map(self._key, value)
         if kind in _PARTS:
             return kind, *[self._key(getattr(value, name)) for name in _PARTS[kind]]
-        if kind is _CACHE:
+        if kind is CACHE:
             return self._cache(value)
         if isinstance(value, type):
             return self._class(value)
@@ -168,7 +166,7 @@ class Snapshot:
         key = self._key(cached.__wrapped__)
         if _is_pure(getattr(cached, "__module__", None)):
             return key
-        return key, *map(self._key, self._watch_items(_cache_entries, cached))
+        return key, *map(self._key, self._watch_items(cache_entries, cached))
 
     def _function(self, function: Any) -> Hashable:
         if str(function.__module__).startswith("emmy.lang.") and function.__code__.co_filename.startswith(PACKAGE):
@@ -270,15 +268,6 @@ _CODE = (types.FunctionType, staticmethod, classmethod)
 
 def _items(container: Any) -> list[Any]:
     return [*container, *container.values()] if isinstance(container, _MAPPINGS) else list(container)
-
-
-def _cache_entries(cached: Any) -> list[Any]:
-    """Only the collector can list them: as a dict where the cache is unbounded, and otherwise one by one."""
-    held = [each for each in gc.get_referents(cached) if each is not vars(cached) and not isinstance(each, type)]
-    is_bounded = cached.cache_info().maxsize is not None
-    # A bounded cache also has a dict of links, which hide what they hold. It comes after the entries.
-    index = max(position for position, each in enumerate(held) if type(each) is dict)
-    return held[:index] if is_bounded else _items(held[index])
 
 
 def _item(container: Any, key: Any) -> Any:

@@ -64,8 +64,8 @@ def test_too_many_arguments(device):
         for i in emmy.grid(1):
             out[i] = sum(numbers)
 
-    with pytest.raises(emmy.EmmyError, match="4,096 bytes"):
-        total(np.zeros(1, np.int64), *range(512))
+    with pytest.raises(emmy.EmmyError, match="32,764 bytes"):
+        total(np.zeros(1, np.int64), *range(4096))
 
 
 def test_too_many_tiles(device):

@@ -5,6 +5,7 @@ import contextlib
 import contextvars
 import csv
 import ctypes
+import functools
 import hashlib
 import io
 import itertools
@@ -317,11 +318,17 @@ def numbers():
     yield from range(9)
 
 
-def test_drawing_from_an_iterator():
-    def started(iterator):
-        next(iterator)
-        return iterator
+def started(iterator):
+    next(iterator)
+    return iterator
 
+
+def called(function):
+    function()
+    return function
+
+
+def test_drawing_from_an_iterator():
     sources = [iter([1, 2, 3]), itertools.count(), itertools.cycle([1, 2]), map(abs, range(5)), started(numbers())]
     for source in sources:
 
@@ -360,6 +367,11 @@ HIDDEN_STATE = {
     "matches": (lambda: re.finditer(".", "abc"), next),
     "tee": (lambda: itertools.tee(range(9))[0], next),
     "nditer": (lambda: np.nditer(np.arange(4)), next),
+    "tee in a list": (lambda: [itertools.tee(range(9))[0]], lambda it: next(it[0])),
+    "enumerate in a list": (lambda: [enumerate(itertools.repeat(1))], lambda it: next(it[0])),
+    "nditer in a list": (lambda: [started(np.nditer(np.arange(4)))], lambda it: next(it[0])),
+    "cached result": (lambda: called(functools.cache(lambda: [])), lambda it: it().append(1)),
+    "cell": (lambda: types.CellType(0), lambda it: setattr(it, "cell_contents", it.cell_contents + 1)),
     "order of a dict": (lambda: {1: 1, 2: 2}, lambda it: it.update([(next(iter(it)), it.pop(next(iter(it))))])),
     "OrderedDict": (lambda: collections.OrderedDict(a=1, b=2), lambda it: it.move_to_end(next(iter(it)))),
     "long list": (lambda: list(range(1000)), list.reverse),
@@ -437,6 +449,13 @@ def test_a_finally_block(x, out):
             out[i] = count
         finally:
             count += 1  # here
+
+
+@refused("emmy.when")
+def test_a_branch_on_a_tile_whose_error_is_swallowed(x, out):
+    for i in emmy.grid(4):
+        with contextlib.suppress(Exception):
+            out[i] = min(i, 1)  # here
 
 
 @refused("`break`")
