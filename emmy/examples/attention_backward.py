@@ -63,7 +63,7 @@ def gradients(
     *, query_tile: tuple[int, int] | None = None, key_tile: tuple[int, int] | None = None,
 ) -> tuple[Any, Any, Any]:  # fmt: skip
     """The gradients of q, k and v, from what `emmy.ops.attention(..., return_lse=True)` returned."""
-    default = (128, 64) if emmy.target().has("wgmma") else (64, 32)
+    default = (128, 64) if emmy.target(like=q).has("wgmma") else (64, 32)
     dq, dk, dv = (emmy.empty(q.shape, emmy.view(q).dtype, like=q) for _ in range(3))
     delta = emmy.empty(lse.shape, emmy.f32, like=q)
     rows, step = query_tile or default

@@ -38,7 +38,7 @@ def grouped_gemm(x: Any, weights: Any, ends: Any, *, tile: tuple[int, int, int] 
     rows, experts = x.shape[0], weights.shape[0]
     if tuple(ends.shape) != (experts,):
         raise emmy.EmmyError(f"`ends` has shape {tuple(ends.shape)}, but there are {experts} experts.")
-    BM, BN, BK = tile or (128, 256 if emmy.target().has("wgmma") else 128, 64)
+    BM, BN, BK = tile or (128, 256 if emmy.target(like=x).has("wgmma") else 128, 64)
     plan = emmy.empty((rows // BM + experts, 3), emmy.i32, like=x)
     out = emmy.empty((rows, weights.shape[2]), emmy.view(x).dtype, like=x)
     plan_tiles(ends, plan, BM=BM)

@@ -61,7 +61,7 @@ def add_shares(shares: Array, out: Array) -> None:
 def int4_linear(x: Any, packed: Any, scales: Any, *, columns: int = 128, splits: int | None = None) -> Any:
     """x @ w.T, where w[n, k] = levels[n, k] * scales[k // 128, n] and `packed` is pack(levels)."""
     shape = x.shape[0], packed.shape[0]
-    splits = splits or max(1, min(emmy.target().sms // emmy.cdiv(shape[1], columns), x.shape[1] // STEP))
+    splits = splits or max(1, min(emmy.target(like=x).sms // emmy.cdiv(shape[1], columns), x.shape[1] // STEP))
     out = emmy.empty(shape, emmy.view(x).dtype, like=x)
     shares = emmy.view(out)[None] if splits == 1 else emmy.empty((splits, *shape), emmy.f32, like=x)
     multiply(x, packed, scales, shares, BN=columns)

@@ -65,7 +65,7 @@ def paged_attention(
     # Short steps cannot keep memory busy, unless several blocks share an SM, each with a shallow ring.
     blocks = min(4, emmy.cdiv(8192, keys * k.shape[3]))
     attend = _SHALLOW if blocks > 1 else _DEEP
-    splits = splits or max(1, min(blocks * emmy.target().sms // (q.shape[0] * k.shape[1]), table.shape[1]))
+    splits = splits or max(1, min(blocks * emmy.target(like=q).sms // (q.shape[0] * k.shape[1]), table.shape[1]))
     out = emmy.empty(q.shape, emmy.view(q).dtype, like=q)
     if splits == 1:
         attend(q, k, v, table, lengths, emmy.view(out)[None], None, KEYS=keys)

@@ -10,8 +10,8 @@ import emmy
 
 
 def encode(options: dict[str, Any]) -> str:
-    emmy.options(**options)  # refuses a wrong name or value
-    return json.dumps(options, sort_keys=True, default=_plain) if options else ""
+    with emmy.options(**options):  # refuses a wrong name or value
+        return json.dumps(options, sort_keys=True, default=_plain) if options else ""
 
 
 def decode(encoded: str) -> dict[str, Any]:
