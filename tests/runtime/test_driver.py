@@ -159,6 +159,13 @@ def test_a_tile_for_an_h100_on_an_rtx_card(fake):
     assert fake.launches == []
 
 
+def test_the_library_tiles_for_the_card_that_holds_the_arrays(fake):
+    fake.gpus = [Gpu(), CARDS[3]]
+    q = fake.array((1, 8, 2048, 128), np.float16, ordinal=1)
+    (compiled,) = emmy.compile(emmy.ops.attention, q, q, q)
+    assert (emmy.target().name, compiled.target.name) == ("sm_90a", "sm_89")
+
+
 def in_new_process(script, tmp_path, shim="fake_driver.SHIM"):
     prelude = f"""
 import os, pathlib, sys
