@@ -51,7 +51,7 @@ def error_bound(a: Any, b: Any, *, any_order: bool = False) -> Any:
     finite_x, finite_y = np.isfinite(x), np.isfinite(y)
     products = _survey(np.where(finite_x, x, 0), np.where(finite_y, y, 0), a.dtype, any_order)
     with np.errstate(over="ignore", invalid="ignore"):
-        bound = _bound(products, a.dtype, current_options())
+        bound = _bound(products, a.dtype, current_options(like=a))
         bound = _round_up(np.where(finite_x.all(-1)[..., None] & finite_y.all(-2)[..., None, :], bound, np.inf))
     vector_axes = tuple(axis for axis, operand in ((-2, a), (-1, b)) if operand.ndim == 1)
     return as_kind_of(a, bound.squeeze(vector_axes))

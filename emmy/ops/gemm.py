@@ -99,7 +99,7 @@ def multiply(
         sum_splits(None, out, bias, splits=0, epilogue=epilogue)
         return
     (a, a_axes), (b, b_axes) = _without_repeats(a), _without_repeats(b)
-    launch, splits = _plan(tiling or _problem(a, b, out), a_axes, b_axes, emmy.current_options())
+    launch, splits = _plan(tiling or _problem(a, b, out), a_axes, b_axes, emmy.current_options(like=out))
     # The detour through partial sums also lets `out` overlap an operand, which is read in full before `out` is written.
     if splits > 1 or overlapping:
         partials = emmy.empty((splits, *out.shape), emmy.f32, like=out)
@@ -120,7 +120,7 @@ def _without_repeats(operand: emmy.View) -> tuple[emmy.View, Axes]:
 
 def tiling_for(a: emmy.View, b: emmy.View, out: emmy.View) -> Tiling:
     """The cost model's choice under the current options."""
-    options = emmy.current_options()
+    options = emmy.current_options(like=out)
     return choose(Problem(*_problem(a, b, out)), options.target, options.accumulate)
 
 

@@ -39,7 +39,7 @@ def launch(
     scale, causal, window, softcap, mask, kv_lengths, score_mod = scoring
     problem = problem_of(q, k, v, scoring)
     if tiling is None:
-        tiling = tiling_for(problem, q.dtype)
+        tiling = tiling_for(problem, q)
     only_scaled = softcap is None and score_mod is None and (mask is None or mask.dtype is emmy.bool)
     plan = kernels.Plan(
         rows=tiling.rows,
@@ -75,10 +75,10 @@ def problem_of(q: emmy.View, k: emmy.View, v: emmy.View, scoring: Scoring) -> Pr
     return Problem(batch * kv_heads, group, q.shape[2], seen, padded(key_size), padded(v.shape[3]), modified)
 
 
-def tiling_for(problem: Problem, dtype: Any) -> Tiling:
+def tiling_for(problem: Problem, q: emmy.View) -> Tiling:
     """The choice under the current options."""
-    options = emmy.current_options()
-    return _choose(problem, options.target, options.accumulate if dtype is emmy.f16 else "fp32")
+    options = emmy.current_options(like=q)
+    return _choose(problem, options.target, options.accumulate if q.dtype is emmy.f16 else "fp32")
 
 
 _choose = functools.lru_cache(maxsize=4096)(choose)
