@@ -16,7 +16,7 @@ from emmy.settings import Settings
 
 MAX_INSTRUCTIONS = 250_000
 _MOST_HELD = 256  # elements in a thread; choose_warps has a better message for a tile that needs more
-_PER_ELEMENT_OF_MEMORY = 8  # an address, a mask, the access, and the path for a ragged edge
+_PER_ELEMENT_OF_MEMORY = 16  # twice what it takes, since LLVM's time grows with the square of the addresses
 _PER_REDUCTION = 50  # shuffles, and a round through shared memory
 _PRODUCTS_PER_INSTRUCTION = 512  # a quarter of an mma.sync's, since its operands must be loaded too
 
