@@ -37,13 +37,13 @@ class Layout(NamedTuple):
 
 @st.composite
 def layouts(draw, rank, written):
-    """Half are tidy, with forward rows that start on 16 bytes, since only those take the fast transports."""
+    """Half are tidy, with dense rows that start on 16 bytes, since only those can take the fast transports."""
     is_tidy = draw(st.booleans())
-    steps = [1] if is_tidy else [1, 1, -1, 2, -3] if written else [1, 1, -1, 2, -3, 0]
+    steps = st.sampled_from([1, 1, 1, -1, 2, -3] + ([] if written else [0]))
     order = draw(st.just(list(range(rank))) | st.permutations(range(rank)))
     return Layout(
         order=order,
-        steps=[draw(st.sampled_from(steps)) for _ in range(rank)],
+        steps=[1 if is_tidy and axis == order[-1] else draw(steps) for axis in range(rank)],
         margins=[draw(st.integers(0, 1)) * (8 if is_tidy and axis == order[-1] else 1) for axis in range(rank)],
         pitch=8 if is_tidy else 1,
     )
