@@ -50,7 +50,7 @@ def lower(program: Program, settings: Settings) -> tuple[Program, Launch]:
     body.arguments = [value for _, value in b.parameters.values()]
     axes = [
         axis
-        for grid in program.ops("grid")
+        for grid in program.ops("grid")[:1]  # a producer has a copy of it
         for axis in zip(grid.operands, grid.attrs["steps"], program.attrs["cluster"], strict=True)
     ]
     launch = Launch(

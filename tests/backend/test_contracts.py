@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from assembler import assemble
+from runtime_kernels import make_matmul
 
 import emmy
 
@@ -66,3 +67,11 @@ def test_over_4_kb_of_parameters_ask_for_the_version_that_allows_them(device):
         with emmy.options(target="sm_90a"):
             compiled = many.compile(x, out)
         assert compiled.launch.parameter_bytes > 4096 and assemble(compiled.ptx).cubin
+
+
+@pytest.mark.parametrize("target", ["sm_89", "sm_120", "sm_90a"])
+def test_a_launch_counts_each_tile_once(target):
+    a, b, c = (np.empty(shape, np.float16) for shape in [(384, 64), (64, 256), (384, 256)])
+    with emmy.options(device="cpu", target=target):
+        launch = make_matmul().compile(a, b, c, BM=128, BN=128).launch
+    assert launch.blocks([a.shape, b.shape, c.shape], resident_blocks=132) == (6, 1)
