@@ -1,11 +1,11 @@
 """The functions on tiles."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, overload
 
-from emmy.errors import entry_point
-from emmy.ir.core import Value
+from emmy.errors import EmmyError, entry_point
+from emmy.ir.core import Region, Value
 from emmy.ir.types import DType, f32, i32, i64
 from emmy.lang import arithmetic, movement
 from emmy.lang.promotion import as_dtype, as_value, assign, common_dtype, convert, dtype_of
@@ -86,6 +86,22 @@ def stack(tiles: Sequence[TileLike], axis: int = 0) -> Tile:
 def cumsum(x: Tile, axis: int | None = None) -> Tile:
     """Running sums, in f32 for floats and in i64 for integers and bools."""
     return _tile(x).cumsum(axis)
+
+
+@entry_point
+def elementwise(function: Callable[..., Any], x: Tile, *others: Any) -> Any:
+    """function(x, *others), for a function that someone else supplies: an error if it mixes a tile's elements."""
+    size, ops = as_value(operand(x)).type.size, current().region.ops
+    first = len(ops)
+    result = function(x, *others)
+    for op in Region(ops=ops[first:]).walk():
+        if op.kind in ("reduce", "dot", "slice", "transpose") and op.operands[0].type.size >= size:
+            raise EmmyError(
+                "this function must work element by element, since the tile's size is its caller's choice, and it "
+                "would see only a part of each row. For reductions, products and slices, write a kernel",
+                op.location,
+            )
+    return result
 
 
 @entry_point

@@ -71,7 +71,7 @@ def _finish(acc: Tile, rows: Span, cols: Span, bias: Array | None, epilogue: Epi
         acc = acc + bias[cols].to(emmy.f32)
     if epilogue is None:
         return acc
-    result = epilogue.function(acc.copy(), rows, cols) if epilogue.takes_spans else epilogue.function(acc.copy())
+    result = emmy.elementwise(epilogue.function, acc.copy(), *((rows, cols) if epilogue.takes_spans else ()))
     if not isinstance(result, Tile) or result.shape != acc.shape:
         raise emmy.EmmyError(
             f"`epilogue` must work element by element, and return a tile of its argument's shape. It gave {result!r}."

@@ -38,7 +38,8 @@ MISTAKES = [
     (dict(score_mod=3), "`score_mod` must be a function"),
     (dict(score_mod=lambda scores: scores), r"It must take \(scores, batch, head, q_index, k_index\)"),
     (dict(score_mod=lambda scores, *_: scores > 0), "`score_mod` must return floats"),
-    (dict(score_mod=lambda scores, *_: scores[0]), "`score_mod` must return floats"),
+    (dict(score_mod=lambda scores, *_: scores[None]), "`score_mod` must return floats"),
+    (dict(score_mod=lambda scores, *_: scores / scores.max(1, keepdims=True)), "element by element"),
     (dict(out=ones(2, 4, 5, 32)), "`out` has shape"),
     (dict(out=Q), "`out` overlaps `q`"),
 ]

@@ -146,7 +146,7 @@ def _modified(
     elif not plan.fused:
         scores = scores * scale
     if plan.score_mod is not None:
-        result = plan.score_mod(scores, rows.at[0], rows.head, rows.query, keys.index[None, :])
+        result = emmy.elementwise(plan.score_mod, scores, rows.at[0], rows.head, rows.query, keys.index[None, :])
         if not isinstance(result, Tile) or result.shape != scores.shape or not result.dtype.is_float:
             raise emmy.EmmyError(f"`score_mod` must return floats in the shape of `scores`, not {result!r}.")
         scores = result.to(emmy.f32)
