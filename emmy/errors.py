@@ -8,10 +8,9 @@ import os
 import sys
 from collections.abc import Callable
 from types import FrameType, TracebackType
-from typing import NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
-P = ParamSpec("P")
-R = TypeVar("R")
+Function = TypeVar("Function", bound=Callable[..., Any])  # with a ParamSpec, editors lose a method's result type
 PACKAGE = os.path.dirname(__file__) + os.sep
 
 
@@ -62,18 +61,18 @@ class EmmyAttributeError(EmmyError, AttributeError):
     """Such as `emmy.jit`. It is an AttributeError too, so that `hasattr` works."""
 
 
-def entry_point(function: Callable[P, R]) -> Callable[P, R]:
+def entry_point(function: Function) -> Function:
     """Marks a public function, whose errors then show the user's frames alone."""
 
     @functools.wraps(function)
-    def entered(*arguments: P.args, **keywords: P.kwargs) -> R:
+    def entered(*arguments: Any, **keywords: Any) -> Any:
         try:
             return function(*arguments, **keywords)
         except EmmyError as error:
             error.for_user()
             raise
 
-    return entered
+    return cast(Function, entered)
 
 
 def caller() -> Location | None:
