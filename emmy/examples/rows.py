@@ -83,7 +83,7 @@ def softmax(x: Any, *, width: int | None = None) -> Any:
 def cross_entropy(logits: Any, labels: Any, *, width: int | None = None) -> Any:
     """Each row's loss in f32. A label that is no column gives NaN."""
     losses = emmy.empty(logits.shape[:1], emmy.f32, like=logits)
-    cross_entropy_rows(logits, labels, losses, **_tile(logits, width))
+    cross_entropy_rows(logits, labels, losses, **_tile(logits, width or 8192))  # one pass, so nothing need be kept
     return losses
 
 
