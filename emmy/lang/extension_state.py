@@ -6,6 +6,8 @@ import ctypes
 import functools
 import gc
 import io
+import itertools
+import math
 import os
 import queue
 import random
@@ -43,9 +45,8 @@ def state_of(thing: Any) -> list[Any] | None:
         return None if isinstance(thing, random.SystemRandom) else [random.Random.getstate(thing)[1]]
     if package == "numpy" and type(thing).__module__.startswith("numpy.random"):
         return _numpy_generator_state(thing)
-    if package == "torch":  # a tensor counts its writes
-        is_generator = type(thing).__name__ == "Generator"
-        return [bytes(thing.get_state().tolist()) if is_generator else getattr(thing, "_version", None)]
+    if package == "torch":
+        return _torch_state(thing)
     if isinstance(thing, np.nditer):
         with contextlib.suppress(ValueError):  # it has ended
             return [thing.iterindex]
@@ -63,17 +64,20 @@ def state_of(thing: Any) -> list[Any] | None:
         return [thing.digest() if thing.digest_size else thing.digest(16)]
     with contextlib.suppress(Exception), memoryview(thing) as buffer:  # most objects are no buffer
         position = [thing.tell()] if package == "mmap" else []
-        return [zlib.crc32(buffer.tobytes()), *position] if buffer.nbytes <= LARGEST_WATCHED_BUFFER else None
+        return [zlib.crc32(buffer.tobytes()), *position] if buffer.nbytes <= LARGEST_WATCHED_BUFFER else position
     return _pickled_state(thing) if _is_foreign(type(thing)) else []
 
 
-def cache_entries(cached: Any) -> list[Any]:
+def cache_entries(cached: Any) -> list[tuple[Any, Any]]:
     """The arguments and results that `functools.lru_cache` holds, which only the garbage collector can list."""
-    held = [each for each in gc.get_referents(cached) if each is not vars(cached) and not isinstance(each, type)]
-    is_bounded = cached.cache_info().maxsize is not None
-    # A bounded cache also has a dict of links, which hide what they hold. It comes after the entries.
-    index = max(position for position, each in enumerate(held) if type(each) is dict)
-    return held[:index] if is_bounded else [*held[index], *held[index].values()]
+    _, *held = gc.get_referents(cached)  # its own type comes first
+    info = cached.cache_info()
+    if info.maxsize is None:
+        return list(held[0].items())
+    # A bounded cache lists each of its links as arguments, result and the link's type, in the order of their use.
+    held = [each for each in held if not (isinstance(each, type) and each.__name__ == "_lru_list_elem")]
+    entries = list(zip(held[::2], held[1::2], strict=False))[: info.currsize]
+    return sorted(entries, key=lambda entry: id(entry[0]))
 
 
 def iterator_position(iterator: Iterator[Any]) -> Any:
@@ -84,7 +88,7 @@ def iterator_position(iterator: Iterator[Any]) -> Any:
 
 def hides_state(thing: Any) -> bool:
     """Whether to use it at all may be to change it unseen."""
-    if isinstance(thing, Iterator) and not isinstance(thing, GeneratorType | io.IOBase):
+    if isinstance(thing, Iterator) and not isinstance(thing, GeneratorType | io.IOBase | itertools.repeat):
         return not any(isinstance(vars(base).get("__next__"), FunctionType) for base in type(thing).__mro__)
     return not isinstance(thing, np.ndarray) and not callable(thing) and state_of(thing) is None
 
@@ -96,7 +100,7 @@ def shared_state(module: Any, names: frozenset[str]) -> Any:
     if module is os and "environ" in names:
         return tuple(os.environ.items())
     if module is np.__dict__.get("random") or (module is np and "random" in names):
-        return tuple(_numpy_generator_state(np.random.rand.__self__))  # type: ignore[attr-defined]
+        return tuple(_numpy_generator_state(np.random.rand.__self__) or ())  # type: ignore[attr-defined]
     if module.__name__ == "torch" and any(name.startswith(("rand", "normal", "bernoulli")) for name in names):
         return bytes(module.get_rng_state().tolist())
     return None
@@ -108,22 +112,38 @@ def _is_foreign(kind: type) -> bool:
     )
 
 
-def _numpy_generator_state(thing: Any) -> list[Any]:
+def _numpy_generator_state(thing: Any) -> list[Any] | None:
     if isinstance(thing, np.random.RandomState):
-        _, words, *position = thing.get_state()
-        return [np.asarray(words).tobytes(), *position]
-    source = getattr(thing, "bit_generator", thing)
-    return [repr(getattr(source, "state", None))]
+        return _pickled_state(thing.get_state(legacy=False))
+    return _pickled_state(getattr(getattr(thing, "bit_generator", thing), "state", None))
+
+
+def _torch_state(thing: Any) -> list[Any]:
+    if type(thing).__name__ == "Generator":
+        return [bytes(thing.get_state().tolist())]
+    with contextlib.suppress(AttributeError, RuntimeError):
+        return [thing._version]  # a tensor counts its writes, unless it was made in inference mode
+    return []
 
 
 def _file_state(file: io.IOBase) -> list[Any] | None:
-    """One that is only written, such as a log, gives nothing back."""
+    """Where the next read would start. A log, which is only written or stays at its end, gives nothing back."""
     if file.closed or not file.readable() or file in (sys.stdout, sys.stderr):
         return []
     try:
-        return [file.tell()]
+        position = file.tell()
     except OSError:
         return None
+    return [None if file.writable() and position >= _length(file) else position]
+
+
+def _length(file: io.IOBase) -> float:
+    if isinstance(file, io.StringIO | io.BytesIO):
+        return len(file.getvalue())
+    try:
+        return os.fstat(file.fileno()).st_size
+    except OSError:
+        return math.inf
 
 
 def _pickled_state(thing: Any) -> list[Any] | None:

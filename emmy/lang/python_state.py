@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import operator
+import re
 import sys
 import threading
 from collections import OrderedDict, deque
@@ -37,7 +38,7 @@ from emmy.lang.traced import Traced
 
 ATOMS = (type(None), bool, int, float, complex, str, bytes, range, np.generic)
 # Their functions keep nothing of a kernel's in globals.
-_LIBRARIES = sys.stdlib_module_names | {"emmy", "numpy", "torch", "cupy", "pytest", "_pytest"}
+_LIBRARIES = sys.stdlib_module_names | {"emmy", "numpy", "torch", "cupy", "pytest", "_pytest", "IPython", "tqdm"}
 # Their objects change as they are used, and give nothing back to a kernel.
 _SERVICES = {"emmy", "numpy", "logging", "threading", "io", "_io", "_pytest", "ipykernel", "IPython"}
 _WRAPPERS: dict[type, tuple[str, ...]] = {
@@ -50,6 +51,7 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     classmethod: ("__func__",),
 }
 _FEW_ITEMS = 64
+_INSTALLED = re.compile(r"\b(site|dist)-packages\b")
 
 # A part's key says how to write it: ("name", x) is x, ("attribute", x) is .x, ("item", x) is [x], ("state", _) is bare.
 # So is ("cached", _), which may also come and go.
@@ -95,10 +97,24 @@ class Items(list[Any]):
     """A copy of a long sequence that holds nothing to look into. It is one part, so that comparing it is quick."""
 
 
+class _InstalledGlobals(Globals):
+    """Those of a function in an installed package, less other modules' code, which leads on to thousands more."""
+
+    def parts(self) -> Parts:
+        home = self.namespace.get("__name__")
+        return {key: x for key, x in super().parts().items() if not callable(x) or _module_of(x) == home}
+
+
+def _module_of(function: Any) -> str:
+    return (function if isinstance(function, FunctionType | type | CACHE) else type(function)).__module__
+
+
 def globals_of(thing: Any) -> Globals | None:
-    if isinstance(thing, FunctionType) and package_of(thing.__globals__.get("__name__")) not in _LIBRARIES:
-        return Globals(thing.__code__, thing.__globals__, {name: x for (_, name), x in _closure(thing).items()})
-    return None
+    if not isinstance(thing, FunctionType) or package_of(thing.__globals__.get("__name__")) in _LIBRARIES:
+        return None
+    is_installed = _INSTALLED.search(thing.__code__.co_filename) and "emmy" not in thing.__globals__
+    closure = {name: x for (_, name), x in _closure(thing).items()}
+    return (_InstalledGlobals if is_installed else Globals)(thing.__code__, thing.__globals__, closure)
 
 
 def parts_of(thing: Any) -> Parts:
@@ -124,6 +140,7 @@ def _class_parts(cls: type) -> Parts:
         return {}
     # Python itself adds caches to a class, such as __slotnames__ and __annotations__.
     own = {name: x for name, x in vars(cls).items() if not name.startswith("__") or callable(x) or isinstance(x, ATOMS)}
+    own.pop("_value2member_map_", None)  # an enum.Flag's, of combinations
     return {("attribute", name): value for name, value in own.items()} | _states(*cls.__bases__)
 
 
@@ -148,7 +165,7 @@ def _contents(thing: Any) -> Parts:
             return _states(*thing.flat)
         return _states(thing.tobytes()) if thing.nbytes <= LARGEST_WATCHED_BUFFER else {}
     if isinstance(thing, CACHE) and package_of(getattr(thing, "__module__", None)) not in _LIBRARIES:
-        return {("cached", id(entry)): entry for entry in cache_entries(thing) if not isinstance(entry, ATOMS)}
+        return {("cached", id(result)): result for _, result in cache_entries(thing) if not isinstance(result, ATOMS)}
     if isinstance(thing, np.flatiter):
         return _states(thing.index, thing.base)
     if isinstance(thing, FunctionType):
@@ -188,9 +205,8 @@ def _attributes(thing: Any) -> Parts:
     cls = type(thing)
     found: dict[str, Any] = {}
     with contextlib.suppress(AttributeError):
-        found.update(
-            (threading.local if isinstance(thing, threading.local) else object).__getattribute__(thing, "__dict__")
-        )
+        base: Any = threading.local if isinstance(thing, threading.local) else object
+        found.update(base.__getattribute__(thing, "__dict__"))
     for base in cls.__mro__:
         for name, member in vars(base).items() if "__slots__" in vars(base) else ():
             if isinstance(member, MemberDescriptorType):

@@ -10,6 +10,7 @@ from __future__ import annotations
 import builtins
 import enum
 import functools
+import itertools
 import operator
 import struct
 import sys
@@ -23,6 +24,7 @@ import numpy as np
 from emmy.errors import PACKAGE
 from emmy.ir.types import DType
 from emmy.lang.extension_state import CACHE, cache_entries, is_written_in_python
+from emmy.runtime.memo import Memo
 from emmy.runtime.reads import Read, Step, reads_of
 
 MAX_VALUES = 2000  # past this, tracing is no slower than walking
@@ -166,7 +168,10 @@ class Snapshot:
         key = self._key(cached.__wrapped__)
         if _is_pure(getattr(cached, "__module__", None)):
             return key
-        return key, *map(self._key, self._watch_items(cache_entries, cached))
+        self._watch_items(lambda _: [*itertools.chain.from_iterable(cache_entries(cached))], cached)
+        entries = cache_entries(cached)
+        fixed = frozenset([(hash(arguments), repr(result)) for arguments, result in entries if _is_fixed(result)])
+        return key, _era_of(cached, fixed), *[self._key(entry) for entry in entries if not _is_fixed(entry[1])]
 
     def _function(self, function: Any) -> Hashable:
         if str(function.__module__).startswith("emmy.lang.") and function.__code__.co_filename.startswith(PACKAGE):
@@ -264,6 +269,21 @@ class Snapshot:
 
 _METHODS = (types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 _CODE = (types.FunctionType, staticmethod, classmethod)
+
+
+_eras: Memo[Any, tuple[frozenset[Hashable], object]] = Memo(256)
+
+
+def _era_of(cached: Any, entries: frozenset[Hashable]) -> object:
+    """A token that lasts for as long as the cache only gains entries, as it does when the host calls it too."""
+    known = _eras.get(cached)
+    era = known[1] if known and known[0] <= entries else object()
+    _eras.remember(cached, (entries, era))
+    return era
+
+
+def _is_fixed(value: Any) -> bool:
+    return all(map(_is_fixed, value)) if type(value) is tuple else type(value) in ATOMS or type(value) is float
 
 
 def _items(container: Any) -> list[Any]:

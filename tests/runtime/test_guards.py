@@ -130,6 +130,15 @@ def test_a_change_is_seen_and_no_change_traces_nothing(case, work):
         assert work["trace"] == 2
 
 
+@pytest.mark.parametrize("maxsize", [None, 8])
+def test_the_host_may_share_a_cached_helper(maxsize, work):
+    double, fill = functools.lru_cache(maxsize)(lambda n: 2 * n), make_fill()
+    for n in (2, 3, 2, 4):
+        assert run(fill, value=lambda: double(1)) == 2
+        double(n)
+    assert work["trace"] == 1
+
+
 def launched_number(fake, kernel, out, **constants):
     """The f32 constant in the code that reached the driver."""
     with emmy.options(device="cuda"):
