@@ -107,7 +107,8 @@ def _integer_power(x: Operand, y: Operand, dtype: DType) -> Value:
         if y < 0:
             raise error(NO_NEGATIVE_POWERS)
         return _repeated_product(x, int(y), dtype)
-    refuse_negative_exponent(y)
+    if isinstance(x, Value) or abs(x) != 1:  # every power of 1 or -1 is an integer
+        refuse_negative_exponent(y)
     if not isinstance(x, Value) and x == 2:
         return _emit("shl", dtype, 1, y)
     result: Operand = 1

@@ -9,7 +9,7 @@ import inspect
 import re
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 from types import CodeType
 
 _GOTOS = {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
@@ -17,6 +17,7 @@ _ENDS = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"}
 _JUMPS = frozenset(dis.hasjrel)
 _FILLERS = {"NOP", "EXTENDED_ARG", "NOT_TAKEN"}
 _COLLECTORS = {"LIST_APPEND", "SET_ADD", "MAP_ADD"}
+_ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD"}
 _LOCAL_ACCESS = re.compile(r"(LOAD|STORE|DELETE)_(?:FAST|DEREF|CLOSURE|FROM_DICT_OR_DEREF)")
 _READS_EVERY_LOCAL = {"locals", "vars", "eval", "exec"}
 
@@ -107,7 +108,13 @@ class Bytecode:
 
     @cached_property
     def attribute_names(self) -> frozenset[str]:
-        return frozenset(self.code.co_names).union(*(inner.attribute_names for inner in self._nested))
+        """Every name that may be one, but for Emmy's own: `emmy.random` is no sign of `np.random`."""
+        own = {
+            each.argval
+            for before, each in pairwise(self._instructions)
+            if each.opcode in dis.hasname and not (before.argval == "emmy" and each.opname in _ATTRIBUTE_LOADS)
+        }
+        return frozenset(own).union(*(inner.attribute_names for inner in self._nested))
 
     def loop_body(self, offset: int) -> range:
         """The offsets inside the `for` loop whose header is running."""
@@ -235,6 +242,10 @@ class Bytecode:
     def discards_result(self, offset: int) -> bool:
         """Whether the running call is a statement of its own."""
         return self._instructions[self._running(offset) + 1].opname == "POP_TOP"
+
+    def is_discarding(self, offset: int) -> bool:
+        """Whether the running instruction drops the value of an expression that is a statement of its own."""
+        return self._instructions[self._running(offset)].opname == "POP_TOP"
 
     def callee(self, offset: int) -> list[str]:
         """The dotted name that the running instruction calls, as ["np", "exp"]. Empty for any other expression."""

@@ -179,8 +179,16 @@ def range(start: Tile | int, stop: Tile | int | None = None, step: Tile | int = 
         raise error("the step of emmy.range cannot be zero")
     if stride.constant is not None and 0 < stride.constant <= MAX_TILE_ELEMENTS:
         return _sequential(first, end, stride.constant, Tile)
-    count = _count_steps(Tile(first), Tile(end), Tile(stride))._read()
+    count = _constant_count(first, end, stride) or _count_steps(Tile(first), Tile(end), Tile(stride))._read()
     return _sequential(current().const(0, i64), count, 1, lambda index: Tile(first) + Tile(index) * Tile(stride))
+
+
+def _constant_count(start: Value, stop: Value, step: Value) -> Value | None:
+    """So that the tracer knows the index's bounds."""
+    if start.constant is None or stop.constant is None or step.constant is None:
+        return None
+    count = -((start.constant - stop.constant) // step.constant)
+    return current().const(min(max(count, 0), i64.limits[1]), i64)
 
 
 def _count_steps(start: Tile, stop: Tile, step: Tile) -> Tile:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, overload
 
 from emmy.errors import EmmyError, entry_point
-from emmy.ir.core import Region, Value
+from emmy.ir.core import Op, Region, Value
 from emmy.ir.types import DType, f32, i32, i64
 from emmy.lang import arithmetic, movement
 from emmy.lang.promotion import as_dtype, as_value, assign, common_dtype, convert, dtype_of
@@ -95,13 +95,20 @@ def elementwise(function: Callable[..., Any], x: Tile, *others: Any) -> Any:
     first = len(ops)
     result = function(x, *others)
     for op in Region(ops=ops[first:]).walk():
-        if op.kind in ("reduce", "dot", "slice", "transpose") and op.operands[0].type.size >= size:
+        if _mixes_elements(op, size):
             raise EmmyError(
                 "this function must work element by element, since the tile's size is its caller's choice, and it "
                 "would see only a part of each row. For reductions, products and slices, write a kernel",
                 op.location,
             )
     return result
+
+
+def _mixes_elements(op: Op, size: int) -> bool:
+    """Of a tile of that size. To add an axis and then sum or index it, as for a table, leaves each element apart."""
+    if op.kind not in ("reduce", "slice", "dot", "transpose") or op.operands[0].type.size < size:
+        return False
+    return op.kind in ("dot", "transpose") or not size <= op.result.type.size < op.operands[0].type.size
 
 
 @entry_point

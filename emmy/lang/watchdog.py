@@ -6,11 +6,15 @@ A trace function would slow every trace and displace debuggers, so a second thre
 import contextlib
 import ctypes
 import functools
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 
 _TICK = 0.05  # seconds between looks at the clock
+# These take long where a kernel names a large package or model, and are no sign of a loop that never ends.
+_OVERHEAD = {"importlib._bootstrap", "emmy.lang.rebinding"}
+_SHARE_OF_OVERHEAD = 0.1
 
 
 class OutOfTime(BaseException):
@@ -22,15 +26,18 @@ def cpu_time_limit(allowed_seconds: Callable[[], float]) -> Iterator[None]:
     """Raises OutOfTime in the block, once this thread has spent that long in it."""
     thread, done = threading.get_ident(), threading.Event()
     clock = _clock_of(thread)
-    start = clock()
 
-    def watch() -> None:
+    def watch(before: float) -> None:
+        spent = 0.0
         while not done.wait(_TICK):
-            if clock() - start > allowed_seconds():
+            now = clock()
+            spent += (now - before) * (_SHARE_OF_OVERHEAD if _is_in_overhead(thread) else 1)
+            before = now
+            if spent > allowed_seconds():
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(OutOfTime))
                 return  # a second one could land outside the block
 
-    watcher = threading.Thread(target=watch, name="emmy watchdog", daemon=True)
+    watcher = threading.Thread(target=watch, args=[clock()], name="emmy watchdog", daemon=True)
     with contextlib.suppress(RuntimeError):  # no thread can start while the interpreter exits
         watcher.start()
     try:
@@ -39,6 +46,16 @@ def cpu_time_limit(allowed_seconds: Callable[[], float]) -> Iterator[None]:
         done.set()
         if watcher.is_alive():
             watcher.join()
+
+
+def _is_in_overhead(thread: int) -> bool:
+    """Whether it is importing, or comparing Python's state. Frames outside the block are not its concern."""
+    frame = sys._current_frames().get(thread)
+    while frame is not None and (module := frame.f_globals.get("__name__")) != "emmy.lang.trace":
+        if module in _OVERHEAD:
+            return True
+        frame = frame.f_back
+    return False
 
 
 def _clock_of(thread: int) -> Callable[[], float]:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import difflib
 import os
+import sys
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from numbers import Integral
 from typing import Any
 
 from emmy.errors import EmmyError, caller, entry_point
+from emmy.lang.bytecode import bytecode_of
 from emmy.runtime.notices import warn
 from emmy.targets import TARGETS
 
@@ -107,7 +109,7 @@ class Block(contextlib.ContextDecorator):
 
 
 class _UsersBlock(Block):
-    """It warns if it is dropped unused, as by a bare `emmy.options(...)` that was meant to set something for good."""
+    """It warns of a bare `emmy.options(...)`, which was meant to set something for good."""
 
     _is_used = False
 
@@ -120,7 +122,9 @@ class _UsersBlock(Block):
         return super().__call__(function)
 
     def __del__(self) -> None:
-        if not self._is_used:
+        if self._is_used or (frame := sys._getframe().f_back) is None:
+            return
+        if bytecode_of(frame.f_code).is_discarding(frame.f_lasti):  # one that was kept for later is no mistake
             warn("emmy.options(...) sets nothing by itself. Write `with emmy.options(...):`.")
 
 

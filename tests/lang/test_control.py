@@ -4,7 +4,12 @@ import collections
 import dataclasses
 import enum
 import functools
+import io
+import itertools
 import logging
+import threading
+import types
+import warnings
 
 import numpy as np
 import pytest
@@ -116,6 +121,71 @@ def test_an_integer_exponent_is_tested_at_launch_or_proved(device):
     assert results_of(powers, 3) == [8, 15, 1]
     with pytest.raises(emmy.EmmyError, match="no negative powers"):
         results_of(powers, -3)
+
+
+def test_an_exponent_with_a_minus_in_it_need_not_be_negative():
+    def powers(x, n):
+        weights, countdown, late, signs = (emmy.var(0) for _ in range(4))
+        for i in emmy.range(n):
+            weights += 2 ** (n - 1 - i)
+            signs += (-1) ** -i
+            with emmy.when(i >= 2):
+                late += 3 ** (i - 2)
+        for top in (3, 0):
+            for level in emmy.range(top, -1, -1):
+                countdown += 2**level
+        return weights, countdown, late, signs
+
+    assert results_of(powers, 5) == [31, 16, 13, 1]
+
+
+def test_an_elementwise_function_may_use_an_axis_of_its_own():
+    def bucket(x):
+        return (x[:, None] > 3 * emmy.arange(3)).sum(1) + emmy.stack([x, -x])[1]
+
+    assert results_of(lambda x: emmy.elementwise(bucket, x[:8])) == [0, -1, -2, -2, -3, -4, -4, -5]
+    for mixing in (lambda x: x[::-1], lambda x: x - emmy.stack([x, -x]).max()):
+        with pytest.raises(emmy.EmmyError, match="element by element"):
+            results_of(lambda x, mixing=mixing: emmy.elementwise(mixing, x[:8]))
+
+
+def test_logs_and_unchanged_objects_raise_no_alarm(tmp_path):
+    flags = enum.IntFlag("Flags", "A B")
+    large, ones, text = bytearray(17 << 20), itertools.repeat(1), io.StringIO()
+    holder = types.SimpleNamespace(one=1, generator=np.random.RandomState(np.random.PCG64(0)))
+
+    def body(x):
+        total = emmy.var(0)
+        for i in emmy.range(2):
+            print(i, file=text)
+            print(i, file=log)
+            total += large[0] + next(ones) + holder.one + int(flags.A | flags.B)
+        return [total]
+
+    with (tmp_path / "log").open("a+") as log, warnings.catch_warnings(action="error"):
+        assert results_of(body) == [10]
+
+
+def test_a_tensor_from_inference_mode_and_a_models_configuration():
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    config = transformers.PretrainedConfig(width=2)
+    with torch.inference_mode():
+        scales = torch.full((1,), 3.0)
+    assert results_of(lambda x: [x[0] * config.width * float(scales[0])]) == [6]
+
+
+def test_another_thread_may_draw_numbers_while_emmy_random_is_traced():
+    other = threading.Thread(target=np.random.rand)
+
+    def body(x):
+        count = emmy.var(0)
+        for i in emmy.range(2):
+            other.start()
+            other.join()
+            count += emmy.random(0, i) < np.inf
+        return [count]
+
+    assert results_of(body) == [2]
 
 
 def test_python_around_a_loop_keeps_its_meaning(device):

@@ -125,6 +125,21 @@ def test_python_that_traces_nothing_is_stopped(monkeypatch):
     assert_refused(endless, "0.1 seconds", "emmy.range")
 
 
+def test_an_import_is_not_taken_for_a_loop(monkeypatch, tmp_path):
+    def importing(out):
+        import slow_to_import
+
+        for i in emmy.grid(1):
+            out[i] = slow_to_import.VALUE
+
+    source = "import time\nVALUE, end = 7, time.thread_time() + 0.5\nwhile time.thread_time() < end: pass"
+    (tmp_path / "slow_to_import.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(trace, "MAX_SECONDS", 0.3)
+    emmy.kernel(importing, device="cpu")(out := np.zeros(1, np.int32))
+    assert out[0] == 7
+
+
 @refused("must end on constants")
 def test_endless_recursion(x, out):
     def descend(value):

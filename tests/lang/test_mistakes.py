@@ -123,7 +123,7 @@ MISTAKES = [
     (lambda a, s: s.start in {0, 8}, "no key"),  # here
     (lambda a, s: a[emmy.tiles(40, 8)], "`for` statement"),  # here
     (lambda a, s: 2**-s.index, "`2.0 ** n`"),  # here
-    (lambda a, s: 3 ** (1 - a[s].to(emmy.i32)), "may be negative"),  # here
+    (lambda a, s: 3 ** (-1 - emmy.arange(8)), "may be negative"),  # here
 ]
 
 

@@ -138,6 +138,8 @@ def test_a_block_can_be_entered_again():
 def test_options_that_would_set_nothing():
     with pytest.warns(UserWarning, match="Write `with emmy.options") as warnings:
         emmy.options(stages=3)
+        kept_for_later = [emmy.options(stages=2)]
+        del kept_for_later
         assert emmy.options(stages=4)(emmy.current_options)().stages == 4
     assert [warning.filename for warning in warnings] == [__file__]
     with pytest.raises(emmy.EmmyError, match="by keyword"):
