@@ -205,8 +205,8 @@ def _attributes(thing: Any) -> Parts:
     cls = type(thing)
     found: dict[str, Any] = {}
     with contextlib.suppress(AttributeError):
-        base: Any = threading.local if isinstance(thing, threading.local) else object
-        found.update(base.__getattribute__(thing, "__dict__"))
+        keeper: Any = threading.local if isinstance(thing, threading.local) else object
+        found.update(keeper.__getattribute__(thing, "__dict__"))
     for base in cls.__mro__:
         for name, member in vars(base).items() if "__slots__" in vars(base) else ():
             if isinstance(member, MemberDescriptorType):

@@ -82,7 +82,10 @@ class Snapshot:
         self._frames = [(frame, _locals(frame), _globals(frame)) for frame in frames]
         # By identity. Each entry holds its object, so that no other can take its id.
         self._objects: dict[int, tuple[Any, Parts, Globals | None]] = {}
-        pending = [thing for _, names, outer in self._frames for thing in (*names.values(), outer)]
+        with current().reading_state():
+            self._record([thing for _, names, outer in self._frames for thing in (*names.values(), outer)])
+
+    def _record(self, pending: list[Any]) -> None:
         while pending:
             thing = pending.pop()
             if id(thing) not in self._objects and not isinstance(thing, (*ATOMS, Traced)):
@@ -122,7 +125,9 @@ class Snapshot:
 
     def compare(self, scope: Scope, body: range) -> None:
         """Call when `scope` has just ended. `body` is its offsets in the innermost frame."""
-        for change in self._changes():
+        with current().reading_state():
+            change = next(self._changes(), None)
+        if change is not None:
             code = bytecode_of(self._frames[0][0].f_code)
             name = str(change.key[1]).rpartition(".")[2] if change.key[0] in ("name", "attribute") else ""
             line = code.line_that_changes(name, change.root or change.path, body) or scope.location.line

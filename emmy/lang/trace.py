@@ -65,7 +65,7 @@ def _run(tracer: Tracer, body: Callable[[], Any]) -> Any:
         return MAX_SECONDS + tracer.steps * _SECONDS_PER_OPERATION
 
     try:
-        with cpu_time_limit(allowed_seconds):
+        with cpu_time_limit(allowed_seconds, lambda: tracer.is_reading_state):
             return body()
     except EmmyError as mistake:
         mistake.location = mistake.location or users_line(mistake) or tracer.root.location

@@ -112,6 +112,7 @@ class Tracer(Builder):
         self.known_to_fit: set[tuple[Value, DType]] = set()  # weak ints that a launch check holds to a dtype's range
         self.bounds = Bounds()
         self.steps = 0
+        self.is_reading_state = False  # Python's, around a loop or branch; that time is not the kernel's own
         self.grid: Scope | None = None
         self.last_branch: Any = None  # what an `otherwise` would continue
         self.pending_error: EmmyError | None = None  # raised at the next step, whatever the kernel has caught
@@ -126,6 +127,14 @@ class Tracer(Builder):
             yield
         finally:
             _thread.tracer, self._base = outer, None
+
+    @contextmanager
+    def reading_state(self) -> Iterator[None]:
+        self.is_reading_state = True
+        try:
+            yield
+        finally:
+            self.is_reading_state = False
 
     def user_frames(self) -> list[FrameType]:
         """From the line that is running up to the kernel."""

@@ -12,9 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 
 _TICK = 0.05  # seconds between looks at the clock
-# These take long where a kernel names a large package or model, and are no sign of a loop that never ends.
-_OVERHEAD = {"importlib._bootstrap", "emmy.lang.rebinding"}
-_SHARE_OF_OVERHEAD = 0.1
+_MOST_EXCUSED = 15.0  # seconds
 
 
 class OutOfTime(BaseException):
@@ -22,18 +20,22 @@ class OutOfTime(BaseException):
 
 
 @contextlib.contextmanager
-def cpu_time_limit(allowed_seconds: Callable[[], float]) -> Iterator[None]:
-    """Raises OutOfTime in the block, once this thread has spent that long in it."""
+def cpu_time_limit(allowed_seconds: Callable[[], float], is_excused: Callable[[], bool]) -> Iterator[None]:
+    """Raises OutOfTime in the block, once this thread has spent that long in it.
+
+    Up to a point, it leaves out the time that is excused or goes to imports, which a large model or package makes long.
+    """
     thread, done = threading.get_ident(), threading.Event()
     clock = _clock_of(thread)
 
-    def watch(before: float) -> None:
-        spent = 0.0
+    def watch(start: float) -> None:
+        before, modules, excused = start, len(sys.modules), 0.0
         while not done.wait(_TICK):
             now = clock()
-            spent += (now - before) * (_SHARE_OF_OVERHEAD if _is_in_overhead(thread) else 1)
-            before = now
-            if spent > allowed_seconds():
+            if is_excused() or len(sys.modules) > modules:
+                excused += now - before
+            before, modules = now, len(sys.modules)
+            if now - start > allowed_seconds() + min(excused, _MOST_EXCUSED):
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(OutOfTime))
                 return  # a second one could land outside the block
 
@@ -46,16 +48,6 @@ def cpu_time_limit(allowed_seconds: Callable[[], float]) -> Iterator[None]:
         done.set()
         if watcher.is_alive():
             watcher.join()
-
-
-def _is_in_overhead(thread: int) -> bool:
-    """Whether it is importing, or comparing Python's state. Frames outside the block are not its concern."""
-    frame = sys._current_frames().get(thread)
-    while frame is not None and (module := frame.f_globals.get("__name__")) != "emmy.lang.trace":
-        if module in _OVERHEAD:
-            return True
-        frame = frame.f_back
-    return False
 
 
 def _clock_of(thread: int) -> Callable[[], float]:

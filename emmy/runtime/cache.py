@@ -146,7 +146,9 @@ def _evict(root: Path, limit: int) -> None:
     for path, status in entries(root):
         if path.suffix != ".kernel":
             is_due = time.time() - status.st_mtime > _ABANDONED_SECONDS
-        elif not (is_due := status.st_size > limit):  # one that cannot fit must not push the others out
+        elif status.st_size > limit:  # one that cannot fit must not push the others out
+            is_due = True
+        else:
             total += status.st_size
             is_due = total > limit
         if is_due:

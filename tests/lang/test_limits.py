@@ -1,6 +1,7 @@
 """Past a limit, the refusal names it and comes before the work that it guards against. Below, work grows linearly."""
 
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from lang.checks import assert_explains, assert_refused, refused
 import emmy
 from emmy.backend.lower import lower
 from emmy.bench import compile_time
-from emmy.lang import trace, tracer
+from emmy.lang import rebinding, trace, tracer
 from emmy.passes import schedule
 from emmy.settings import Settings
 from emmy.targets import TARGETS
@@ -125,18 +126,20 @@ def test_python_that_traces_nothing_is_stopped(monkeypatch):
     assert_refused(endless, "0.1 seconds", "emmy.range")
 
 
-def test_an_import_is_not_taken_for_a_loop(monkeypatch, tmp_path):
-    def importing(out):
-        import slow_to_import
-
+def test_comparing_pythons_state_is_not_taken_for_an_endless_loop(monkeypatch):
+    def fill(out):
         for i in emmy.grid(1):
-            out[i] = slow_to_import.VALUE
+            out[i] = 7
 
-    source = "import time\nVALUE, end = 7, time.thread_time() + 0.5\nwhile time.thread_time() < end: pass"
-    (tmp_path / "slow_to_import.py").write_text(source)
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(trace, "MAX_SECONDS", 0.3)
-    emmy.kernel(importing, device="cpu")(out := np.zeros(1, np.int32))
+    def as_for_a_large_model(thing, parts_of=rebinding.parts_of):
+        end = time.thread_time() + 0.25
+        while time.thread_time() < end:
+            pass
+        return parts_of(thing)
+
+    monkeypatch.setattr(rebinding, "parts_of", as_for_a_large_model)
+    monkeypatch.setattr(trace, "MAX_SECONDS", 0.5)
+    emmy.kernel(fill, device="cpu")(out := np.zeros(1, np.int32))
     assert out[0] == 7
 
 
