@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,8 @@ from emmy.errors import EmmyError
 
 if TYPE_CHECKING:
     from emmy.ir.layout import Layout
+
+_DTYPE_NAME = re.compile(r"(\w+\.)?((b?f|fp|b?float|u?int|[iu])\d+|half|float|double|int|long|bool)")
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,8 +32,9 @@ class DType:
     def __eq__(self, other: object) -> bool:
         """`if a.dtype == np.float16:` would otherwise take the wrong branch without a word."""
         is_numpys = isinstance(other, np.dtype) or (isinstance(other, type) and issubclass(other, np.generic))
-        is_pythons = isinstance(other, str) or any(other is kind for kind in (float, int, bool))
-        if is_numpys or is_pythons or (type(other).__module__, type(other).__name__) == ("torch", "dtype"):
+        is_pythons = any(other is kind for kind in (float, int, bool))
+        is_a_name = isinstance(other, str) and _DTYPE_NAME.fullmatch(other)
+        if is_numpys or is_pythons or is_a_name or (type(other).__module__, type(other).__name__) == ("torch", "dtype"):
             raise EmmyError(f"this dtype is emmy.{self}, and {other!r} is foreign: compare it with Emmy's own")
         return self is other
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+import emmy
 from emmy.ir.builder import Builder
 from emmy.ir.core import Program, Region, Value
 from emmy.ir.dead_code import remove_dead_code
@@ -53,3 +54,10 @@ def test_the_verifier_finds_damage(damage, message):
     damage(build, body)
     with pytest.raises(InvalidProgram, match=message):
         verify(program)
+
+
+def test_a_dtype_refuses_comparison_only_with_what_names_one():
+    assert emmy.f32 not in (None, "auto", "relu")
+    for name in ("float32", "torch.float32", "f32", float):
+        with pytest.raises(emmy.EmmyError, match="compare it with Emmy's"):
+            _ = emmy.f32 == name
