@@ -14,7 +14,6 @@ _L2_OVER_DRAM = 4.0  # in bytes a second
 _SM_BYTES_PER_CLOCK = 69.0  # the most that one SM can draw
 _SHARED_BYTES_PER_CLOCK = 128.0
 _BOX_CLOCKS, _STEP_CLOCKS = 35.0, 230.0  # to issue one TMA box; to go round a ring once
-_EDGE_COPY_CLOCKS = 90.0  # a tile that hangs far over the last row comes in quarters, and a copy of zeros
 _THROTTLED_SHARE = 0.3  # of reading shared memory, which costs power and so clock
 _TILE_CLOCKS, _OUTPUT_BYTES_PER_CLOCK = 460.0, 20.0  # a tile's end, in which the tensor cores rest
 _SPLIT_CLOCKS = 1600.0  # for the second kernel
@@ -27,7 +26,7 @@ _OVERLAP = 12.0  # limits combine as this norm: two that are equal cost 6% more 
 
 _DECODE_TILES = [(16, 16, 256), (16, 32, 256), (16, 64, 128), (16, 128, 128), (32, 32, 128), (32, 64, 128)]
 _SMALL_TILES = [(64, 32, 128), (64, 64, 128), (64, 128, 64), (128, 64, 64), (128, 128, 64)]
-_WARPGROUP_TILES = [(64, 128, 128), *((128, bn, 64) for bn in (96, *range(144, 257, 16)))]  # to fill waves
+_WARPGROUP_TILES = [(64, 128, 128), *((128, bn, 64) for bn in (144, 160, 176, 192, 240, 256))]  # to fill waves
 _F32_TILES = [(16, 64, 64), (64, 64, 32), (128, 128, 16)]
 _UNALIGNED_TILES = [(16, 64, 64), (64, 64, 64), (128, 128, 32)]  # these pass through registers
 
@@ -87,6 +86,8 @@ def _candidates(problem: Problem, target: emmy.Target, in_f16: bool) -> Iterator
             continue
         if bm >= 2 * max(problem.m, 16) or splits > max(1, problem.k // bk):
             continue
+        if target.has("multicast") and bm == 64 and math.ceil(problem.m / bm) == 3:
+            continue  # three readers of b cannot pair up, and take about a quarter longer than two taller ones that do
         bm = 8 if problem.m <= 8 else bm
         # The stages fill shared memory. With room for two blocks on an SM, some cards pair them up and leave SMs idle.
         yield Tiling(bm, bn, bk, splits, cluster=_cluster(problem, target, bm, bn) if splits == 1 else None)
@@ -141,9 +142,6 @@ def _step_clocks(problem: Problem, tiling: Tiling, target: emmy.Target, in_f16: 
     issue = _STEP_CLOCKS + _BOX_CLOCKS * 2 * math.ceil(bk * size / 128)
     multiply, read = 2 * bm * bn * bk / rate, rows_read * bk * size / _SHARED_BYTES_PER_CLOCK
     if target.has("warp_roles"):
-        quarters = math.ceil(4 * (problem.m % bm) / bm)
-        if bm >= 32 and 0 < quarters < 4:
-            issue += _EDGE_COPY_CLOCKS * (quarters + 1) * math.ceil(bk * size / 128)
         return _combined([multiply, read, issue]) + _THROTTLED_SHARE * read
     return multiply + (_EXPOSED_SHARE if bm * bn >= 128 * 128 else _EXPOSED_SHARE_IF_SMALL) * (read + issue)
 
