@@ -48,11 +48,8 @@ def lower(program: Program, settings: Settings) -> tuple[Program, Launch]:
     keep_only(body, [op for op in body.walk() if op.kind in INSTRUCTIONS and INSTRUCTIONS[op.kind].effect == "memory"])
     order_depth_first(body)
     body.arguments = [value for _, value in b.parameters.values()]
-    axes = [
-        axis
-        for grid in program.ops("grid")[:1]  # a producer has a copy of it
-        for axis in zip(grid.operands, grid.attrs["steps"], program.attrs["cluster"], strict=True)
-    ]
+    grid = program.grid
+    axes = list(zip(grid.operands, grid.attrs["steps"], program.attrs["cluster"], strict=True)) if grid else []
     launch = Launch(
         entry="emmy_" + re.sub(r"\W", "_", program.name, flags=re.ASCII),
         parameters=[parameter for parameter, _ in b.parameters.values()],

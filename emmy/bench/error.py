@@ -9,6 +9,7 @@ import numpy as np
 
 import emmy
 from emmy import numerics, testing
+from emmy.bench.kernels import matmul
 from emmy.targets import TARGETS
 
 MODES: dict[str, dict[str, Any]] = {
@@ -57,16 +58,6 @@ def run(args: argparse.Namespace) -> None:
             raise emmy.EmmyError(f"cannot write {args.plot}: {error.strerror}. Choose another --plot.") from None
 
 
-@emmy.kernel
-def _matmul(a: Any, b: Any, c: Any) -> None:
-    """Not the library's, which may split K and so hide how the error grows."""
-    for rows, cols in emmy.grid(c.shape, tile=(64, 64)):
-        acc = emmy.zeros((64, 64), emmy.f32)
-        for ks in emmy.tiles(a.shape[1], 64):
-            acc += a[rows, ks] @ b[ks, cols]
-        c[rows, cols] = acc
-
-
 def measure(size: int, k: int) -> dict[str, float]:
     """The relative error of each mode, and last that of merely rounding the exact result to f16."""
     random = np.random.default_rng(k)
@@ -74,7 +65,7 @@ def measure(size: int, k: int) -> dict[str, float]:
     c, errors = np.empty((size, size), np.float32), {}
     for name, mode in MODES.items():
         with emmy.options(**mode):
-            _matmul(a, b, c)
+            matmul(a, b, c, BM=64, BN=64)  # not the library's, which may split K and so hide how the error grows
         errors[name] = numerics.measured_error(a, b, c).relative
     exact = a.astype(np.float64) @ b.astype(np.float64)
     return errors | {_ROUNDING: testing.compare(exact.astype(np.float16), exact).relative}

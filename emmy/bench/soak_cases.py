@@ -10,6 +10,7 @@ import torch
 
 import emmy
 from emmy import Array
+from emmy.bench.kernels import matmul
 from emmy.examples import attention_backward, grouped_gemm, int4_gemm, linear_attention, paged_attention, rows
 from emmy.ops.gemm import multiply
 from emmy.ops.tiling import Tiling
@@ -22,15 +23,6 @@ _UNIT = 8  # f16 elements in the 16 bytes that TMA needs
 def scale(x: Array, out: Array, factor: Any) -> None:
     for span in emmy.grid(x.shape[0], tile=1024):
         out[span] = x[span] * factor
-
-
-@emmy.kernel
-def product(a: Array, b: Array, out: Array) -> None:
-    for down, across in emmy.grid(out.shape, tile=(128, 128)):
-        acc = emmy.zeros((128, 128), emmy.f32)
-        for ks in emmy.tiles(a.shape[1], 64):
-            acc += a[down, ks] @ b[ks, across]
-        out[down, across] = acc.to(out.dtype)
 
 
 class Placed(NamedTuple):
@@ -70,7 +62,7 @@ class Churn:
         def place() -> Placed:
             a, b = self._place(self._inputs, m, k, k), self._place(self._inputs, k, n, n)
             out = self._place(self._outputs, m, n, n)
-            return Placed(lambda: product(a, b, out) or out, lambda: a.double() @ b.double())
+            return Placed(lambda: matmul(a, b, out) or out, lambda: a.double() @ b.double())
 
         return place
 

@@ -151,6 +151,11 @@ class Program:
     def arrays(self) -> list[Value]:
         return [value for value in self.parameters if isinstance(value.type, ArrayType)]
 
+    @property
+    def grid(self) -> Op | None:
+        """The kernel's one grid. Once it is split into roles, each has a copy, and this is the first."""
+        return next((op for op in self.body.walk() if op.kind == "grid"), None)
+
     def ops(self, *kinds: str) -> list[Op]:
         return [op for op in self.body.walk() if op.kind in kinds]
 

@@ -46,9 +46,9 @@ def needed_by(body: Region, roots: list[Op]) -> tuple[set[Op], set[Value]]:
     return ops, values
 
 
-def slice_of(region: Region, roots: list[Op]) -> list[Op]:
-    """These operations of a region and those of it that they read from, in order."""
-    wanted: set[Op | None] = set(roots)
+def slice_of(region: Region, values: list[Value]) -> list[Op]:
+    """The region's own operations that these values come from, in order."""
+    wanted = {value.op for value in values}
     for op in reversed(region.ops):
         if op in wanted:
             wanted.update(value.op for value in op.inputs())

@@ -8,12 +8,19 @@ import numpy as np
 
 from emmy.errors import Location
 from emmy.ir.builder import Builder
-from emmy.ir.core import Region, Value
+from emmy.ir.core import Program, Region, Value
 from emmy.ir.scalar import APPROXIMATE, evaluate
 from emmy.ir.types import DType, TileType, Type, bool_
 
 _COMMUTATIVE = frozenset({"add", "mul", "and", "or", "xor", "eq", "ne", "min", "max"})
 _RIGHT_IDENTITY = {"add": 0, "sub": 0, "or": 0, "xor": 0, "shl": 0, "shr": 0, "mul": 1, "floordiv": 1, "udiv": 1}
+
+
+def fold_static_lengths(program: Program) -> None:
+    """Makes a constant of each length that its array's type holds."""
+    for op in program.ops("dim"):
+        if (length := op.operands[0].shape[op.attrs["axis"]]) is not None:
+            op.kind, op.operands, op.attrs = "const", [], {"value": length}
 
 
 class FoldingBuilder(Builder):

@@ -13,6 +13,7 @@ from emmy.ir.types import DTYPES
 
 MAX_BLOCKS_X = 1 << 30
 MAX_PARAMETER_BYTES = 32_764
+MAP_BYTES, MAP_ALIGNMENT = 128, 64  # of a tensor map
 
 
 @dataclass(frozen=True)
@@ -63,8 +64,8 @@ class Launch:
     def parameter_bytes(self) -> int:
         end = 0
         for parameter in self.parameters:
-            size = 128 if parameter.kind == "tensor_map" else DTYPES[parameter.dtype].bytes
-            end += -end % min(size, 64) + size
+            size = MAP_BYTES if parameter.kind == "tensor_map" else DTYPES[parameter.dtype].bytes
+            end += -end % min(size, MAP_ALIGNMENT) + size
         return end
 
     def blocks(self, arguments: Sequence[Any], resident_blocks: int) -> tuple[int, int]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from emmy.errors import EmmyError, Location
 from emmy.ir.core import Program, Region, Value
+from emmy.ir.fold import fold_static_lengths
 from emmy.ir.kinds import PURE
 from emmy.ir.types import ArrayType, DType, TileType
 from emmy.lang.arrays import Array
@@ -54,7 +55,7 @@ def trace(function: Callable[..., Any], arguments: Sequence[Spec], constants: Ma
         raise EmmyError("a kernel cannot return or yield a value: store its results into an array argument", location)
     if code and not program.ops("store", "atomic_add", "print"):
         _refuse_assigned_array(program, code)
-    _fold_static_lengths(program)
+    fold_static_lengths(program)
     _drop_unused(program.body, set())
     _refuse_racing_loads(program)
     return program
@@ -110,13 +111,6 @@ def _stand_in(tracer: Tracer, name: str, spec: Spec) -> Array | Tile | None:
     if spec.weak:
         tracer.weak.add(value)
     return Tile(value)
-
-
-def _fold_static_lengths(program: Program) -> None:
-    for op in program.ops("dim"):
-        length = op.operands[0].shape[op.attrs["axis"]]
-        if length is not None:
-            op.kind, op.operands, op.attrs = "const", [], {"value": length}
 
 
 def _drop_unused(region: Region, used: set[Value]) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from emmy.ir.core import Program, Value
+from emmy.ir.fold import fold_static_lengths
 from emmy.ir.types import SHORT_AXIS
 from emmy.passes.context import Context
 
@@ -12,9 +13,7 @@ def trust_checks(program: Program, context: Context) -> None:
     for check in program.ops("check"):
         for array, axis, length in _pinned_lengths(check.operands[0]):
             array.type = replace(array.type, shape=(*array.shape[:axis], length, *array.shape[axis + 1 :]))
-    for op in program.ops("dim"):
-        if (length := op.operands[0].shape[op.attrs["axis"]]) is not None:
-            op.kind, op.operands, op.attrs = "const", [], {"value": length}
+    fold_static_lengths(program)
 
 
 def _pinned_lengths(condition: Value) -> Iterator[tuple[Value, int, int]]:

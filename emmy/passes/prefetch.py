@@ -18,7 +18,7 @@ _SHARE_OF_L2 = 1 / 20  # from about a sixth on, the stores of other tiles push t
 
 
 def prefetch_tiles(program: Program, context: Context) -> None:
-    grid = next(iter(program.ops("grid")), None)
+    grid = program.grid
     if grid is None or program.ops("dot", "fill"):
         return
     (body,) = grid.regions
@@ -27,7 +27,7 @@ def prefetch_tiles(program: Program, context: Context) -> None:
     if size < _LARGE_TILE_BYTES:
         return
     distance = max(1, min(context.target.sms, int(context.target.l2_bytes * _SHARE_OF_L2 / size)))
-    ahead = Region(body.arguments, slice_of(body, loads)).clone({})
+    ahead = Region(body.arguments, slice_of(body, [load.result for load in loads])).clone({})
     for op in ahead.ops:
         if op.kind == "load":
             op.kind, op.results = "prefetch", []

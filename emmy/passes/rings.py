@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from emmy.ir.access import Access
 from emmy.ir.core import Op, Program, Region, Value
+from emmy.ir.dead_code import slice_of
 from emmy.ir.scheduled import Ring, shared_source
 from emmy.passes.context import Context
 from emmy.passes.roles import can_run_early
@@ -71,14 +72,11 @@ def _groups(region: Region, together: list[Op]) -> list[list[Op]]:
 
 def address_slice(program: Program, body: Region, needed: list[Value]) -> list[Op] | None:
     """The operations of a loop's body that `needed` comes from, if they can be run for a later step."""
-    wanted, ops = set(needed), []
-    for op in reversed(body.ops):
-        if wanted.intersection(op.results):
-            if any(not can_run_early(inner, program) or inner.kind == "stream" for inner in op.walk()):
-                return None
-            wanted.update(op.inputs())
-            ops.append(op)
-    return None if wanted.intersection(body.arguments[1:]) else ops[::-1]
+    ops = slice_of(body, needed)
+    if any(not can_run_early(inner, program) or inner.kind == "stream" for op in ops for inner in op.walk()):
+        return None
+    read = set(needed).union(*(op.inputs() for op in ops))
+    return ops if read.isdisjoint(body.arguments[1:]) else None
 
 
 def _new_ring(program: Program, region: Region, in_loop: bool, is_crowded: bool, streams: list[Op], name: str) -> Ring:

@@ -36,7 +36,7 @@ def can_run_early(op: Op, program: Program) -> bool:
 
 
 def _choose_cluster(program: Program, streams: list[Op], context: Context) -> None:
-    grid = next(iter(program.ops("grid")), None)
+    grid = program.grid
     starts = grid.regions[0].arguments if grid else []
     program.attrs["cluster"] = (1,) * len(starts)
     wanted = context.settings.cluster

@@ -12,10 +12,10 @@ from emmy.ir.layout import LANES
 from emmy.ir.types import ArrayType, TileType, f32
 from emmy.passes.context import Context
 from emmy.passes.expand_math import expand_math
+from emmy.passes.warps import LARGEST_TILE
 from emmy.settings import Settings
 
 MAX_INSTRUCTIONS = 250_000
-_MOST_HELD = 256  # elements in a thread; choose_warps has a better message for a tile that needs more
 _PER_ELEMENT_OF_MEMORY = 16  # twice what it takes, since LLVM's time grows with the square of the addresses
 _PER_REDUCTION = 50  # shuffles, and a round through shared memory
 _PRODUCTS_PER_INSTRUCTION = 512  # a quarter of an mma.sync's, since its operands must be loaded too
@@ -65,7 +65,7 @@ def _elements(op: Op) -> int:
 
 
 def _instructions(op: Op, warps: int, settings: Settings) -> int:
-    held = min(_MOST_HELD, -(-_elements(op) // (LANES * warps)))
+    held = min(LARGEST_TILE, -(-_elements(op) // (LANES * warps)))  # choose_warps refuses more, and says why
     if op.kind in MEMORY:
         return held * _PER_ELEMENT_OF_MEMORY
     if op.kind in COMPOSED:

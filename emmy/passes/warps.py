@@ -10,7 +10,7 @@ from emmy.passes.context import Context
 
 _ROOMY_ACCUMULATOR = 128  # registers of each thread, which leaves as many for operands and addresses
 _LARGEST_ACCUMULATOR = 208
-_LARGEST_TILE = 256  # elements for each thread
+LARGEST_TILE = 256  # elements for each thread
 _REGISTER_FILE = 1 << 16
 
 
@@ -29,7 +29,7 @@ def choose_warps(program: Program, context: Context) -> None:
     largest = max(tiles, key=lambda value: value.type.size, default=None)
     size = largest.type.size if largest else 1
     warps = context.settings.warps or (_for_products(program, dots) if dots else _for_elements(size))
-    while not context.settings.warps and size > _LARGEST_TILE * LANES * warps and warps <= 8:
+    while not context.settings.warps and size > LARGEST_TILE * LANES * warps and warps <= 8:
         warps *= 2
     program.attrs["warps"] = warps
 
@@ -43,10 +43,10 @@ def choose_warps(program: Program, context: Context) -> None:
                 + (", or leave `warps` to the compiler." if context.settings.warps else "."),
                 dot.location,
             )
-    if largest is not None and largest.op is not None and size > _LARGEST_TILE * LANES * warps:
+    if largest is not None and largest.op is not None and size > LARGEST_TILE * LANES * warps:
         raise EmmyError(
             f"a {largest.shape} tile is too large for the card: {warps} warps can hold "
-            f"{_LARGEST_TILE * LANES * warps} elements. Use a smaller tile, and loop with emmy.tiles.",
+            f"{LARGEST_TILE * LANES * warps} elements. Use a smaller tile, and loop with emmy.tiles.",
             largest.op.location,
         )
 

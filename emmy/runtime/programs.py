@@ -34,12 +34,12 @@ class Trace(Conditions):
 
     def __init__(self, program: Program, settings: Settings) -> None:
         self.program, self.settings = program, settings
-        parameters = program.parameters
+        parameters, self._grid = program.parameters, program.grid
         super().__init__(
             [str(parameter.name) for parameter in parameters],
             sorted(parameters.index(array) for array in program.written_arrays()),
             [Check(self._formula(op.operands[0]), op.attrs["message"], op.location) for op in program.ops("check")],
-            [self._formula(extent) for op in program.ops("grid") for extent in op.operands],
+            [self._formula(extent) for extent in self._grid.operands] if self._grid else [],
         )
         self.static_axes = tuple(
             (index, axis)
@@ -49,7 +49,6 @@ class Trace(Conditions):
             if length is not None
         )
         self.variant = self._variant()
-        self._grid = next(iter(program.ops("grid")), None)
 
     def check(self, facts: Sequence[Any]) -> None:
         super().check(facts)

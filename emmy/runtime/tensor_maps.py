@@ -9,7 +9,7 @@ from typing import Any
 
 from emmy.errors import EmmyError
 from emmy.ir.formula import evaluate_formula
-from emmy.ir.launch import TensorMap
+from emmy.ir.launch import MAP_ALIGNMENT, MAP_BYTES, TensorMap
 from emmy.ir.types import DType
 from emmy.runtime import driver
 from emmy.runtime.driver import Card
@@ -21,8 +21,7 @@ _MAX_PITCH = (1 << 40) - _PITCH_UNIT
 # On Blackwell the driver sets a bit in maps of small arrays that makes the hardware read past their allocation.
 _SMALL_BYTES = 1 << 17
 _READ_AHEAD_BIT = 1 << 21
-_MAP_BYTES, _MAP_ALIGNMENT = 128, 64
-_Storage = ctypes.c_char * (_MAP_BYTES + _MAP_ALIGNMENT)
+_Storage = ctypes.c_char * (MAP_BYTES + MAP_ALIGNMENT)
 
 
 @functools.cache
@@ -59,7 +58,7 @@ class Encoder:
 def encode(encoder: Encoder, address: int) -> tuple[Any, int]:
     """The map's storage, and where its bytes lie. It depends on nothing but these two, so it cannot be stale."""
     storage = _Storage()
-    start = (ctypes.addressof(storage) + _MAP_ALIGNMENT - 1) & -_MAP_ALIGNMENT
+    start = (ctypes.addressof(storage) + MAP_ALIGNMENT - 1) & -MAP_ALIGNMENT
     arguments = ctypes.c_void_p(start), *encoder.head, ctypes.c_void_p(address), *encoder.tail
     if _encode_tiled()(*arguments):  # this thread may have no context
         with encoder.card.current():

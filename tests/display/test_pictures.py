@@ -6,6 +6,7 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 from assembler import assemble
+from runtime_kernels import make_matmul
 
 import emmy
 from emmy import display
@@ -17,15 +18,7 @@ from emmy.runtime import registers
 
 MATRIX = np.zeros((256, 256), np.float16)
 HEADS = np.zeros((1, 8, 2048, 128), np.float16)
-
-
-@emmy.kernel
-def matmul(a, b, c):
-    for rows, cols in emmy.grid(c.shape, tile=(128, 128)):
-        acc = emmy.zeros((128, 128), emmy.f32)
-        for ks in emmy.tiles(a.shape[1], 64):
-            acc += a[rows, ks] @ b[ks, cols]
-        c[rows, cols] = acc.to(c.dtype)
+matmul = make_matmul()
 
 
 def compiled_matmul(target, **options):

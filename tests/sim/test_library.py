@@ -5,6 +5,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from runtime_kernels import make_matmul
 
 import emmy
 from emmy.targets import TARGETS
@@ -31,13 +32,7 @@ def matmul_f32(a, b):
     return emmy.ops.matmul(a, b, out_dtype=emmy.f32)
 
 
-@emmy.kernel
-def gemm(a, b, c):
-    for rows, cols in emmy.grid(c.shape, tile=(128, 128)):
-        acc = emmy.zeros((128, 128), emmy.f32)
-        for ks in emmy.tiles(a.shape[1], 64):
-            acc += a[rows, ks] @ b[ks, cols]
-        c[rows, cols] = acc.to(c.dtype)
+gemm = make_matmul()
 
 
 @pytest.mark.parametrize("target", TARGETS)
