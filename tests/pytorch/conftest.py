@@ -1,10 +1,18 @@
 import importlib.util
+import os
 
 import pytest
 
 import emmy
 
 collect_ignore_glob = [] if all(map(importlib.util.find_spec, ("torch", "transformers"))) else ["test_*.py"]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_thread_in_each_worker():
+    """The workers already fill the cores, and PyTorch's threads would spin while they wait for one another."""
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        importlib.import_module("torch").set_num_threads(1)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

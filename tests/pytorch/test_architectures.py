@@ -39,10 +39,14 @@ def test_the_comparison_notices_a_dropped_mask(monkeypatch):
     assert any("left padding: off by" in fault for fault in architectures.examine("llama", "sdpa").faults)
 
 
+SHARDS = 8  # so that the workers share the sweep
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
-def test_every_architecture(attention, capsys):
-    kinds = architectures.classes()
+@pytest.mark.parametrize("shard", range(SHARDS))
+def test_every_architecture(attention, shard, capsys):
+    kinds = list(architectures.classes())[shard::SHARDS]
     outcomes = [outcome for kind in kinds if (outcome := architectures.examine(kind, attention))]
     accelerated = sum(outcome.is_accelerated for outcome in outcomes)
     with capsys.disabled():
@@ -52,5 +56,5 @@ def test_every_architecture(attention, capsys):
             f"and left alone in {len(outcomes) - accelerated}."
         )
     assert not (faults := [fault for outcome in outcomes for fault in outcome.faults]), "\n".join(faults)
-    assert len(outcomes) >= 200
-    assert accelerated >= 150 or attention == "eager"
+    assert len(outcomes) >= 200 / SHARDS
+    assert accelerated >= 150 / SHARDS or attention == "eager"
