@@ -1,7 +1,7 @@
 """The kernel library. It is written in the public language alone, so any of it can be copied and changed."""
 
-from emmy.ops.flash.operator import attention
+from emmy.ops.flash.operator import attention, mask_blocks
 from emmy.ops.norms import rms_norm
 from emmy.ops.products import linear, matmul
 
-__all__ = ["attention", "linear", "matmul", "rms_norm"]
+__all__ = ["attention", "linear", "mask_blocks", "matmul", "rms_norm"]

@@ -1,5 +1,6 @@
 """Emmy for PyTorch: custom operators, and `accelerate` for whole models. The core never imports this package."""
 
+import importlib.metadata
 import importlib.util
 
 from emmy.errors import EmmyError
@@ -7,9 +8,14 @@ from emmy.errors import EmmyError
 if importlib.util.find_spec("torch") is None:
     raise EmmyError("emmy.torch needs PyTorch. In Emmy's folder, run `pip install '.[torch]'`.")
 
+from emmy.torch.explanation import Explanation, explain
 from emmy.torch.models import accelerate, restore
 from emmy.torch.operators import attention, linear, matmul, rms_norm
 from emmy.torch.registration import register
 from emmy.torch.reports import Report, report
 
-__all__ = ["Report", "accelerate", "attention", "linear", "matmul", "register", "report", "restore", "rms_norm"]
+# An installed Emmy has an entry point, by which PyTorch finds the back end. A clone on the path has none.
+if not importlib.metadata.entry_points(group="torch_dynamo_backends", name="emmy"):
+    importlib.import_module("torch._dynamo").register_backend(importlib.import_module("emmy.torch.backend").backend, "emmy")
+
+__all__ = ["Explanation", "Report", "accelerate", "attention", "explain", "linear", "matmul", "register", "report", "restore", "rms_norm"]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import emmy
 from emmy import Array, Span, Tile
+from emmy.ops.flash.blocks import WORD
 
 MOST = 1 << 29  # heads in a batch, or rows of one
 LOG2_E = math.log2(math.e)
@@ -24,6 +25,7 @@ class Plan(NamedTuple):
     value_width: int
     group: int  # query heads for each key head
     packed: int  # of those, how many share a tile: 1, or all
+    has_few_rows: bool  # so that one row of a mask's blocks serves them all
     one_query: bool
     causal: bool
     fused: bool  # scores need only a scale above 0 and up to 1, which joins the exponent's FMA
@@ -32,9 +34,13 @@ class Plan(NamedTuple):
 
 def attend(
     q: Array, k: Array, v: Array, out: Array, lse: Array | None, sums: Array | None, mask: Array | None,
-    kv_lengths: Array | None, scale: Tile, softcap: Tile | None, window: Tile | None, section: Tile, *, plan: Plan,
+    order: Array | None, bits: Array | None, kv_lengths: Array | None, scale: Tile, softcap: Tile | None,
+    window: Tile | None, section: Tile, *, plan: Plan,
 ) -> None:  # fmt: skip
-    """Flash attention. With `sums`, the keys are split: out[s] and sums[s] take split s, for `combine` to finish."""
+    """Flash attention. With `sums`, the keys are split: out[s] and sums[s] take split s, for `combine` to finish.
+
+    `order` and `bits` are the mask's summary by blocks.
+    """
     emmy.static((q.shape[3], k.shape[3], v.shape[3], out.shape[-1]))
     key_dims, value_dims = emmy.span(0, plan.key_width), emmy.span(0, plan.value_width)
     splits = 1 if sums is None else _bounded(sums.shape[0])
@@ -44,13 +50,20 @@ def attend(
         rows = _rows(q, batch, kv_head * plan.group + member, rank, plan)
         length = k.shape[2] if kv_lengths is None else emmy.clip(kv_lengths[batch], 0, k.shape[2])
         seen = _Seen(rows, q.shape[2], length, window, plan)
+        listed = None if order is None else _Listed(order, bits, rows, plan)
 
         queries = q[*rows.at, key_dims]
         acc = emmy.zeros((plan.rows, plan.value_width))
         largest, total = emmy.full((plan.rows, 1), LOWEST, emmy.f32), emmy.zeros((plan.rows, 1))
-        for keys in seen.steps(split, splits):
+        for step in listed.steps(seen, split, splits) if listed else seen.steps(split, splits):
+            keys, is_mixed = listed.block(step, length) if listed else (step, None)
             scores = emmy.mma(queries, k[batch, kv_head, keys, key_dims].T)
-            scores = emmy.var(_modified(scores, rows, keys, mask, scale, softcap, plan))
+            scores = emmy.var(_modified(scores, rows, keys, scale, softcap, plan))
+            if listed:
+                with emmy.when(is_mixed):
+                    scores[...] = _masked(scores, mask[*rows.at, keys] if bits is None else listed.among(keys))
+            elif mask is not None:
+                scores[...] = _masked(scores, mask[*rows.at, keys])
             with emmy.when(seen.has_edge_in(keys)):
                 scores[...] = emmy.where(seen.among(keys), scores, -math.inf)
             new = emmy.maximum(largest, exponents.largest(scores))
@@ -91,6 +104,7 @@ class _Rows(NamedTuple):
     query: Tile  # a column
     first_query: Tile
     last_query: Tile
+    first_head: Tile
 
 
 def _rows(q: Array, batch: Tile, head: Tile, rank: Tile, plan: Plan) -> _Rows:
@@ -98,12 +112,12 @@ def _rows(q: Array, batch: Tile, head: Tile, rank: Tile, plan: Plan) -> _Rows:
     rows = emmy.span(emmy.maximum(_blocks(q, plan) - 1 - rank, 0) * plan.rows, plan.rows)
     first, last = rows.start // plan.packed, emmy.minimum((rows.stop - 1) // plan.packed, q.shape[2] - 1)
     if plan.packed == 1:
-        return _Rows((batch, head, rows), head, rows.index[:, None], first, last)
+        return _Rows((batch, head, rows), head, rows.index[:, None], first, last, head)
     heads, queries = head + rows.index % plan.packed, rows.index // plan.packed
     at: tuple[Any, ...] = batch, heads, queries
     if plan.one_query:  # the same rows as a span, which is copied faster than a gather
         at = batch, emmy.span(head + rows.start, plan.rows, stop=head + plan.packed), 0
-    return _Rows(at, heads[:, None], queries[:, None], first, last)
+    return _Rows(at, heads[:, None], queries[:, None], first, last, head)
 
 
 class _Seen:
@@ -117,14 +131,12 @@ class _Seen:
             query + (length - queries + 1) if plan.causal else length
             for query in (rows.query, rows.first_query, rows.last_query)
         )
+        self.start = 0 if self.window is None else emmy.maximum(self.first_end - self.window, 0)
 
     def steps(self, split: Tile, splits: Tile | int) -> Any:
         """Whole steps, cut short only by the length, since any other end would have to be patched after the copy."""
-        start = 0 if self.window is None else emmy.maximum(self.first_end - self.window, 0)
-        count = emmy.cdiv(emmy.maximum(self.last_end - start, 0), self.step)
-        first, last = 0, count
-        if isinstance(splits, Tile):
-            first, last = (emmy.minimum(n * emmy.cdiv(count, splits), count) for n in (split, split + 1))
+        start = self.start
+        first, last = _share(emmy.cdiv(emmy.maximum(self.last_end - start, 0), self.step), split, splits)
         return emmy.tiles(start + first * self.step, emmy.minimum(start + last * self.step, self.length), self.step)
 
     def has_edge_in(self, keys: Span) -> Tile:
@@ -136,10 +148,51 @@ class _Seen:
         return column < end if self.window is None else (column < end) & (column >= end - self.window)
 
 
-def _modified(
-    scores: Tile, rows: _Rows, keys: Span, mask: Array | None, scale: Tile, softcap: Tile | None, plan: Plan
-) -> Tile:
-    """The scale, the cap, `score_mod` and the mask, in that order, so that nothing brings a masked key back."""
+class _Listed:
+    """The blocks of keys that a mask leaves for a tile's rows."""
+
+    def __init__(self, order: Array, bits: Array | None, rows: _Rows, plan: Plan) -> None:
+        self.order, self.bits, self.rows, self.step = order, bits, rows, plan.keys
+        self.at = rows.at[0], rows.first_head, 0 if plan.has_few_rows else rows.first_query // plan.rows
+
+    def steps(self, seen: _Seen, split: Tile, splits: Tile | int) -> Any:
+        """Places in the list, for the blocks in which the other rules leave something too."""
+        ends = seen.start // self.step, emmy.cdiv(emmy.maximum(seen.last_end, seen.start), self.step)
+        start, stop = (_bounded(self.order[*self.at, 1, step], 0) for step in ends)
+        first, last = _share(emmy.maximum(stop - start, 0), split, splits)
+        return emmy.range(start + first, start + last)
+
+    def block(self, place: Tile, length: Tile) -> tuple[Span, Tile]:
+        """Its keys, and whether the mask does anything to them."""
+        entry = self.order[*self.at, 0, place]
+        return emmy.span(emmy.clip(entry >> 1, 0, MOST // self.step) * self.step, self.step, length), entry & 1 == 1
+
+    def among(self, keys: Span) -> Tile:
+        assert self.bits is not None
+        column, queries = emmy.arange(keys.size, dtype=emmy.i32), self.rows.at[2]
+        queries = queries + self.rows.query[:, 0] * 0 if isinstance(queries, int) else queries
+        word, *others = (
+            self.bits[*self.at[:2], keys.start // self.step, n, queries][:, None] for n in range(emmy.cdiv(keys.size, WORD))
+        )
+        for n, other in enumerate(others, 1):
+            word = emmy.where(column >= n * WORD, other, word)
+        return word & (1 << (column & WORD - 1)) != 0
+
+
+def _share(count: Tile, split: Tile, splits: Tile | int) -> tuple[Tile | int, Tile]:
+    """One split's part of so many steps."""
+    if not isinstance(splits, Tile):
+        return 0, count
+    first, last = (emmy.minimum(n * emmy.cdiv(count, splits), count) for n in (split, split + 1))
+    return first, last
+
+
+def _masked(scores: Tile, mask: Tile) -> Tile:
+    return emmy.where(mask, scores, -math.inf) if mask.dtype is emmy.bool else scores + mask
+
+
+def _modified(scores: Tile, rows: _Rows, keys: Span, scale: Tile, softcap: Tile | None, plan: Plan) -> Tile:
+    """The scale, the cap and `score_mod`, in that order. The mask follows, so that nothing brings a masked key back."""
     if softcap is not None:
         slope = emmy.clip(scale / softcap, LOWEST, -LOWEST)  # an infinite one would make NaN of a score of 0
         scores = softcap * emmy.tanh(scores * slope)
@@ -150,10 +203,7 @@ def _modified(
         if not isinstance(result, Tile) or result.shape != scores.shape or not result.dtype.is_float:
             raise emmy.EmmyError(f"`score_mod` must return floats in the shape of `scores`, not {result!r}.")
         scores = result.to(emmy.f32)
-    if mask is None:
-        return scores
-    values = mask[*rows.at, keys]
-    return emmy.where(values, scores, -math.inf) if mask.dtype is emmy.bool else scores + values
+    return scores
 
 
 class _Exponents:

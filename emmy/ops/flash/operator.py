@@ -9,7 +9,8 @@ from typing import Any
 
 import emmy
 from emmy.ops.arguments import floats, output, real
-from emmy.ops.flash.launch import Scoring, launch
+from emmy.ops.flash.blocks import Blocks
+from emmy.ops.flash.launch import Scoring, blocks_for, launch
 
 LARGEST_HEAD = 512
 _F32_RANGE = 2.0**-126, 2.0**127
@@ -30,6 +31,7 @@ def attention(
     score_mod: Callable[..., Any] | None = None,
     return_lse: bool = False,
     out: Any = None,
+    blocks: tuple[Any, Any] | None = None,
 ) -> Any:
     """softmax(scale · q @ k.T) @ v for [batch, heads, length, dim] arrays, where `k` and `v` may have fewer heads.
 
@@ -37,6 +39,7 @@ def attention(
     keys that end at the query's, and implies `causal`. Scaled scores meet `softcap`, then
     `score_mod(scores, batch, head, q_index, k_index)`, then the boolean or additive `mask`. A row that sees no key is
     zero. With `return_lse` the result is (out, lse), the second being each row's natural log-sum-exp in f32.
+    `blocks` is the mask's summary from `mask_blocks`, which the call otherwise makes for itself.
     """
     q = floats("q", q)
     k, v = floats("k", k, beside=q), floats("v", v, beside=q)
@@ -47,9 +50,10 @@ def attention(
         causal=_flag("causal", causal) or window is not None,
         window=None if window is None else _window(window, k.shape[2]),
         softcap=None if softcap is None else _softcap(softcap),
-        mask=None if mask is None else _mask(mask, q, k),
+        mask=None if mask is None else _mask(_beside("mask", mask, q), q.shape, k.shape),
         kv_lengths=None if kv_lengths is None else _kv_lengths(kv_lengths, q),
         score_mod=None if score_mod is None else _score_mod(score_mod),
+        blocks=None if blocks is None or blocks[0] is None else Blocks(*blocks),
     )
     result, view = output(out, (*q.shape[:3], v.shape[3]), None, like=q)
     if out is not None:
@@ -59,6 +63,18 @@ def attention(
     lse = emmy.empty(q.shape[:3], emmy.f32, like=q) if _flag("return_lse", return_lse) else None
     launch(q, k, v, view, lse, scoring)
     return (result, lse) if return_lse else result
+
+
+@emmy.entry_point
+def mask_blocks(
+    mask: Any, q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...], dtype: emmy.DType, *, causal: bool = False,
+    window: int | None = None, softcap: float | None = None,
+) -> tuple[Any, Any]:  # fmt: skip
+    """Summarises a mask once, for all calls of `attention` on arrays of these shapes and this dtype, with these options."""
+    _check_shapes(q, k, v)
+    window = None if window is None else _window(window, k[2])
+    scoring = Scoring(1.0, causal or window is not None, window, softcap, _mask(emmy.view(mask, "`mask`"), q, k))
+    return tuple(blocks_for(q, k, v, dtype, scoring) or (None, None))  # type: ignore[return-value]
 
 
 def _check_dtypes(q: emmy.View, k: emmy.View, v: emmy.View) -> None:
@@ -114,8 +130,8 @@ def _window(window: Any, keys: int) -> int:
     return min(int(window), max(keys, 1))
 
 
-def _mask(array: Any, q: emmy.View, k: emmy.View) -> emmy.View:
-    mask, shape = _beside("mask", array, q), (*q.shape[:3], k.shape[2])
+def _mask(mask: emmy.View, q: tuple[int, ...], k: tuple[int, ...]) -> emmy.View:
+    shape = *q[:3], k[2]
     if mask.dtype.is_integer:
         raise emmy.EmmyError(
             f"`mask` has dtype {mask.dtype}. Convert it to bool to keep keys, or to a float to add it."

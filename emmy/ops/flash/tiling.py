@@ -15,7 +15,7 @@ class Problem(NamedTuple):
     keys: int  # the most that one query sees
     key_width: int  # the head sizes, padded
     value_width: int
-    modified: bool  # scores meet a mask, a cap or a `score_mod`, which need registers
+    modified: bool  # scores meet a cap, a `score_mod` or a tile of a mask, which need registers
 
 
 class Tiling(NamedTuple):
@@ -35,8 +35,12 @@ def padded(head_size: int) -> int:
     return emmy.cdiv(head_size, unit) * unit
 
 
+def has_few_rows(problem: Problem) -> bool:
+    return problem.queries <= FEW_QUERIES or problem.queries * problem.group <= FEW_ROWS
+
+
 def choose(problem: Problem, target: Any, accumulate: str) -> Tiling:
-    if problem.queries <= FEW_QUERIES or problem.queries * problem.group <= FEW_ROWS:
+    if has_few_rows(problem):
         tiling = _for_few_rows(problem, target)
     elif target.has("wgmma") and accumulate == "fp32":
         tiling = _for_warpgroups(problem, target)

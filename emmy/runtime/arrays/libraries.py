@@ -84,6 +84,7 @@ class Torch(Library):
         self.native = {dtype: getattr(torch, name) for dtype, name in _LONG_NAMES.items() if hasattr(torch, name)}
         self.dtypes = {native: dtype for dtype, native in self.native.items()}
         self.device_name, self.named_device = functools.cache(str), functools.cache(torch.device)
+        self.address = torch.Tensor.data_ptr  # type: ignore[method-assign]
         # So that autograd notices where a kernel overwrites a tensor that it has saved.
         self.mark_written = torch.autograd.graph.increment_version  # type: ignore[method-assign]
         # Builds without CUDA lack it. torch.cuda.current_stream would take as long as the launch.

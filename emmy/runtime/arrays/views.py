@@ -47,6 +47,10 @@ class Library:
     def empty(self, shape: Shape, dtype: DType, device: str) -> Any:
         raise NotImplementedError
 
+    def address(self, array: Any) -> int:
+        """Of an array from `empty`."""
+        return (array if isinstance(array, View) else self.view(array)).address  # type: ignore[attr-defined]
+
     def needs_gradient(self, array: Any) -> bool:
         return False
 
@@ -135,6 +139,14 @@ class View:
             raise EmmyError(f"the shape {self.shape} does not broadcast to {shape}.")
         kept = [stride if old == new else 0 for stride, (old, new) in zip(self.strides, pairs, strict=True)]
         return self._with(shape, (0,) * added + tuple(kept))
+
+    def as_strided(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> View:
+        """Another view of its memory, which starts `offset` elements from this one. It may not reach outside."""
+        other = self._with(tuple(shape), tuple(strides), offset)
+        (low, high), (first, end), shift = self.bounds(), other.bounds(), other.address - self.address
+        if first != end and not low <= shift + first <= shift + end <= high:
+            raise EmmyError(f"{other}, from element {offset}, reaches outside {self}.")
+        return other
 
     def reshape(self, *lengths: Any) -> View | None:
         """The same elements in row-major order, or None where that needs a copy. One length may be -1."""

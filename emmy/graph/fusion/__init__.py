@@ -1,0 +1,1 @@
+"""From nodes to kernels: `narrowing`, then `statements`, then `schedule`, which forms the `groups`."""

@@ -1,0 +1,1 @@
+"""The graph: its nodes, their index arithmetic, and how to build them."""

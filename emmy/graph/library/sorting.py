@@ -1,0 +1,69 @@
+"""A stable sort by ranks: each element counts those that come before it, first in its own run, then across runs."""
+
+from typing import Any
+
+import emmy
+from emmy import Array, Tile
+
+_RUN, _RUNS_MERGED = 512, 32
+
+
+def argsort(x: Any, order: Any, *, descending: bool = False) -> None:
+    """Writes the positions that sort each row of a matrix. NaN counts as the largest."""
+    x = emmy.view(x)
+    length, run = x.shape[1], min(_RUN, max(64, 1 << (x.shape[1] - 1).bit_length()))
+
+    def next_arrays() -> tuple[Any, Any]:
+        """The last round needs no keys."""
+        if run >= length:
+            return None, order
+        return emmy.empty(x.shape, emmy.i64, like=x), emmy.empty(x.shape, emmy.i64, like=x)
+
+    keys, positions = next_arrays()
+    _sort_runs(x, keys, positions, RUN=run, descending=descending)
+    while run < length:
+        old, run = (keys, positions), run * _RUNS_MERGED
+        keys, positions = next_arrays()
+        _merge_runs(*old, keys, positions, RUN=run // _RUNS_MERGED)
+
+
+def _keys(values: Tile, descending: bool) -> Tile:
+    """Integers in the order of the sort."""
+    if values.dtype.is_float:
+        bits = (values.to(emmy.f32) + 0.0).bitcast(emmy.i32)  # adding zero makes -0 equal to it
+        values = emmy.where(emmy.isnan(values), 2**31 - 1, emmy.where(bits < 0, bits ^ 2**31 - 1, bits))
+    values = values.to(emmy.i64 if values.dtype in (emmy.i64, emmy.u32) else emmy.i32)
+    return ~values if descending else values
+
+
+@emmy.kernel
+def _sort_runs(x: Array, keys: Array | None, positions: Array, *, RUN: int, descending: bool) -> None:
+    for row, mine in emmy.grid(x.shape, tile=(None, min(RUN, 8192 // RUN))):
+        start = mine.start // RUN * RUN
+        own, others = _keys(x[row, mine], descending), _keys(x[row, emmy.span(start, RUN)], descending)
+        places, place = emmy.arange(RUN, dtype=emmy.i32), (mine.index - start).to(emmy.i32)[:, None]
+        count = emmy.minimum(x.shape[1] - start, RUN).to(emmy.i32)
+        is_before = emmy.where(places < place, others <= own[:, None], (others < own[:, None]) & (places < count))
+        rank = start + is_before.to(emmy.f32).sum(1).to(emmy.i32)
+        emmy.store(positions, row, rank, value=mine.index, where=mine.valid)
+        if keys is not None:
+            emmy.store(keys, row, rank, value=own, where=mine.valid)
+
+
+@emmy.kernel
+def _merge_runs(keys: Array, positions: Array, new_keys: Array | None, new_positions: Array, *, RUN: int) -> None:
+    """Each element searches every run that is merged with its own."""
+    for row, mine in emmy.grid(keys.shape, tile=(None, 16)):
+        first = mine.start // (RUN * _RUNS_MERGED) * (RUN * _RUNS_MERGED)
+        own, starts = keys[row, mine], first + emmy.arange(_RUNS_MERGED) * RUN
+        ends = emmy.minimum(starts + RUN, keys.shape[1])
+        before = emmy.zeros((mine.size, _RUNS_MERGED), emmy.i64)
+        for power in reversed(range(RUN.bit_length())):
+            probe = starts + before + ((1 << power) - 1)
+            found = keys[row, probe]
+            is_before = (found < own[:, None]) | ((found == own[:, None]) & (probe < mine.index[:, None]))
+            before += emmy.where(is_before & (probe < ends), 1 << power, 0)
+        rank = first + before.sum(1)
+        emmy.store(new_positions, row, rank, value=positions[row, mine], where=mine.valid)
+        if new_keys is not None:
+            emmy.store(new_keys, row, rank, value=own, where=mine.valid)

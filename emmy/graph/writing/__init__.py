@@ -1,0 +1,1 @@
+"""From groups of statements to source text. `module.write` is the way in."""

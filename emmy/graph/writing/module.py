@@ -1,0 +1,221 @@
+"""Writes the module: the kernels, the functions that launch them, and `run`.
+
+The launches are cut into parts at foreign calls and between a model's layers. Parts with the same text are one function,
+and its launches are replayed.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from emmy.graph.fusion.schedule import Schedule, members_of, schedule
+from emmy.graph.ir import index as ix
+from emmy.graph.ir.access import address, extent_of, strides_of, through_view
+from emmy.graph.ir.nodes import Call, Graph, Input, Node, Result, home
+from emmy.graph.writing.body import Array, short_name
+from emmy.graph.writing.kernels import Kernels
+from emmy.graph.writing.terms import Names, dtype_text, indented, tuple_text
+from emmy.graph.writing.wrapping import wrapped
+
+_HELPERS = {
+    "emmy.graph.library": ["functions"],
+    "emmy.graph.library.buffers": ["replayed", "strided", "takes"],
+    "emmy.graph.library.sorting": ["argsort"],
+    "emmy.graph.library.tiles": ["side_by_side", "tiled", "tiled_by_groups"],
+}
+_RESERVED = [name for names in _HELPERS.values() for name in names]
+
+
+class Step(NamedTuple):
+    text: str  # a format for the arguments
+    arguments: Sequence[Array | Node | str]  # a node is passed as it is
+    made: list[Node]  # the buffers that are allocated for it
+    returned: Sequence[Node]
+    layer: str
+    is_foreign: bool = False
+
+    @property
+    def buffers(self) -> list[Node]:
+        return [one.buffer if isinstance(one, Array) else one for one in self.arguments if not isinstance(one, str)]
+
+
+class Module:
+    """Python source for one graph, or for the several of a program that has breaks."""
+
+    def __init__(self) -> None:
+        self.names = Names(_RESERVED)
+        self.kernels: dict[tuple[tuple[str, ...], tuple[str, ...]], str] = {}  # names, by their parameters and lines
+        self.parts: dict[tuple[str, ...], str] = {}  # names, by their lines
+        self.devices: dict[str, str] = {}
+        self._imports: dict[str, None] = {}
+        self._runs: list[list[str]] = []
+
+    def add(self, graph: Graph) -> str:
+        """The name of the function that takes its inputs, and returns its outputs."""
+        name = self.names.new("run")
+        if graph.device not in self.devices:
+            self.devices[graph.device] = self.names.new("DEVICE")
+        self._imports |= dict.fromkeys(graph.imports)
+        self._runs.append(_Writer(self, graph, schedule(graph)).run(name))
+        return name
+
+    @property
+    def text(self) -> str:
+        functions = [
+            ["@emmy.kernel", f"def {name}({', '.join(parameters)}):", *indented(lines)]
+            for (parameters, lines), name in self.kernels.items()
+        ]
+        functions += [["@replayed", f"def {name}{head}", *indented(lines)] for (head, *lines), name in self.parts.items()]
+        body = "\n\n\n".join("\n".join(map(wrapped, lines)) for lines in (*functions, *self._runs))
+        devices = [f"{name} = {text}" for text, name in self.devices.items()]
+        return "\n".join([*_imports(body), *self._imports, "", *devices, "", "", body, ""])
+
+
+class _Writer:
+    def __init__(self, module: Module, graph: Graph, plan: Schedule) -> None:
+        self.module, self.graph, self.plan = module, graph, plan
+        self.symbols = {*graph.symbols, *(line.split()[0] for node in plan.statements for line in _sequel(node))} - {"{0}"}
+        module.names.reserve([*self.symbols, *re.findall(r"\w+", " ".join(graph.imports))])
+        self.names, self.kernels = module.names, Kernels(plan, module.names, module.kernels)
+        self.shapes: dict[Node, ix.Shape] = {}  # as each buffer was allocated
+
+    def _step(self, group: object) -> Step:
+        members = members_of(group)  # type: ignore[arg-type]
+        layer = re.match(r"(.*?\b\d+\b|)", members[0].name)[0]  # type: ignore[index]
+        if not isinstance(group, Call):
+            callee, arguments = self.kernels.of(group)  # type: ignore[arg-type]
+            made = [node for node in members if node in self.plan.stored and home(node) is node]
+            return Step(f"{callee}({', '.join(['{}'] * len(arguments))})", arguments, made, (), layer)
+        made, returned = ([it for it in group.results if it.is_handed is is_handed] for is_handed in (True, False))
+        if group.is_foreign:
+            return Step(group.text, [*map(home, group.operands)], [], returned, layer, is_foreign=True)
+        return Step(group.text, [*map(_array_of, [*group.operands, *made])], [*made], returned, layer)
+
+    def run(self, name: str) -> list[str]:
+        empty = [node for node in self.plan.statements if 0 in node.shape and not isinstance(node, Input | Result)]
+        parts = list(_parts([Step("", (), empty, (), "")] * bool(empty) + [*map(self._step, self.plan.groups)]))
+        graph, names = self.graph, self.names.inner()
+        known = {node: names.new(node.name) for node in graph.inputs}
+        inputs = list(known.values())
+        lines = [f"{symbol} = {value.format(*inputs)}" for symbol, value in graph.symbols.items()]
+        last_uses = {node: number for number, part in enumerate(parts) for step in part for node in step.buffers}
+        last_uses |= dict.fromkeys(map(home, graph.outputs), len(parts))
+        for number, part in enumerate(parts):
+            made = [node for step in part for node in (*step.made, *step.returned)]
+            taken = [node for node in dict.fromkeys(node for step in part for node in step.buffers) if node not in made]
+            if part[0].is_foreign:
+                known |= {node: names.new(short_name(node)) for node in made}
+                lines += self._lines(part[0], known)
+                taken += made
+            else:
+                kept = [node for node in made if last_uses.get(node, number) > number]
+                call = self._part(part, taken, kept, known)
+                known |= {node: names.new(short_name(node)) for node in kept}
+                lines.append(f"{_targets([known[node] for node in kept])}{call}")
+            dead = [known[it] for it in taken if last_uses.get(it, number) == number and not isinstance(it, Input)]
+            lines += [f"del {', '.join(dead)}"] * (bool(dead) and number + 1 < len(parts))
+        returned = graph.returned.format(*(known[home(node)] for node in graph.outputs))
+        layouts = [f"{known[node]}={_layout_text(node)}" for node in graph.inputs if node.dtype is not None]
+        return [f"@takes({', '.join(layouts)})", f"def {name}({', '.join(inputs)}):", *indented([*lines, f"return {returned}"])]
+
+    def _part(self, steps: list[Step], taken: list[Node], kept: list[Node], outer: dict[Node, str]) -> str:
+        """The call of its function."""
+        names = self.names.inner()
+        known = {node: names.new(short_name(node)) for node in taken}
+        lines = []
+        for step in steps:
+            known |= {node: names.new(short_name(node)) for node in (*step.made, *step.returned)}
+            lines += self._lines(step, known)
+        lines += [f"return {', '.join(known[node] for node in kept)}"] * bool(kept)
+        symbols = sorted(self.symbols.intersection(re.findall(r"\w+", " ".join(lines))))
+        text = f"({', '.join([*(known[node] for node in taken), *symbols])}):", *lines
+        if text not in self.module.parts:
+            self.module.parts[text] = self.names.new(f"launch_{max(step.layer for step in steps).removeprefix('model.') or 'kernels'}")
+        return f"{self.module.parts[text]}({', '.join([*(outer[node] for node in taken), *symbols])})"
+
+    def _lines(self, step: Step, known: dict[Node, str]) -> list[str]:
+        lines, device = [], self.module.devices[self.graph.device]
+        for node in step.made:
+            self.shapes[node] = shape = _allocated_shape(node, step)
+            lines.append(f"{known[node]} = emmy.empty({tuple_text(shape)}, {dtype_text(node.dtype)}, like={device})")
+        arguments = [self._argument(one, known) for one in step.arguments]
+        lines += [_targets([known[node] for node in step.returned]) + step.text.format(*arguments)] * bool(step.text)
+        return lines + [line.format(known[node]) for node in step.returned for line in _sequel(node)]
+
+    def _argument(self, one: Array | Node | str, known: dict[Node, str]) -> str:
+        if not isinstance(one, Array):
+            return one if isinstance(one, str) else known[one]
+        shape = self.shapes.get(one.buffer, one.buffer.shape)
+        strides = ix.dense_strides(shape) if one.buffer in self.shapes else strides_of(one.buffer)
+        if one.shape == shape and one.offset == 0 and _are_alike(shape, strides, one.strides):
+            return known[one.buffer]
+        facts = [tuple_text(one.shape)]
+        facts += [tuple_text(one.strides)] * (not _are_alike(one.shape, one.strides, ix.dense_strides(one.shape)))
+        return f"strided({', '.join([known[one.buffer], *facts, *[f'offset={one.offset}'] * (one.offset != 0)])})"
+
+
+def _parts(steps: list[Step]) -> Iterator[list[Step]]:
+    part, layer = list[Step](), ""
+    for step in steps:
+        if part and (step.is_foreign or part[-1].is_foreign or step.layer not in ("", layer)):
+            yield part
+            part = []
+        part.append(step)
+        layer = step.layer or layer
+    if part:
+        yield part
+
+
+def _sequel(node: Node) -> tuple[str, ...]:
+    return node.then if isinstance(node, Result) else ()
+
+
+def _array_of(operand: Node) -> Array | Node:
+    if operand.dtype is None:
+        return operand
+    index = ix.axes(operand.shape)
+    node, position = through_view(operand, index)
+    steps, offset = ix.linear(address(node, position))
+    strides = tuple(steps.get(ix.atom_of(axis), 0) for axis in index)  # type: ignore[arg-type]
+    return Array(home(node), operand.shape, strides, offset)
+
+
+def _are_alike(shape: ix.Shape, strides: ix.Shape, others: ix.Shape) -> bool:
+    return ix.offset_of(ix.axes(shape), strides) == ix.offset_of(ix.axes(shape), others)
+
+
+def is_dense(node: Node) -> bool:
+    """A claimed buffer has its node's shape if so, and otherwise one axis."""
+    return 0 in node.shape or _are_alike(node.shape, strides_of(node), ix.dense_strides(node.shape))
+
+
+def _allocated_shape(node: Node, step: Step) -> ix.Shape:
+    """That in which it is first written, where that serves: most who read it will want the same."""
+    for one in () if node.is_claimed else step.arguments:
+        if isinstance(one, Array) and one.buffer is node and ix.product(one.shape) == extent_of(node):
+            if _are_alike(one.shape, one.strides, ix.dense_strides(one.shape)):
+                return one.shape
+    return node.shape if is_dense(node) else (extent_of(node),)
+
+
+def _layout_text(node: Node) -> str:
+    facts = [dtype_text(node.dtype), _sizes_text(node.shape), *[_sizes_text(strides_of(node))] * (not is_dense(node))]
+    return f"({', '.join(facts)})"
+
+
+def _sizes_text(sizes: Iterable[ix.Size]) -> str:
+    return tuple_text([size if isinstance(size, int) else f'"{size}"' for size in sizes])
+
+
+def _targets(names: list[str]) -> str:
+    return f"{', '.join(names)} = " * bool(names)
+
+
+def _imports(body: str) -> list[str]:
+    words = set(re.findall(r"(?<![\w.])\w+(?=[.(\n])", body))
+    lines = ["import math", ""] * ("math" in words) + ["import emmy"]
+    for module, names in _HELPERS.items():
+        lines += [f"from {module} import {', '.join(used)}"] if (used := [it for it in names if it in words]) else []
+    return lines

@@ -1,0 +1,112 @@
+"""Writes a kernel of products with their epilogues. Its tile is chosen when it is launched."""
+
+from __future__ import annotations
+
+import emmy
+from emmy.graph.fusion.groups import Panel, Products
+from emmy.graph.fusion.schedule import Schedule
+from emmy.graph.ir import index as ix
+from emmy.graph.ir.access import operand_address
+from emmy.graph.ir.index import Index, Size, Variable, nominal
+from emmy.graph.ir.nodes import Node, home
+from emmy.graph.writing import terms
+from emmy.graph.writing.body import Array, Body, Parameters, short_name
+from emmy.graph.writing.kernel import Kernel, title_of
+from emmy.graph.writing.terms import Axis, Names, Term, indented
+
+_OWN_NAMES = "batch rows cols ks span starts tile slot plan group start stop BM BN BK"
+
+
+def write_products(group: Products, schedule: Schedule) -> Kernel:
+    parameters = Parameters(Names(_OWN_NAMES.split()))
+    bodies = [_PanelBody(parameters, panel, schedule) for panel in group.panels]
+    first, widths = bodies[0], [panel.shape[2] for panel in group.panels]
+    count, m, _ = first.panel.shape
+    batch, rows, columns = (parameters.extent(variable) for variable in list(first.axes)[:3])
+    lines, span = [], "cols"
+    if len(bodies) > 1:
+        lines, columns, span = [f"starts = side_by_side(BN, {', '.join(map(str, widths))})"], "starts[-1]", "span"
+        work = []
+        for number, body in enumerate(bodies):
+            work.append(f"with emmy.when((starts[{number}] <= span.start) & (span.start < starts[{number + 1}])):")
+            work += indented([f"cols = emmy.span(emmy.maximum(span.start - starts[{number}], 0), BN)", *body.lines])
+    else:
+        work = first.lines
+    if first.ends is not None:
+        lines.append(f"for slot, {span} in emmy.grid((plan.shape[0] * BM, {columns}), tile=(BM, BN)):")
+        lines.append("    group, start, stop = (plan[slot.start // BM, field] for field in range(3))")
+        lines += indented(["with emmy.when(start < stop):", *indented(["rows = emmy.span(start, BM, stop)", *work])])
+    elif count == 1:
+        lines += [f"for rows, {span} in emmy.grid(({rows}, {columns}), tile=(BM, BN)):", *indented(work)]
+    else:
+        extents = f"({batch}, {rows}, {columns})"
+        lines += [f"for batch, rows, {span} in emmy.grid({extents}, tile=(None, BM, BN)):", *indented(work)]
+
+    products = [product for panel in group.panels for product in panel.products]
+    kernel = Kernel.of(title_of(products), parameters, ["BM", "BN", "BK"], lines)
+    layout = "".join("NT"[is_transposed] for is_transposed in first.transposes)
+    facts = [f"m={m}", f"k={products[0].operands[0].shape[2]}", f"n={terms.tuple_text(widths)}", f'layout="{layout}"']
+    facts += [f"batch={count}"] * (count != 1) + ["sums=2"] * (len(products) > len(bodies))
+    if first.ends is None:
+        return kernel._replace(launch=f"tiled({{kernel}}, {', '.join(facts)})")
+    launch = f"tiled_by_groups({{kernel}}, {', '.join(facts)})"
+    return Kernel(kernel.title, ("plan", *kernel.parameters), kernel.lines, (first.ends, *kernel.arguments), launch)
+
+
+class _PanelBody(Body):
+    def __init__(self, parameters: Parameters, panel: Panel, schedule: Schedule) -> None:
+        super().__init__(parameters, [*panel.products, *panel.epilogue], schedule.statements, schedule.stored)
+        self.panel, self.transposes, self.ends = panel, [False, False], None
+        a, b, *ends = panel.products[0].operands
+        batch, rows, cols, ks = (
+            self._axis(name, extent, size)
+            for name, extent, size in zip(("batch", "rows", "cols", "ks"), (*panel.shape, a.shape[2]), ("", "BM", "BN", "BK"), strict=True)
+        )
+        matrix = batch = 0 if panel.shape[0] == 1 else batch
+        if ends:
+            matrix = self._axis("group", b.shape[0], "")
+            node, place = operand_address(ends[0], ix.axes(ends[0].shape), self.statements)
+            steps, offset = ix.linear(place)
+            self.ends = Array(home(node), ends[0].shape, (*steps.values(),) or (1,), offset)
+        sums = [parameters.names.new("acc" if len(panel.products) == 1 else f"{short_name(it)}_sum") for it in panel.products]
+        left = self._operand(a, (batch, rows, ks), 0, "emmy.span(start, BM)" if ends else "rows")
+        steps_taken = [] if len(sums) == 1 else [Term("tile = {}", [left], left.dtype, frozenset())]
+        index = batch, rows, cols
+        for name, product in zip(sums, panel.products, strict=True):
+            operands = [left] * (len(sums) == 1) + [self._operand(product.operands[1], (matrix, ks, cols), 1, "cols")]
+            steps_taken.append(Term(f"{name} += {'{}' if len(sums) == 1 else 'tile'} @ {{}}", operands, emmy.f32, frozenset()))
+            self.define(product, index, Term(name, (), emmy.f32, frozenset(self.axes[it] for it in ix.variables_of(*index))))
+        stores = [self.store(node, panel.index_of(node, index)) for node in panel.products + panel.epilogue if node in self.stored]
+        self.lines = [
+            f"{', '.join(sums)} = {', '.join(['emmy.zeros((BM, BN))'] * len(sums))}",
+            f"for ks in emmy.tiles({parameters.extent(list(self.axes)[3])}, BK):",
+            *indented(terms.Printer(parameters.names, steps_taken).lines),
+            *terms.Printer(parameters.names, stores).lines,
+        ]
+
+    def _axis(self, name: str, extent: Size, size: str) -> Size:
+        variable = Variable(name, extent)
+        self.axes[variable] = Axis(variable, name, "grid", 1 if size else None, len(self.axes), size)
+        return variable.value
+
+    def work_out(self, node: Node, index: Index) -> Term:
+        if node in self.panel.products:  # an axis of length 1 has lost its variable on the way
+            return next(term for (product, _), term in self.values.items() if product is node)
+        return super().work_out(node, index)
+
+    def _operand(self, operand: Node, index: Index, side: int, span: str) -> Term:
+        """The array has its axes as memory does, so a weight is loaded as it lies, and then transposed."""
+        node, place = operand_address(operand, index, self.statements)
+        steps, offset = ix.linear(place)
+        sides = [next(iter(ix.variables_of(position))) for position in index[1:]]
+        picks = [position for position in steps if position not in sides]
+        strides = {variable: steps.get(variable, 0) for variable in sides}
+        self.transposes[side] = is_transposed = strides[sides[0]] == 1 and strides[sides[1]] != 1
+        sides = sides[::-1] if is_transposed else sides
+        if sides[0].extent == 1:
+            strides[sides[0]] = sides[1].extent * max(strides[sides[1]], 1, key=nominal)
+        shape = tuple(position.extent for position in (*picks, *sides))
+        array = Array(home(node), shape, (*(steps[it] for it in picks), *(strides[it] or 1 for it in sides)), offset)
+        items = ["{}"] * len(picks) + ["ks" if variable.name == "ks" else span for variable in sides]
+        text = f"{self.parameters.array(array, [*picks, *sides])}[{', '.join(items)}]{'.T' * is_transposed}"
+        return Term(text, [self.formula(position.value) for position in picks], operand.dtype, frozenset(), hint="tile")

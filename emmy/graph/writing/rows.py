@@ -1,0 +1,250 @@
+"""Writes a kernel of rows.
+
+It starts with one flat axis for the rows. Where an address divides a variable, the variable is split, and the body is
+worked out again. The axes along which memory is contiguous then become the tile's.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from emmy.graph.fusion.groups import Placement, Rows
+from emmy.graph.fusion.schedule import Schedule
+from emmy.graph.ir import index as ix
+from emmy.graph.ir.builder import replaced
+from emmy.graph.ir.index import Index, Size, Variable, nominal
+from emmy.graph.ir.nodes import Concat, Node, Reduce, Scan
+from emmy.graph.writing import operations, terms
+from emmy.graph.writing.body import Body, Parameters, identity_of
+from emmy.graph.writing.kernel import Kernel, title_of
+from emmy.graph.writing.terms import ATOM, Axis, Fold, Names, RunningSum, Term
+
+_TILE, _LARGEST_TILE, _SIDE = 2048, 16384, 64  # elements
+_MOST_AXES = 6
+_MOST_PIECES = 4
+
+
+@dataclass
+class _Choices:
+    splits: dict[Variable, Size] = field(default_factory=dict)  # the extent of each one's low digit
+    cuts: dict[tuple[Node, int], set[int]] = field(default_factory=dict)  # a store is made in pieces between these
+    sizes: dict[Variable, int] = field(default_factory=dict)  # of the grid's tiles
+
+
+def write_rows(group: Rows, schedule: Schedule) -> Kernel:
+    choices = _Choices()
+    while (body := _RowsBody(group, schedule, choices)).refine():
+        pass
+    if sizes := body.contiguous_tiles():
+        choices.sizes |= sizes
+        body = _RowsBody(group, schedule, choices)
+    if sizes := body.filling_tiles():
+        choices.sizes |= sizes
+        body = _RowsBody(group, schedule, choices)
+    return body.kernel()
+
+
+class _RowsBody(Body):
+    def __init__(self, group: Rows, schedule: Schedule, choices: _Choices) -> None:
+        super().__init__(Parameters(Names()), group.placements, schedule.statements, schedule.stored)
+        self.group, self.choices, self.has_new_cuts = group, choices, False
+        self.grid: list[Axis] = []
+        self.largest = 1  # elements in a tile
+        self.scanned: set[Variable] = set()
+        self._cuttable: dict[Variable, tuple[Node, int]] = {}
+        row = self._grid_axes("r", group.count)
+        self.stores = []
+        for node, placement in group.placements.items():
+            for index in self._pieces(node, placement, row) if node in self.stored else ():
+                self.stores.append(self.store(node, index))
+
+    def _grid_axes(self, name: str, extent: Size) -> Size:
+        if extent == 1:
+            return 0
+        variable = Variable(name, extent)
+        if (low := self.choices.splits.get(variable)) is not None:
+            return self._grid_axes(f"{name}h", _quotient(extent, low)) * low + self._grid_axes(f"{name}l", low)
+        self.axes[variable] = Axis(variable, "", "grid", self.choices.sizes.get(variable), len(self.grid))
+        self.grid.append(axis := self.axes[variable])
+        stem = "rows" if axis.size else "row"
+        axis.name = self.parameters.names.new(stem if len(self.grid) == 1 else f"{stem}_{len(self.grid)}")
+        axis.constant = self.parameters.names.new(axis.name.upper()) if axis.size else ""
+        return variable.value
+
+    def _inner(self, extent: Size, beside: frozenset[Variable], may_split: bool = True) -> Size:
+        """A position along `extent`. Statements share their variables, and so their loads, where they can."""
+        if extent == 1:
+            return 0
+        held = math.prod(self.axes[variable].size or 1 for variable in beside)
+        tiled = sum(self.axes[variable].size is not None for variable in beside)
+        is_whole = isinstance(extent, int) and extent * held <= _LARGEST_TILE and tiled < _MOST_AXES
+        room = max(_TILE * 2 // held, 1) if tiled < _MOST_AXES else 1
+        size = extent if is_whole else min(_floor_power(room), _ceil_power(2 * nominal(extent)))
+        size = size if may_split else max(size, 2)  # type: ignore[type-var]
+        variables = (Variable(f"{'i' if may_split else 's'}{n}_{size}", extent) for n in range(len(beside) + 1))
+        variable = next(variable for variable in variables if variable not in beside)
+        if may_split and (low := self.choices.splits.get(variable)) is not None:
+            fine = self._inner(low, beside)
+            return self._inner(_quotient(extent, low), beside | ix.variables_of(fine)) * low + fine
+        if variable not in self.axes:
+            # Later ones are further out, since the last axis is chosen first. A reduction's goes where it falls.
+            axis = Axis(variable, "", "whole" if is_whole else "loop", size if size != 1 else None, 100 - len(self.axes))  # type: ignore[arg-type]
+            axis.rank += 100 * (not may_split)
+            axis.name = "" if is_whole else self.parameters.names.new("cols" if axis.size else "col")
+            self.axes[variable] = axis
+        if not may_split:
+            self.scanned.add(variable)
+        self.largest = max(self.largest, held * (self.axes[variable].size or 1))
+        return variable.value
+
+    def _pieces(self, node: Node, placement: Placement, row: Size) -> Iterator[Index]:
+        across, within = placement.cut(node)  # type: ignore[misc]
+        outer = ix.unflatten(row, tuple(across[axis] for axis in placement.order))
+        index = tuple(outer[placement.order.index(axis)] * within[axis] for axis in range(len(across)))
+
+        def extended(index: Index, axes: tuple[int, ...]) -> Iterator[Index]:
+            if not axes:
+                yield index
+                return
+            axis, is_scanned = axes[-1], isinstance(node, Scan) and axes[-1] == len(index) - 1
+            edges = [0, *sorted(self.choices.cuts.get((node, axis), ())), within[axis]]
+            for start, stop in zip(edges, edges[1:], strict=False):
+                position = self._inner(stop - start, ix.variables_of(row, *index), may_split=not is_scanned)
+                if isinstance(variable := ix.atom_of(position), Variable) and len(edges) == 2 and not is_scanned:
+                    self._cuttable[variable] = node, axis
+                yield from extended(replaced(index, axis, index[axis] + start + position), axes[:-1])
+                self._cuttable.pop(variable, None)  # type: ignore[arg-type]
+
+        return extended(index, placement.order)
+
+    def work_out(self, node: Node, index: Index) -> Term:
+        if isinstance(node, Reduce):
+            return self._reduction(node, index)
+        if isinstance(node, Scan):
+            axis = self.axes[next(iter(ix.variables_of(index[-1])))]
+            values = terms.filling(terms.converted(self.value(node.source, index), node.dtype), [axis])
+            if axis.kind == "loop":
+                return RunningSum("", [values], node.dtype, values.axes)
+            return Term("emmy.cumsum({}, -1)", [values], node.dtype, values.axes)
+        if isinstance(node, Concat):
+            self._note_cuts(node, index[node.axis])
+        return super().work_out(node, index)
+
+    def _note_cuts(self, node: Concat, position: Size) -> None:
+        """A store that is made part by part needs no choice between the parts."""
+        variable, lengths = ix.atom_of(position), [part.shape[node.axis] for part in node.operands]
+        if variable in self._cuttable and len(lengths) <= _MOST_PIECES and all(isinstance(n, int) for n in lengths):
+            edges = {sum(lengths[:count]) for count in range(1, len(lengths))}  # type: ignore[arg-type]
+            if cuts := {edge for edge in edges if ix.is_at_most(edge + 1, variable.extent)}:  # type: ignore[union-attr]
+                self.choices.cuts.setdefault(self._cuttable[variable], cuts)  # type: ignore[index]
+                self.has_new_cuts = True
+
+    def _reduction(self, node: Reduce, index: Index) -> Term:
+        position = self._inner(node.source.shape[-1], ix.variables_of(*index))
+        axes = sorted((self.axes[variable] for variable in ix.variables_of(position)), key=lambda axis: axis.rank)
+        cuttable, self._cuttable = self._cuttable, {}
+        values = self.value(node.source, (*index, position))
+        self._cuttable = cuttable
+        dtype = node.dtype if node.combine == "sum" else values.dtype
+        values = terms.filling(terms.converted(values, dtype) if any(it.kind == "loop" for it in axes) else values, axes)
+        kept, tile = values.axes - set(axes), values.tile
+        if loops := [axis for axis in axes if axis.kind == "loop"]:
+            values = self._folded(node.combine, values, loops)
+        if not (reduced := [tile.index(axis) - len(tile) for axis in axes if axis.size]):
+            return Term("{}", [values], dtype, kept, ATOM, [ATOM], node.combine)
+        over = "" if len(reduced) == len(tile) else reduced[0] if len(reduced) == 1 else tuple(reduced)
+        return Term(f"{{}}.{node.combine}({over})", [values], dtype, kept, ATOM, [ATOM], f"row_{node.combine}", True)
+
+    def _folded(self, combine: str, values: Term, loops: list[Axis]) -> Term:
+        """Each element of the tile gathers its own share, and they meet only after the loop."""
+        identity = terms.literal(identity_of(combine, values.dtype), values.dtype)
+        dtype, tile = values.dtype, values.tile
+        if ragged := [it for it in loops if it.size and ix.exact_div(it.variable.extent, it.size) is None]:
+            values = operations.apply("where", [self.valid(ragged), values, identity], dtype)
+        update = "{target} += {}" if combine == "sum" else f"{{target}}[...] = emmy.{combine}imum({{target}}, {{}})"
+        start = f"emmy.full({{}}, {identity.text}, {terms.dtype_text(dtype)})"
+        return Fold(update, [values], dtype, values.axes - set(loops), hint=f"{combine}s", start=start, loops=loops, shape=tile)
+
+    def refine(self) -> bool:
+        """Splits a variable that is divided. False if there is no more to do."""
+        pending = list(self.places)
+        while pending:
+            for position in ix.linear(pending.pop(0))[0]:
+                if isinstance(position, ix.Quotient | ix.Remainder):
+                    for variable, step in ix.linear(position.x)[0].items():
+                        low = ix.exact_div(position.by, step)
+                        if isinstance(variable, Variable) and variable not in self.scanned and _splits(variable, low):
+                            self.choices.splits[variable] = low  # type: ignore[assignment]
+                            return True
+                    pending.append(position.x)
+                elif isinstance(position, ix.Guarded):
+                    pending.append(position.x)
+        return self.has_new_cuts
+
+    def contiguous_tiles(self) -> dict[Variable, int]:
+        """For the grid's axes along which the largest accesses are contiguous."""
+        sizes = [nominal(ix.product(variable.extent for variable in ix.variables_of(place))) for place in self.places]
+        found: dict[Variable, None] = {}
+        for place, size in reversed(list(zip(self.places, sizes, strict=True))):
+            if 2 * size >= max(sizes):
+                found |= dict.fromkeys(axis.variable for axis in self.grid if _is_contiguous(place, axis.variable))
+        chosen = list(found)[:2]
+        room = max(_SIDE, _TILE // self.largest) if len(chosen) == 1 else _SIDE
+        return {variable: _fitting(variable.extent, room) for variable in chosen}
+
+    def filling_tiles(self) -> dict[Variable, int]:
+        """For the others, from the last, until a block has enough to do."""
+        room = _TILE // max(self.largest, math.prod(self.choices.sizes.values()))
+        sizes: dict[Variable, int] = {}
+        tiled = max((len(store.tile) for store in self.stores), default=0)
+        for axis in reversed(self.grid):
+            if axis.size is None and room > 1 and tiled + len(sizes) < _MOST_AXES // 2:
+                sizes[axis.variable] = _fitting(axis.variable.extent, room)
+                room //= sizes[axis.variable]
+        return sizes
+
+    def kernel(self) -> Kernel:
+        for axis in self.axes.values():
+            axis.extent = "" if axis.kind == "whole" else self.parameters.extent(axis.variable)
+        lines = terms.Printer(self.parameters.names, self.stores).lines
+        extents, sizes = [axis.extent for axis in self.grid], [axis.constant or None for axis in self.grid]
+        shape, tile = (terms.tuple_text(items) if len(items) > 1 else [*items, 1][0] for items in (extents, sizes))
+        names = ", ".join(axis.name for axis in self.grid) or "_"
+        head = f"for {names} in emmy.grid({shape}{f', tile={tile}' * any(sizes)}):"
+        constants = [f"{axis.constant}={axis.size}" for axis in self.grid if axis.size]
+        title = title_of([node for node in self.group.placements if node in self.stored])
+        return Kernel.of(title, self.parameters, constants, [head, *terms.indented(lines)])
+
+
+def _is_contiguous(place: Size, variable: Variable) -> bool:
+    for position, step in ix.linear(place)[0].items():
+        if step in (1, -1) and (position is variable or variable in position.variables):
+            if position is variable or isinstance(position, ix.Loaded) or _is_contiguous(position.x, variable):  # type: ignore[attr-defined]
+                return True
+    return False
+
+
+def _splits(variable: Variable, low: Size | None) -> bool:
+    return low not in (None, 1) and ix.is_at_most(1, low) and ix.exact_div(variable.extent, low) not in (None, 1)  # type: ignore[arg-type]
+
+
+def _quotient(x: Size, by: Size) -> Size:
+    return ix.divide(x, by)[0]
+
+
+def _fitting(extent: Size, room: int) -> int:
+    """A power of two that leaves little of the last tile empty."""
+    size = min(_floor_power(room), _ceil_power(extent) if isinstance(extent, int) else room)
+    while isinstance(extent, int) and size > _SIDE and -extent % size > extent // 8:
+        size //= 2
+    return size
+
+
+def _floor_power(n: int) -> int:
+    return 1 << max(n, 1).bit_length() - 1
+
+
+def _ceil_power(n: int) -> int:
+    return 1 << (n - 1).bit_length()

@@ -1,0 +1,112 @@
+"""`torch.compile(..., backend="emmy")`. Dynamo and AOTAutograd capture the program, and its graphs are lowered here."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from functorch.compile import min_cut_rematerialization_partition
+from torch import Tensor, fx
+from torch._dynamo.backends.common import aot_autograd
+from torch.utils import _pytree as pytree
+
+import emmy
+from emmy.graph.writing.module import Module
+from emmy.torch import sdpa
+from emmy.torch.lowering.core import Lowering
+from emmy.torch.lowering.decompositions import decompositions
+from emmy.torch.options import Request, encode
+from emmy.torch.programs import Program
+
+_NOT_NAMES = {"L", "G", "self", "fn", "_modules", "_parameters", "_buffers", "_orig_mod", "args", "kwargs", "getattr"}
+
+
+def backend(
+    graph: fx.GraphModule, examples: Sequence[Any], *, options: dict[str, Any] | None = None, mode: str | None = None
+) -> Callable[..., Any]:
+    """The options are those of `emmy.options`."""
+    if mode not in (None, "default"):
+        raise emmy.EmmyError(f'the "emmy" back end has no mode={mode!r}. To time its tiles, pass options={{"tune": True}}.')
+    return compile_graph(graph, examples, Request(encode(options or {})), lambda program: program)
+
+
+def compile_graph(
+    graph: fx.GraphModule, examples: Sequence[Any], request: Request, finish: Callable[[Program], Callable[..., Any]],
+    module: Module | None = None,
+) -> Callable[..., Any]:  # fmt: skip
+    _keep_attention_whole(graph)
+    names = [_source_name(node) for node in graph.graph.find_nodes(op="placeholder")]
+
+    def compiler(aten: fx.GraphModule, _: Any) -> Callable[..., Any]:
+        run = finish(_program(aten, names, request, module))
+
+        def boxed(inputs: list[Any]) -> Any:
+            return run(*inputs)
+
+        boxed._boxed_call = True  # type: ignore[attr-defined]
+        return boxed
+
+    return aot_autograd(
+        fw_compiler=compiler,
+        decompositions=decompositions(),
+        partition_fn=min_cut_rematerialization_partition,
+        keep_inference_input_mutations=True,
+    )(graph, examples)
+
+
+def _keep_attention_whole(graph: fx.GraphModule) -> None:
+    for module in graph.modules():
+        if isinstance(module, fx.GraphModule):
+            for node in module.graph.find_nodes(op="call_function", target=sdpa.stock):
+                result = node.meta.get("example_value")
+                order = [0, 1, 2, 3] if result is None or result.is_contiguous() else result.dim_order()
+                node.target, node.kwargs = sdpa.scaled_dot_product_attention, {**node.kwargs, "order": tuple(order)}
+            module.recompile()
+
+
+def _program(aten: fx.GraphModule, names: list[str], request: Request, module: Module | None) -> Program:
+    nodes = list(aten.graph.nodes)
+    tensors = [one for node in nodes for one in pytree.tree_leaves(node.meta.get("val")) if isinstance(one, Tensor)]
+    devices = [tensor.device for tensor in tensors if tensor.device.type in ("cuda", "meta")]
+    lowering, values = Lowering(devices[0] if devices else torch.device("cpu")), dict[fx.Node, Any]()
+    for node in nodes:
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+        if node.op == "placeholder":
+            number = getattr(node.meta.get("desc"), "idx", len(names))
+            values[node] = lowering.input(names[number] if number < len(names) else node.name, node.meta.get("val"))
+        elif node.op == "get_attr":
+            values[node] = lowering.constant(node.name, operator.attrgetter(node.target)(aten))
+        elif node.op == "output":
+            return Program(lowering, args[0], request.options, module)
+        elif node.target is operator.getitem and isinstance(args[0], list | tuple):
+            values[node] = args[0][args[1]]
+        elif node.target is torch.ops.aten.copy_.default:
+            lowering.write(*args[:2])
+            values[node] = args[0]
+        else:
+            if node.target in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
+                request.warn_if_idle(node.meta["val"].dtype)
+            values[node] = lowering.call(node.target, args, kwargs, node.meta.get("val"), _scope(node))
+    raise AssertionError("a graph ends with its output")
+
+
+def _scope(node: fx.Node) -> str:
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+    return _dotted(next(reversed(stack.values()))[0]) if stack else ""
+
+
+def _source_name(node: fx.Node) -> str:
+    source = getattr(node.meta.get("grapharg"), "source", None)
+    name = getattr(source, "name", node.name)
+    return _dotted(name() if callable(name) else name) or "x"
+
+
+@functools.lru_cache(maxsize=4096)
+def _dotted(path: str) -> str:
+    """`L['args'][0]._modules['mlp']` is "mlp"."""
+    words = re.findall(r"\w+", re.sub(r"^L\['args'\]\[(\d+)\]$", r"arg\1", path).removeprefix("L['args'][0]"))
+    return ".".join(word for word in words if word not in _NOT_NAMES)

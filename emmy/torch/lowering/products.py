@@ -1,0 +1,126 @@
+"""Products, convolutions, attention, and Emmy's own operators."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import emmy
+from emmy.graph.attention import as_attention, attention, is_supported, unwrapped
+from emmy.graph.ir import index as ix
+from emmy.graph.ir.index import Size, axes, nominal
+from emmy.graph.ir.nodes import Node
+from emmy.torch.lowering.rules import Context, Unsupported, lowers
+
+_SMALL_RESULT, _LONG_SUM = 1 << 20, 4096
+_FILTERS_WORTH_A_COPY, _SMALL_COPY = 384, 1 << 20
+
+
+def _batched(g: Context, a: Node, b: Node, bias: Node | None = None) -> Node:
+    """The bias is added before the sum is rounded."""
+    scores = g.softmaxes.get(unwrapped(g, a))
+    if scores is not None and bias is None and (out := as_attention(g, scores, b)) is not None:
+        return out
+    shape, k = (*a.shape[:2], b.shape[2]), a.shape[2]
+    is_long = not isinstance(k, int) or k >= max(_LONG_SUM, 8 * max(map(nominal, shape[1:])))
+    if a.dtype.is_float and is_long and isinstance(size := ix.product(shape), int) and 0 < size <= _SMALL_RESULT:
+        dtype = a.dtype if bias is None else emmy.f32  # too few tiles for the card: the library splits the sum
+        (result,) = g.call("emmy.ops.matmul({}, {}, out={})", [a, b], (shape, dtype))
+    else:
+        result = g.product(a, b)
+    return result if bias is None else g.apply("add", a.dtype, result, g.operand(bias, a.dtype), follows_source=True)
+
+
+def _mm(g: Context, a: Node, b: Node, bias: Node | None = None) -> Node:
+    result = _batched(g, g.reshape(a, (1, *a.shape)), g.reshape(b, (1, *b.shape)), bias)
+    return g.reshape(result, result.shape[1:])
+
+
+lowers("mm")(lambda g, a, b: _mm(g, a, b))
+lowers("bmm")(lambda g, a, b: _batched(g, a, b))
+
+
+@lowers("addmm baddbmm")
+def _addmm(g: Context, x: Node, a: Node, b: Node, beta: Any = 1, alpha: Any = 1) -> Node:
+    multiply = _mm if len(a.shape) == 2 else _batched
+    if beta == 1 and alpha == 1 and len(a.shape) == 2:
+        return multiply(g, a, b, x)
+    result = multiply(g, a, b)
+    result = result if alpha == 1 else g.compute("mul", result, alpha)
+    if beta == 0:  # which leaves out even a NaN
+        return result
+    addend = g.operand(x if beta == 1 else g.compute("mul", x, beta), g.dtype)
+    return g.apply("add", g.dtype, result, addend, follows_source=True)
+
+
+@lowers("_grouped_mm transformers::grouped_mm_fallback")
+def _grouped(g: Context, a: Node, b: Node, offs: Node | None = None, bias: Any = None, out_dtype: Any = None) -> Node:
+    if bias is not None or len(b.shape) != 3 or a.dtype is not g.dtype:
+        raise Unsupported("only groups of rows are lowered, with no bias or other dtype")
+    return _batched(g, a, b) if offs is None else g.grouped_product(a, b, offs)
+
+
+@lowers("convolution")
+def _convolution(
+    g: Context, x: Node, weight: Node, bias: Node | None, stride: Sequence[Size], padding: Sequence[Size],
+    dilation: Sequence[Size], transposed: bool, output_padding: Any, groups: int,
+) -> Node:  # fmt: skip
+    """A product of the windows with the filters. The windows are copied out, which only enough filters pay for."""
+    (batch, filters, *places), (_, channels, *window) = g.shape, weight.shape
+    stride, padding, dilation = (list(items) * (len(window) // len(items)) for items in (stride, padding, dilation))
+    if transposed or not x.dtype.is_float:
+        raise Unsupported("it is transposed, or of integers")
+    for axis, amount in enumerate(padding, 2):
+        x = g.pad(x, axis, amount, amount, 0)
+    shape = groups, batch, *places, channels, *window
+    (group, item, *at), (channel, *within) = axes(shape)[: 2 + len(places)], axes(shape)[2 + len(places) :]
+    positions = (place * step + offset * gap for place, step, offset, gap in zip(at, stride, within, dilation, strict=True))
+    windows = g.view(x, shape, (item, group * channels + channel, *positions))
+    rows, k, n = batch * ix.product(places), channels * ix.product(window), filters // groups
+    a, b = g.reshape(windows, (groups, rows, k)), g.reshape(weight, (groups, n, k))
+    bias = bias and g.reshape(bias, (groups, 1, n))
+    if channels == 1 and groups > 1:  # depthwise, so no window is copied
+        terms = g.wide("mul", g.reshape(a, (groups, rows, 1, k)), g.reshape(b, (groups, 1, n, k)))
+        order = (1, 0, 2 + len(places), *range(2, 2 + len(places)), 3 + len(places))
+        sums = g.reduce("sum", g.permute(g.reshape(terms, (groups, batch, *places, n, k)), order), [len(order) - 1], 0)
+        sums = g.reshape(sums, g.shape)
+        return g.wide("add", sums, g.reshape(bias, (filters, *[1] * len(places)))) if bias else sums
+    overlaps = nominal(windows.size) > 2 * nominal(x.size)
+    if overlaps and nominal(n) < _FILTERS_WORTH_A_COPY and nominal(windows.size) > _SMALL_COPY:
+        raise Unsupported("its windows overlap, and it has too few filters to pay for a copy of them")
+    result = g.reshape(_batched(g, a, g.transpose(b), bias), (groups, batch, *places, n))
+    return g.reshape(g.permute(result, (1, 0, 2 + len(places), *range(2, 2 + len(places)))), g.shape)
+
+
+@lowers("emmy::scaled_dot_product_attention")
+def _sdpa(g: Context, q: Node, k: Node, v: Node, mask: Node | None, causal: bool, scale: float, *_: Any) -> Node:
+    if causal:  # PyTorch lines the first query up with the first key
+        shape = q.shape[2], k.shape[2]
+        mask = g.compare("le", g.positions(shape, 1), g.positions(shape, 0))
+    return attention(g, q, k, v, mask, scale=scale)
+
+
+def _plainly(options: str) -> None:
+    if options:
+        raise Unsupported("it has options of its own, and so stays a call of Emmy's operator")
+
+
+@lowers("emmy::attention")
+def _attention(
+    g: Context, q: Node, k: Node, v: Node, mask: Node | None, kv_lengths: Node | None, causal: bool, window: Any,
+    scale: float | None, softcap: float | None, options: str,
+) -> Node:  # fmt: skip
+    _plainly(options)
+    if kv_lengths is not None or not is_supported(q, v):
+        raise Unsupported("it stays a call of Emmy's operator")
+    scale = 1 / math.sqrt(q.shape[3]) if scale is None else scale  # type: ignore[arg-type]
+    return g.permute(attention(g, q, k, v, mask, scale=scale, causal=causal, window=window, softcap=softcap), (0, 2, 1, 3))
+
+
+@lowers("emmy::linear")
+def _linear(g: Context, x: Node, weight: Node, bias: Node | None, options: str) -> Node:
+    _plainly(options)
+    if len(weight.shape) != 2 or weight.dtype is not x.dtype:
+        raise Unsupported("it stays a call of Emmy's operator")
+    return g.reshape(_mm(g, g.reshape(x, (ix.product(x.shape[:-1]), x.shape[-1])), g.transpose(weight), bias), g.shape)
