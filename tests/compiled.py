@@ -26,12 +26,18 @@ def mapped(function, tree):
     return pytree.tree_map_only(torch.Tensor, function, tree)
 
 
+def is_float(x):
+    return isinstance(x, torch.Tensor) and x.is_floating_point()
+
+
 def in_f64(tree):
     return mapped(lambda x: x.double() if x.is_floating_point() else x.clone(), tree)
 
 
 def assert_as_good(ours, stock, exact):
     """Integers are equal. A float result is at most twice as far from FP64's as PyTorch's own, plus one rounding."""
+    sizes = [x.nan_to_num(0, 0, 0).abs().mean() for x in pytree.tree_leaves(exact) if is_float(x) and x.numel()]
+    typical = sorted(map(float, sizes))[(len(sizes) - 1) // 2] if sizes else 0  # a sum may cancel to far less
     for number, results in enumerate(zip(*map(pytree.tree_leaves, (ours, stock, exact)), strict=True)):
         if not isinstance(results[1], torch.Tensor):
             assert results[0] == results[1]
@@ -47,5 +53,5 @@ def assert_as_good(ours, stock, exact):
         is_right = is_finite | agrees[0] | agrees[1] | (mine.isfinite() & (theirs.isfinite() | rounded.isfinite()))
         assert is_right.all(), f"result {number}: {mine}, not {theirs}"
         error, stock_error = ((x.double() - wanted)[is_finite].norm() for x in (mine, theirs))
-        rounding = limits.eps * wanted[is_finite].double().norm() + limits.tiny
+        rounding = limits.eps * max(wanted[is_finite].double().norm(), typical) + limits.tiny
         assert error <= 2 * stock_error + rounding, f"result {number}: off by {error:.3g}, and PyTorch by {stock_error:.3g}"

@@ -47,8 +47,6 @@ def attention(b: Builder, q: Node, k: Node, v: Node, mask: Node | None, **option
         texts.append("blocks=({4}, {5})")
     text = f"emmy.ops.attention({{0}}, {{1}}, {{2}}, {', '.join(texts)}, out={{{len(operands)}}})"
     (out,) = b.call(text, operands, ((batch, heads, queries, v.shape[3]), q.dtype))
-    # As the next projection wants it.
-    out.strides = tuple(ix.dense_strides((batch, queries, heads, v.shape[3]))[axis] for axis in (0, 2, 1, 3))
     return b.slice(out, 3, 0, width)
 
 

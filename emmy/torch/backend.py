@@ -42,7 +42,9 @@ def compile_graph(
     names = [_source_name(node) for node in graph.graph.find_nodes(op="placeholder")]
 
     def compiler(aten: fx.GraphModule, _: Any) -> Callable[..., Any]:
-        run = finish(_program(aten, names, request, module))
+        program = _program(aten, names, request, module)
+        request.warn_if_idle(program.product_dtype)
+        run = finish(program)
 
         def boxed(inputs: list[Any]) -> Any:
             return run(*inputs)
@@ -79,7 +81,8 @@ def _program(aten: fx.GraphModule, names: list[str], request: Request, module: M
             number = getattr(node.meta.get("desc"), "idx", len(names))
             values[node] = lowering.input(names[number] if number < len(names) else node.name, node.meta.get("val"))
         elif node.op == "get_attr":
-            values[node] = lowering.constant(node.name, operator.attrgetter(node.target)(aten))
+            thing = operator.attrgetter(node.target)(aten)
+            values[node] = lowering.literal(thing) if type(thing) is Tensor else lowering.constant(node.name, thing)
         elif node.op == "output":
             return Program(lowering, args[0], request.options, module)
         elif node.target is operator.getitem and isinstance(args[0], list | tuple):
@@ -88,8 +91,6 @@ def _program(aten: fx.GraphModule, names: list[str], request: Request, module: M
             lowering.write(*args[:2])
             values[node] = args[0]
         else:
-            if node.target in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
-                request.warn_if_idle(node.meta["val"].dtype)
             values[node] = lowering.call(node.target, args, kwargs, node.meta.get("val"), _scope(node))
     raise AssertionError("a graph ends with its output")
 

@@ -17,7 +17,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from emmy.ops.flash.operator import LARGEST_HEAD
 from emmy.torch.autodiff import is_transformed
-from emmy.torch.marks import Mark, mark_of
+from emmy.torch.marks import Mark, is_recorded, mark_of
 from emmy.torch.operators import attention_with, is_traced
 from emmy.torch.tensors import FLOATS, HALVES, autocast_dtype, fault
 
@@ -79,7 +79,7 @@ def refusal(model: Any) -> str | None:
 
 
 def _attention(module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
-    mark = mark_of(module)
+    mark = None if is_recorded() else mark_of(module)
     if isinstance(mark, AttentionMark) and (result := _on_emmy(mark, module, *args, **kwargs)) is not None:
         return result, None
     return sdpa_attention_forward(module, *args, **kwargs)

@@ -4,6 +4,7 @@ import inspect
 import types
 import weakref
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,9 @@ from torch import nn
 
 import emmy
 from emmy.torch.options import Request
+
+# While a whole forward pass is recorded, every module runs its own Python.
+recording: ContextVar[bool] = ContextVar("emmy.recording", default=False)
 
 
 @dataclass
@@ -23,6 +27,10 @@ class Mark:
         # A compiled pass with gradients may be checkpointed, which allows no side effect.
         if not (torch.compiler.is_compiling() and torch.is_grad_enabled()):
             self.handed_back = reason
+
+
+def is_recorded() -> bool:
+    return not torch.compiler.is_compiling() and recording.get()
 
 
 def mark_of(module: nn.Module) -> Any:
@@ -44,7 +52,8 @@ class Forward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if (module := self.module()) is None:
             raise emmy.EmmyError("this forward has outlived its module. Keep the module, and call that.")
-        if mark_of(module) is None:  # restored, while another library's wrapper still holds this
+        # With no mark it has been restored, while another library's wrapper still holds this.
+        if mark_of(module) is None or is_recorded():
             return type(module).forward(module, *args, **kwargs)
         return self.function(module, *args, **kwargs)
 

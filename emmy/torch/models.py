@@ -37,8 +37,7 @@ def accelerate(model: Model, **options: Any) -> Model:
             if hugging_face.is_attention(module):
                 module._emmy = hugging_face.AttentionMark(request)
     for _, module, fusion in fusable(model):
-        module._emmy = Mark(request)
-        fusion.fuse(module)
+        fusion.fuse(module, request)
     return model
 
 
@@ -54,11 +53,13 @@ def restore(model: Model) -> Model:
 
 
 def fusable(model: nn.Module) -> Iterator[tuple[str, Any, Any]]:
-    """The modules that have fused kernels, each with its name and the package of those kernels."""
-    if "transformers.models.gemma4_unified.modeling_gemma4_unified" in sys.modules:
-        from emmy.torch import gemma
+    """The modules whose whole forward pass can be compiled, each with its name and the module that does so."""
+    if "transformers" in sys.modules:
+        from transformers import PreTrainedModel
 
-        yield from ((name, module, gemma) for name, module in model.named_modules() if type(module) in gemma.MODELS)
+        from emmy.torch.capture import forward
+
+        yield from ((name, one, forward) for name, one in model.named_modules() if isinstance(one, PreTrainedModel))
 
 
 def require_module(model: Any, function: str) -> None:

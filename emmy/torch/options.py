@@ -32,7 +32,7 @@ class Request:
         )
 
     def warn_if_idle(self, dtype: torch.dtype) -> None:
-        if dtype is torch.float16 or torch.compiler.is_compiling() or self.has_warned:
+        if dtype is torch.float16 or torch.compiler.is_dynamo_compiling() or self.has_warned:
             return
         if message := self.idleness(dtype):
             self.has_warned = True

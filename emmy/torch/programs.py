@@ -10,9 +10,14 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+import emmy
+from emmy.graph.ir.nodes import Call, Product
 from emmy.graph.writing.module import Module
+from emmy.runtime.arrays.libraries import torch_library
 from emmy.torch.lowering.core import Lowering
 from emmy.torch.options import block
+
+_KNOWN_NOT_TO_WAIT = {"aten._scaled_dot_product_efficient_attention.default"}
 
 
 class Program:
@@ -23,6 +28,12 @@ class Program:
         self.namespace = _executed(self.source)
         self.parts = list(module.parts.values())
         self.device, self.constants = lowering.device, lowering.constants
+        calls = [node for node in lowering.live if isinstance(node, Call)]
+        self.has_attention = any("emmy.ops.attention(" in call.text for call in calls)
+        # A CUDA graph would miss the host's work, and cannot hold an operator that waits for the GPU.
+        self.can_be_captured = self.device.type == "cuda" and not self.fallbacks.keys() - _KNOWN_NOT_TO_WAIT
+        dtypes = {node.dtype for node in lowering.live if isinstance(node, Product)}
+        self.product_dtype = torch.float16 if emmy.f16 in dtypes or not dtypes else torch_library().native[min(dtypes, key=str)]
         self._run, self._options = self.namespace[name].unchecked, options
 
     def __call__(self, *inputs: Any) -> list[Any]:

@@ -32,41 +32,58 @@ def report(model: nn.Module) -> Report:
     if not any(map(mark_of, model.modules())):
         raise emmy.EmmyError("this model has not been accelerated. Call emmy.torch.accelerate(model) first.")
     result = Report()
-    _add_layers(result, model)
+    fused = _add_passes(result, model)
+    _add_layers(result, model, fused)
     if "transformers" in sys.modules:
         from emmy.torch import hugging_face
 
         for name, module in hugging_face.models_in(model):
-            _add(result, f"{name}.attention".lstrip("."), "attention", hugging_face.refusal(module))
-    for name, module, fusion in fusable(model):
-        reason = _why_unreached(module) or fusion.refusal(module) or _last_call(module)
-        _add(result, f"{name}.forward".lstrip("."), fusion.NAME, reason)
-        if not reason:
-            _claim_attention(result, name)
+            reason, last = hugging_face.refusal(module), _last_pass(fused, name) or _last_pass(fused, _inner(fused, name))
+            if last:  # the library's kernel runs there, whichever implementation the model names
+                reason = None if last[1] else reason or "its fused kernels do without the library's"
+            _add(result, f"{name}.attention".lstrip("."), "attention", reason)
     return result
 
 
-def _claim_attention(result: Report, fused: str) -> None:
-    """The fused path runs Emmy's attention, whichever implementation the model names."""
-    for name, what in list(result.left.items()):
-        if name.startswith(f"{fused}.".lstrip(".")) and what.startswith("attention, as"):
-            del result.left[name]
-            result.replaced[name] = "attention"
+def _add_passes(result: Report, model: nn.Module) -> dict[str, Any]:
+    """Returns the last call of each model that is fused as a whole, or None before it has had one."""
+    fused: dict[str, Any] = {}
+    for name, module, fusion in fusable(model):
+        if not any(_is_within(name, outer) for outer in fused):
+            reason = _why_unreached(module) or fusion.watch.refusal(module) or _last_call(module)
+            _add(result, f"{name}.forward".lstrip("."), "fused kernels", reason)
+            if not reason:
+                fused[name] = last = mark_of(module).last
+                result.left |= {operator: f"operator, as {why}" for operator, why in (last[0] if last else {}).items()}
+    return fused
 
 
-def _add_layers(result: Report, model: nn.Module) -> None:
+def _is_within(name: str, outer: str) -> bool:
+    return f"{name}.".startswith(f"{outer}.".lstrip("."))
+
+
+def _last_pass(fused: dict[str, Any], name: str) -> Any:
+    return next((last for outer, last in fused.items() if _is_within(name, outer)), None)
+
+
+def _inner(fused: dict[str, Any], name: str) -> str:
+    return next((inner for inner, last in fused.items() if _is_within(inner, name) and last and last[1]), name)
+
+
+def _add_layers(result: Report, model: nn.Module, fused: dict[str, Any]) -> None:
     kinds: Any = tuple(linear_layers.forwards())
     for name, module in model.named_modules():
+        is_fused = bool(_last_pass(fused, name))
         if isinstance(module, kinds):
-            reason = linear_layers.refusal(module) or _why_unreached(module) or _last_call(module)
+            reason = None if is_fused else linear_layers.refusal(module) or _why_unreached(module) or _last_call(module)
             _add(result, name, "linear layer", reason)
-            note = None if reason else mark_of(module).request.idleness(module.weight.dtype)
+            note = None if reason else mark_of(module) and mark_of(module).request.idleness(module.weight.dtype)
             if note and note not in result.notes:
                 result.notes.append(note)
         elif isinstance(module, nn.MultiheadAttention):
-            _add(result, name, "attention", "it does not use transformers' attention interface")
+            _add(result, name, "attention", None if is_fused else "it does not use transformers' attention interface")
         elif not isinstance(module, nn.Embedding) and any(one.ndim > 1 for one in module.parameters(recurse=False)):
-            _add(result, name, type(module).__name__, "it is no linear layer")
+            _add(result, name, type(module).__name__, None if is_fused else "it is no linear layer")
 
 
 def _add(result: Report, name: str, what: str, refusal: str | None) -> None:

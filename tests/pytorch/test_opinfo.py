@@ -31,7 +31,9 @@ NAMES = """
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.uint8, torch.bool]
 # PyTorch leaves open which of several equal values comes first, or which of several writes wins.
 ONLY_VALUES = {"sort", "topk"}
-MAY_FALL_BACK = {"as_strided", "histc", "scatter_reduce", "round", "scaled_dot_product_attention", "__getitem__"}
+# Some of their samples need what has no lowering, such as a selection by a mask.
+MAY_FALL_BACK = {"as_strided", "histc", "scatter", "scatter_reduce", "round", "__getitem__", "index_put", "embedding"}
+MAY_FALL_BACK |= {"conv1d", "conv2d", "conv3d", "scaled_dot_product_attention"}
 
 
 def infos(name):
@@ -66,6 +68,8 @@ def check(name, dtype, count, place="cpu", dynamic=False):
 
 
 def is_usable(name, operator, args, kwargs):
+    if name == "narrow" and any(map(torch.is_tensor, args[1:])):  # which Dynamo cannot trace
+        return False
     if name == "argsort" and not kwargs.get("stable"):
         kwargs["stable"] = True
     try:

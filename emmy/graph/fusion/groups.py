@@ -107,7 +107,8 @@ class Rows:
 
     def _stays_parallel(self, count: Size, placements: dict[Node, Placement]) -> bool:
         most, before = (max(map(_work, each.items())) for each in (placements, self.placements))
-        return nominal(count) >= _ENOUGH_ROWS or most <= max(_MOST_IN_A_ROW, before)
+        has_reductions = any(isinstance(node, Reduce) for node in placements)
+        return nominal(count) >= _ENOUGH_ROWS or most <= max(_MOST_IN_A_ROW // (1 if has_reductions else 16), before)
 
 
 def _work(member: tuple[Node, Placement]) -> int:

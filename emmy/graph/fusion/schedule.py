@@ -59,7 +59,7 @@ def _sources(node: Node, statements: Statements) -> list[Node]:
         ]
     else:
         elements = reads(node, axes(domain_of(node)), statements)
-    return [source for source, _ in elements] + [node.source] * isinstance(node, Scatter | Write)
+    return [source for source, _ in elements] + [*node.operands[: isinstance(node, Scatter | Write)]]
 
 
 def _joined(node: Node, groups: list[Group], last: int, places: dict[Node, int], statements: Statements) -> int | None:

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from emmy.graph.ir import index as ix
-from emmy.graph.ir.access import operand_address, reads
+from emmy.graph.ir.access import domain_of, layouts_of, operand_address, reads
 from emmy.graph.ir.builder import Builder
 from emmy.graph.ir.index import axes, nominal
 from emmy.graph.ir.nodes import (
@@ -15,15 +15,19 @@ from emmy.graph.ir.nodes import (
     Node,
     Pointwise,
     Product,
+    Reduce,
     Result,
     Scatter,
     View,
     Write,
+    beneath,
+    home,
     in_order,
     is_float,
 )
 
 _MOST_INLINED = 32  # operations
+_SLIGHT = 8  # so few operations are done again, for users that are as many times larger
 _DEAR = frozenset({"cos", "erf", "exp", "log", "pow", "sin", "tan", "tanh"})
 
 
@@ -58,7 +62,11 @@ def _in_memory(user: Node, number: int, needed: set[Node]) -> Node:
     """The operand, or a copy of it if no strides describe it."""
     operand = user.operands[number]
     is_matrix = isinstance(user, Product) and number < 2
-    stored = _strided_source(operand, is_matrix, may_vary=is_matrix and len(user.operands) == 2)
+    owner = home(beneath(operand))
+    for strides in [owner.strides] if owner.strides is not None else [*layouts_of(owner), None]:
+        owner.strides = strides  # its first reader chooses how it lies
+        if stored := _strided_source(operand, is_matrix, may_vary=is_matrix and len(user.operands) == 2):
+            break
     if stored is None:
         stored = operand = Builder().copy(operand)
         operand.serial = user.serial
@@ -98,7 +106,7 @@ def _worth_keeping(order: list[Node], needed: set[Node]) -> set[Node]:
                 isinstance(node, View) and nominal(node.size) > nominal(operand.size)
             ):
                 repeated.add(operand)
-    chosen: set[Node] = set()
+    chosen, reaches = set[Node](), _reaches(order, needed)
     work: dict[Node, int] = {}
     reads_memory: set[Node] = set()
     dear: set[Node] = set()
@@ -109,12 +117,25 @@ def _worth_keeping(order: list[Node], needed: set[Node]) -> set[Node]:
             reads_memory.add(node)
         if not dear.isdisjoint(inlined) or (isinstance(node, Pointwise) and node.operation in _DEAR):
             dear.add(node)
-        is_shared = len(uses[node]) > 1 and (node in reads_memory or node in dear)
+        is_slight = work[node] <= _SLIGHT and _SLIGHT * nominal(node.size) <= reaches.get(node, 0)
+        is_shared = len(uses[node]) > 1 and ((node in reads_memory and not is_slight) or node in dear)
         is_costly = is_shared or work[node] > _MOST_INLINED or (node in dear and node in repeated)
         is_bias = isinstance(node, Pointwise) and node.follows_source
         if node in needed or not isinstance(node, Inlined) or is_bias or (is_costly and not _is_free(node)):
             chosen.add(node)
     return chosen
+
+
+def _reaches(order: list[Node], needed: set[Node]) -> dict[Node, int]:
+    """For each node, the fewest elements of a kernel that would work it out again."""
+    reaches: dict[Node, int] = {}
+    for node in reversed(order):
+        own = nominal(ix.product(node.source.shape if isinstance(node, Reduce) else domain_of(node)))
+        is_inlined = isinstance(node, Pointwise | View) and node not in needed
+        reach = reaches.get(node, own) if is_inlined else own
+        for operand in node.operands:
+            reaches[operand] = min(reach, reaches.get(operand, reach))
+    return reaches
 
 
 def _is_free(node: Node) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Container, Iterator
 
 from emmy.graph.ir import index as ix
@@ -13,15 +14,25 @@ Element = tuple[Node, Index]
 _ALIGNMENT = 16  # bytes
 
 
+def layouts_of(node: Node) -> Iterator[Shape]:
+    """Strides that it could have, the plainest first. The last axis is always contiguous.
+
+    Rows of a run-time length start on whole vectors, or each remainder of that length would compile anew.
+    """
+    padded, last = node.shape, len(node.shape) - 1
+    if last > 0 and not isinstance(padded[last], int):
+        unit = node.dtype.count_in(_ALIGNMENT)
+        padded = (*padded[:last], unit * ix.ceil_div(padded[last], unit))
+    yield ix.dense_strides(padded)
+    for order in list(itertools.permutations(range(last)))[1:] if 1 < last < 4 else ():
+        strides = ix.dense_strides((*(padded[axis] for axis in order), padded[last]))
+        yield (*(strides[order.index(axis)] for axis in range(last)), 1)
+
+
 def strides_of(node: Node) -> Shape:
-    """Rows of a run-time length start on whole vectors, or each remainder of that length would compile anew."""
     node = home(node)
     if node.strides is None:
-        padded = node.shape
-        if len(padded) > 1 and not isinstance(padded[-1], int):
-            unit = node.dtype.count_in(_ALIGNMENT)
-            padded = (*padded[:-1], unit * ix.ceil_div(padded[-1], unit))
-        node.strides = ix.dense_strides(padded)
+        node.strides = next(layouts_of(node))
     return node.strides
 
 

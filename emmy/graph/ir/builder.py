@@ -35,6 +35,7 @@ from emmy.ir.scalar import round_to
 Kind = TypeVar("Kind", bound=Node)
 Subscript = Sequence[Size | Node]
 _ON_FORMULAS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
+_NEUTRAL = {"and": True, "or": False, "add": 0, "sub": 0}
 _BLOCKS_TO_FILL, _LONGEST_FOR_A_BLOCK = 256, 32768
 _COLUMNS_IN_A_BLOCK = 64
 _SHORTEST_PRODUCT, _FEWEST_COLUMNS = 4, 8
@@ -120,6 +121,10 @@ class Builder:
         if 0 in shape:
             return self.constant(0, dtype, shape)
         operands = tuple(self.broadcast(x, shape) for x in operands)
+        if not dtype.is_float and operation in _NEUTRAL:
+            kept = [x for x in operands if not (isinstance(x, Constant) and x.value is _NEUTRAL[operation])]
+            if len(kept) == 1 and (operation != "sub" or kept[0] is operands[0]):
+                return kept[0]
         if dtype is emmy.i64 and operation in _ON_FORMULAS and None not in (formulas := [*map(formula_of, operands)]):
             if operation != "mul" or not all(map(ix.variables_of, formulas)):  # type: ignore[arg-type]
                 return self.iota(_ON_FORMULAS[operation](*formulas), shape)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -193,6 +194,7 @@ class Body:
         if not (ragged or is_sum):
             return Term(f"{name}[{subscript}] = {{}}", [*operands, value], node.dtype, axes)
         mask = [terms.spread(self.valid(ragged), tile)] if ragged else []
+        subscript = re.sub(r"(\d+):(\d+)", r"slice(\1, \2)", subscript).replace(":", "slice(None)")
         text = f"emmy.{'atomic_add' if is_sum else 'store'}({name}, {subscript}, value={{}}{', where={}' * len(mask)})"
         return Term(text, [*operands, value, *mask], node.dtype, axes)
 

@@ -14,7 +14,7 @@ from emmy.graph.fusion.groups import Placement, Rows
 from emmy.graph.fusion.schedule import Schedule
 from emmy.graph.ir import index as ix
 from emmy.graph.ir.builder import replaced
-from emmy.graph.ir.index import Index, Size, Variable, nominal
+from emmy.graph.ir.index import Index, Position, Size, Variable, nominal
 from emmy.graph.ir.nodes import Concat, Node, Reduce, Scan
 from emmy.graph.writing import operations, terms
 from emmy.graph.writing.body import Body, Parameters, identity_of
@@ -31,6 +31,7 @@ class _Choices:
     splits: dict[Variable, Size] = field(default_factory=dict)  # the extent of each one's low digit
     cuts: dict[tuple[Node, int], set[int]] = field(default_factory=dict)  # a store is made in pieces between these
     sizes: dict[Variable, int] = field(default_factory=dict)  # of the grid's tiles
+    ranks: dict[Variable, int] = field(default_factory=dict)
 
 
 def write_rows(group: Rows, schedule: Schedule) -> Kernel:
@@ -43,7 +44,8 @@ def write_rows(group: Rows, schedule: Schedule) -> Kernel:
     if sizes := body.filling_tiles():
         choices.sizes |= sizes
         body = _RowsBody(group, schedule, choices)
-    return body.kernel()
+    choices.ranks = body.memory_order()
+    return _RowsBody(group, schedule, choices).kernel()
 
 
 class _RowsBody(Body):
@@ -66,12 +68,15 @@ class _RowsBody(Body):
         variable = Variable(name, extent)
         if (low := self.choices.splits.get(variable)) is not None:
             return self._grid_axes(f"{name}h", _quotient(extent, low)) * low + self._grid_axes(f"{name}l", low)
-        self.axes[variable] = Axis(variable, "", "grid", self.choices.sizes.get(variable), len(self.grid))
+        self.axes[variable] = Axis(variable, "", "grid", self.choices.sizes.get(variable), self._rank(variable))
         self.grid.append(axis := self.axes[variable])
         stem = "rows" if axis.size else "row"
         axis.name = self.parameters.names.new(stem if len(self.grid) == 1 else f"{stem}_{len(self.grid)}")
         axis.constant = self.parameters.names.new(axis.name.upper()) if axis.size else ""
         return variable.value
+
+    def _rank(self, variable: Variable) -> int:
+        return self.choices.ranks.get(variable, len(self.axes))
 
     def _inner(self, extent: Size, beside: frozenset[Variable], may_split: bool = True) -> Size:
         """A position along `extent`. Statements share their variables, and so their loads, where they can."""
@@ -89,9 +94,7 @@ class _RowsBody(Body):
             fine = self._inner(low, beside)
             return self._inner(_quotient(extent, low), beside | ix.variables_of(fine)) * low + fine
         if variable not in self.axes:
-            # Later ones are further out, since the last axis is chosen first. A reduction's goes where it falls.
-            axis = Axis(variable, "", "whole" if is_whole else "loop", size if size != 1 else None, 100 - len(self.axes))  # type: ignore[arg-type]
-            axis.rank += 100 * (not may_split)
+            axis = Axis(variable, "", "whole" if is_whole else "loop", size if size != 1 else None, self._rank(variable))  # type: ignore[arg-type]
             axis.name = "" if is_whole else self.parameters.names.new("cols" if axis.size else "col")
             self.axes[variable] = axis
         if not may_split:
@@ -185,7 +188,7 @@ class _RowsBody(Body):
 
     def contiguous_tiles(self) -> dict[Variable, int]:
         """For the grid's axes along which the largest accesses are contiguous."""
-        sizes = [nominal(ix.product(variable.extent for variable in ix.variables_of(place))) for place in self.places]
+        sizes = [*map(_elements, self.places)]
         found: dict[Variable, None] = {}
         for place, size in reversed(list(zip(self.places, sizes, strict=True))):
             if 2 * size >= max(sizes):
@@ -205,6 +208,14 @@ class _RowsBody(Body):
                 room //= sizes[axis.variable]
         return sizes
 
+    def memory_order(self) -> dict[Variable, int]:
+        """Tiles have their axes as the largest access to each does. A running sum's is the last."""
+        steps: dict[Position, int] = {}
+        for place in sorted(self.places, key=_elements, reverse=True):
+            steps = {position: abs(nominal(step)) for position, step in ix.linear(place)[0].items()} | steps
+        order = sorted(self.axes, key=lambda variable: (variable in self.scanned, -steps.get(variable, math.inf)))
+        return {variable: rank for rank, variable in enumerate(order)}
+
     def kernel(self) -> Kernel:
         for axis in self.axes.values():
             axis.extent = "" if axis.kind == "whole" else self.parameters.extent(axis.variable)
@@ -216,6 +227,10 @@ class _RowsBody(Body):
         constants = [f"{axis.constant}={axis.size}" for axis in self.grid if axis.size]
         title = title_of([node for node in self.group.placements if node in self.stored])
         return Kernel.of(title, self.parameters, constants, [head, *terms.indented(lines)])
+
+
+def _elements(place: Size) -> int:
+    return nominal(ix.product(variable.extent for variable in ix.variables_of(place)))
 
 
 def _is_contiguous(place: Size, variable: Variable) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
 
 import emmy
 from emmy.graph.ir.index import Expr, Shape, Size
@@ -56,6 +57,7 @@ class Lowering:
         self._reasons: dict[Node, tuple[str, str]] = {}
         self._facts: dict[int, tuple[Any, ...]] = {}
         self.fallbacks: dict[str, str] = {}
+        self.live: list[Node] = []
 
     def input(self, name: str, example: Any) -> Any:
         """The examples are PyTorch's fake tensors and symbolic numbers."""
@@ -71,6 +73,15 @@ class Lowering:
         value.node.name = name
         self.constants.append(thing)
         self._constant_nodes.append(value.node)
+        return value
+
+    def literal(self, tensor: Tensor) -> Value:
+        """A tensor that never changes. One number becomes a constant, wherever it lies."""
+        value, dtype = self.constant("constant", tensor), dtype_of(tensor.dtype)
+        if tensor.numel() == 1 and dtype is not None and not tensor.is_meta:
+            with _disable_current_modes():
+                value.node, value.obstacle = self.g.constant(tensor.item(), dtype, tuple(tensor.shape)), None
+        value.buffer = value.buffer if value.obstacle or tensor.device != self.device else None  # each run gets its own
         return value
 
     def call(self, target: Any, args: Sequence[Any], kwargs: dict[str, Any], example: Any, scope: str = "") -> Any:
@@ -104,6 +115,7 @@ class Lowering:
             self._effects += [g.fresh(Write(target.shape, target.dtype, (target, node)))] * (0 not in target.shape)
         live = in_order([*self._effects, *nodes])
         self.fallbacks = dict(self._reasons[node] for node in live if node in self._reasons)
+        self.live = live
         device = f'torch.empty(0, device="{self.device}")'
         inputs = self.inputs + self._constant_nodes
         return Graph(inputs, self._symbols, self._effects, nodes, returned, ["import torch", *_IMPORTS], device)

@@ -13,7 +13,7 @@ from emmy.torch.lowering.rules import RULES
 # Core ATen keeps these whole, or does not know them.
 _MORE = """
     native_layer_norm native_group_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional
-    _native_batch_norm_legit_no_training _batch_norm_no_update elu leaky_relu linalg_vector_norm addmv fmax fmin
+    _native_batch_norm_legit_no_training _batch_norm_no_update elu leaky_relu linalg_vector_norm addmv
     signbit threshold_backward upsample_nearest2d upsample_bilinear2d _adaptive_avg_pool2d
 """
 

@@ -123,6 +123,13 @@ def _clamp(g: Context, x: Any, min: Any = None, max: Any = None) -> Node:
     return x
 
 
+def _ignoring_nan(operation: str, g: Context, x: Node, y: Node) -> Node:
+    x, y = g.cast(x, g.dtype), g.cast(y, g.dtype)
+    return g.where(_isnan(g, x), y, g.where(_isnan(g, y), x, g.compute(operation, x, y)))
+
+
+lowers("fmax")(functools.partial(_ignoring_nan, "maximum"))
+lowers("fmin")(functools.partial(_ignoring_nan, "minimum"))
 lowers("maximum clamp_min clamp_min.Tensor")(lambda g, x, y: _clamp(g, x, y))
 lowers("minimum clamp_max clamp_max.Tensor")(lambda g, x, y: _clamp(g, x, None, y))
 lowers("relu")(lambda g, x: _clamp(g, x, 0))

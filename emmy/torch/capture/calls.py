@@ -1,0 +1,100 @@
+"""A call of a model's forward: its tensors, which of their lengths may vary, and all the rest as a key."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Cache
+
+from emmy.torch.lowering.rules import Unsupported
+from emmy.torch.tensors import REAL, fault
+
+MASK = "attention_mask"
+_PLAIN = (type(None), bool, int, float, str, torch.dtype)
+
+
+class Call:
+    """Its arguments all go by name. `lengths` has one entry for each symbol, and `shapes` has each tensor's in those."""
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        self.arguments = arguments
+        self.cache_name: str | None = None
+        self.tensors: list[Tensor] = []
+        self.titles: list[str] = []
+        self.shapes: list[tuple[int | tuple[int], ...]] = []  # a symbol is its number in a tuple
+        self.extra: Any = None  # what else the key must tell apart
+        self._symbols: dict[tuple[Any, int], tuple[int]] = {}
+        self._structure = tuple([(name, self._describe(name, value, is_outermost=True)) for name, value in arguments.items()])
+
+    @classmethod
+    def of(cls, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        arguments = dict(zip(parameters_of(type(model)), args, strict=False)) | kwargs
+        if len(arguments) != len(args) + len(kwargs):
+            raise Unsupported("it had arguments that its forward does not take")
+        return cls(arguments)
+
+    @property
+    def cache(self) -> Any:
+        return self.arguments[self.cache_name] if self.cache_name else None
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        return tuple([length for _, length in self._symbols])
+
+    @property
+    def key(self) -> Any:
+        return self._structure, tuple(self.shapes), self.extra
+
+    def symbol(self, kind: Any, length: int) -> int | tuple[int]:
+        """Lengths of a kind that are equal share one. PyTorch treats 0 and 1 as special, so they stay as they are."""
+        return length if length < 2 else self._symbols.setdefault((kind, length), (len(self._symbols),))
+
+    def _describe(self, name: str, value: Any, is_outermost: bool = False) -> Any:
+        if isinstance(value, _PLAIN):
+            return type(value), value
+        if isinstance(value, Tensor):
+            if type(value) not in REAL or (reason := fault(value, (value.dtype,))):
+                raise Unsupported(f"`{name}` {reason if type(value) in REAL else 'was no plain tensor'}")
+            self.add(name, value.contiguous(), tuple([self._length(value, axis, name) for axis in range(value.ndim)]))
+            return value.dtype, value.device
+        if isinstance(value, Cache) and is_outermost and self.cache_name is None:
+            self.cache_name = name
+            return Cache
+        if type(value) in (tuple, list, dict):
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            return type(value), *[(key, self._describe(f"{name}.{key}", item)) for key, item in items]
+        raise Unsupported(f"`{name}` was a {type(value).__name__}")
+
+    def _length(self, tensor: Tensor, axis: int, name: str) -> int | tuple[int]:
+        """A batch and a sequence may vary. A float tensor's further axes are features, unless they are that long too."""
+        length = tensor.shape[axis]
+        if axis < 2 or not tensor.is_floating_point() or ("length", length) in self._symbols and name == MASK:
+            return self.symbol("length" if axis else "batch", length)
+        return length
+
+    def add(self, title: str, tensor: Tensor, shape: tuple[int | tuple[int], ...]) -> None:
+        self.titles.append(title)
+        self.tensors.append(tensor)
+        self.shapes.append(shape)
+
+    def with_stand_ins(self, tensors: Iterator[Tensor], cache: Any) -> dict[str, Any]:
+        def replaced(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: replaced(item) for key, item in value.items()}
+            if isinstance(value, tuple | list):
+                return type(value)(map(replaced, value))
+            return next(tensors) if isinstance(value, Tensor) else cache if isinstance(value, Cache) else value
+
+        return replaced(self.arguments)
+
+
+@functools.cache
+def parameters_of(kind: type) -> list[str]:
+    forward: Callable[..., Any] = kind.forward  # type: ignore[attr-defined]
+    named = [it for it in inspect.signature(forward).parameters.values() if it.kind is it.POSITIONAL_OR_KEYWORD]
+    return [parameter.name for parameter in named[1:]]

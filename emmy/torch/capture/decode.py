@@ -1,0 +1,149 @@
+"""Decodes at the GPU's pace: a run of steps keeps its arrays at fixed addresses, and replays a CUDA graph."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from emmy.torch.capture import caches
+from emmy.torch.capture.calls import MASK, Call
+from emmy.torch.capture.passes import Pass
+from emmy.torch.lowering.rules import Unsupported
+
+# A run ends when its spare slots do, and the next costs a copy of the cache and a capture.
+FEWEST_STEPS, MOST_STEPS = 64, 256
+
+# By stream. Its graphs run one after another, so they share a memory pool, which lasts only as long as a graph does.
+_latest_graphs: dict[Any, Any] = {}
+_capturing = threading.Lock()
+
+
+class Step:
+    """A call with tokens in its cache. Its mask goes apart, since that grows with every step."""
+
+    def __init__(self, call: Call) -> None:
+        self.cache, self.mask = call.cache, call.arguments.get(MASK)
+        self.call = Call({name: value for name, value in call.arguments.items() if name != MASK})
+        self.seen = self.cache.get_seq_length()
+        shapes = [tensor.shape for tensor in self.call.tensors if tensor.ndim > 1]
+        if not shapes or (batch := len(self.cache.layers[0].keys)) != shapes[0][0]:
+            raise Unsupported("its input did not go with its cache")
+        self.batch, self.tokens = batch, shapes[0][1]
+        if self.mask is not None and not (isinstance(self.mask, Tensor) and self.mask.shape == (batch, self.seen + self.tokens)):
+            raise Unsupported("its mask was not one of padding")
+
+    @property
+    def key(self) -> Any:
+        return self.call.key, self.call.lengths, self.mask is not None and (self.mask.dtype, self.mask.device)
+
+
+class Run:
+    def __init__(self, step: Step, find: Callable[..., Pass], setting: Hashable) -> None:
+        """`find` gives the pass for a call. `setting` stands for all else that the CUDA graph depends on."""
+        cache, device = step.cache, step.cache.layers[0].keys.device
+        self._setting, self._taken, self._first = (setting, step.key), 0, step.seen
+        self._room = min(max(step.seen // 8, FEWEST_STEPS), MOST_STEPS) if step.tokens == 1 else step.tokens
+        self._starts = [caches.kept(layer) for layer in cache.layers]
+        if 0 in self._starts or any(layer.keys.ndim != 4 or layer.get_seq_length() != step.seen for layer in cache.layers):
+            raise Unsupported("the layers of its cache did not all hold keys for the same tokens")
+        like = torch.empty(0, dtype=torch.int64, device=device) if step.mask is None else step.mask
+        self._mask, self._seen = like.new_zeros((step.batch, step.seen + self._room)), like.new_zeros((), dtype=torch.int64)
+        found = find(*self._described(step))
+        self._pass: Any = weakref.ref(found)  # a cache that outlives its model must not keep the weights
+        self._inputs = [torch.empty_like(tensor) for tensor in step.call.tensors]
+        self._slots: list[Tensor] = []
+        for layer, start in zip(cache.layers, self._starts, strict=True):
+            # Zeros, since a hidden value still meets its weight of zero.
+            self._slots += [functional.pad(one, (0, 0, 0, self._room)).contiguous() for one in (layer.keys, layer.values)]
+            caches.show(layer, *self._slots[-2:], start, step.seen)  # type: ignore[call-arg]  # frees the old ones
+        self._shown = _tensors_of(cache)
+        self._graph: Any = None
+        self._results: list[Any] = []  # where the graph leaves them
+
+    def _described(self, step: Step) -> tuple[Call, Callable[[list[Tensor]], Any]]:
+        """The call as it is recorded: with the whole mask, the count of tokens and the slots, and what stands for its cache."""
+        call, layers = Call(step.call.arguments | {MASK: self._mask}), step.cache.layers
+        batch, width = call.shapes[-1]
+        call.add("seen", self._seen, ())
+        for number, (layer, start) in enumerate(zip(layers, self._starts, strict=True)):
+            slots = call.symbol(layer.sliding_window, start + self._room) if layer.is_sliding else width
+            for name, held in (("keys", layer.keys), ("values", layer.values)):
+                call.add(f"slots.{number}.{name}", held, (batch, held.shape[1], slots, held.shape[3]))
+        call.extra = tuple([(layer.keys.dtype, layer.values.dtype, layer.keys.device) for layer in layers])
+
+        def stand_in(fakes: list[Tensor]) -> Any:
+            mask, seen, *held = fakes[-2 * len(layers) - 2 :]
+            pairs = zip(layers, held[::2], held[1::2], strict=True)
+            return caches.with_layers(step.cache, [caches.Slots(*pair, seen, mask.shape[1]) for pair in pairs])
+
+        return call, stand_in
+
+    @property
+    def recorded(self) -> Pass | None:
+        return self._pass()
+
+    def continues(self, step: Step, setting: Hashable) -> bool:
+        is_untouched = list(map(id, _tensors_of(step.cache))) == list(map(id, self._shown))
+        has_room = step.seen == self._first + self._taken and self._taken + step.tokens <= self._room
+        return is_untouched and has_room and (setting, step.key) == self._setting and self.recorded is not None
+
+    def take(self, step: Step, holds: Callable[[], bool]) -> Any:
+        """The model's output; or None, with the cache as it was, if the model has changed since it was recorded.
+
+        Asking takes the host a good part of a step, so a graph is already running by then.
+        """
+        recorded, end = self._pass(), step.seen + step.tokens
+        for kept, tensor in zip(self._inputs, step.call.tensors, strict=True):
+            kept.copy_(tensor)
+        self._mask[:, :end] = 1 if step.mask is None else step.mask
+        self._seen.fill_(step.seen)
+        if self._graph is not None:
+            self._graph.replay()
+        if not holds():
+            return None
+        if self._graph is not None:
+            results = [result.clone() for result in self._results]
+        else:
+            results = self._launch()
+            # While the GPU is busy with that. Never at the first step: a beam search ends every run there.
+            if self._taken == 1 and recorded.program.can_be_captured and all(map(torch.is_tensor, results)):
+                self._results = [*map(torch.empty_like, results)]  # outside the pool, where others would overwrite them
+                self._graph = _capture(lambda: torch._foreach_copy_(self._results, self._launch()), self._seen.device)
+        self._taken += step.tokens
+        for number, (layer, start) in enumerate(zip(step.cache.layers, self._starts, strict=True)):
+            caches.show(layer, self._slots[2 * number], self._slots[2 * number + 1], start + self._taken, end)
+        self._shown = _tensors_of(step.cache)
+        return recorded.output(results, step.cache)
+
+    def _launch(self) -> list[Any]:
+        return self._pass().program(*self._inputs, self._mask, self._seen, *self._slots)
+
+
+def _tensors_of(cache: Any) -> list[Tensor]:
+    return [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
+
+
+def _capture(launch: Callable[[], object], device: torch.device) -> Any:
+    """Not `torch.cuda.graph`, which would wait for the GPU, collect garbage and empty the allocator's cache."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream(device)
+    with _capturing, torch.cuda.stream(_capture_stream(stream)):
+        latest = _latest_graphs.get(stream)
+        graph.capture_begin(pool=latest and latest.pool(), capture_error_mode="thread_local")
+        try:
+            launch()
+        finally:
+            graph.capture_end()
+        _latest_graphs[stream] = graph
+    return graph
+
+
+@functools.cache
+def _capture_stream(stream: Any) -> Any:
+    return torch.cuda.Stream(stream.device)

@@ -1,0 +1,166 @@
+"""Whether a model's forward pass may be recorded, and whether anything that it could read has changed since."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+import sys
+import weakref
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from emmy.torch.lowering.rules import dtype_of
+from emmy.torch.marks import Forward, mark_of
+from emmy.torch.tensors import REAL, fault
+
+# A record repeats what Python did to tensors, and nothing else. These libraries' layers do nothing else.
+_PACKAGES = {"torch", "transformers", "peft", "emmy", *sys.stdlib_module_names}
+_PACKAGES |= {"einops", "huggingface_hub", "kernels", "numpy", "safetensors", "scipy", "torchvision", "typing_extensions"}
+_LAYERS = ("torch.nn.modules.", "transformers.", "peft.")
+_UNREAD = set(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"}
+_GLOBAL_HOOKS = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
+_PLAIN = (int, float, str, bool, tuple)
+
+
+def refusal(model: nn.Module) -> str | None:
+    return next(_faults(model), None)
+
+
+def _faults(model: nn.Module) -> Iterator[str]:
+    if any(_GLOBAL_HOOKS):
+        yield "there is a global hook, which they would skip"
+    modules = list(model.modules())
+    for module in modules:
+        name, forward = type(module).__name__, vars(module).get("forward")
+        if not type(module).__module__.startswith(_LAYERS):
+            yield f'it holds a {name}, whose Python may do more than they would. Use torch.compile(backend="emmy")'
+        if not (forward is None or isinstance(forward, Forward) or _is_trusted(forward)):
+            yield f"a {name} has a forward that is not its own"
+        if isinstance(module, nn.Linear) and type(module) is nn.Linear and mark_of(module) is None:
+            yield "a part was added or restored after accelerate. Call accelerate again"
+        # transformers leaves hooks of its own behind once it has been asked for hidden states.
+        if not all(map(_is_transformers_own, chain(module._forward_hooks.values(), module._forward_pre_hooks.values()))):
+            yield f"a {name} has a hook, which they would skip"
+    for space in _namespaces(modules):
+        yield from (f"`{name}` has been replaced" for name, one in space.items() if _is_code(one) and not _is_trusted(one))
+    for name in {getattr(getattr(module, "config", None), "_attn_implementation", None) for module in modules}:
+        if name in ALL_ATTENTION_FUNCTIONS and not _is_trusted(ALL_ATTENTION_FUNCTIONS[name]):
+            yield f"it uses {name!r} attention, which is not transformers' own"
+    tensors = [*model.parameters(), *model.buffers()]
+    for tensor in tensors:
+        if reason := fault(tensor, (tensor.dtype,) if dtype_of(tensor.dtype) or not isinstance(tensor, nn.Parameter) else ()):
+            yield f"a weight {reason}"
+    if len({tensor.device for tensor in model.parameters()}) != 1 or any(tensor.is_meta for tensor in tensors):
+        yield "it is not all on one GPU, or the CPU"
+
+
+def _is_transformers_own(hook: Any) -> bool:
+    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+
+
+def _is_code(value: Any) -> bool:
+    return callable(value) and not isinstance(value, type | nn.Module)
+
+
+def _is_trusted(function: Any) -> bool:
+    """By where its code was written, which `functools.wraps` does not hide."""
+    function = getattr(function, "__func__", function)
+    origin = function.__globals__.get("__name__", "") if inspect.isfunction(function) else type(function).__module__
+    return origin.partition(".")[0] in _PACKAGES and not origin.startswith("unittest")
+
+
+def _namespaces(modules: list[nn.Module]) -> list[Any]:
+    """Their classes', and those classes' files'."""
+    kinds = {type(module) for module in modules}
+    return [*map(vars, kinds), *(vars(sys.modules[name]) for name in {kind.__module__ for kind in kinds} if name in sys.modules)]
+
+
+class Watch:
+    """Holds every attribute of the modules and configurations, the code of their classes, and where the tensors lie."""
+
+    def __init__(self, model: nn.Module) -> None:
+        modules = list(model.modules())
+        self._tables: list[Any] = [*_GLOBAL_HOOKS, ALL_ATTENTION_FUNCTIONS._global_mapping, ALL_ATTENTION_FUNCTIONS._local_mapping]
+        self._lists: list[Any] = []
+        self._settings: list[dict[str, Any]] = []
+        self.tensors: list[Tensor] = []
+        seen: set[int] = set()
+        for module in modules:
+            self._follow(vars(module), seen)
+        code = [(space, name) for space in _namespaces(modules) for name, value in space.items() if _is_code(value)]
+        self._spaces, self._names = zip(*code, strict=True)
+        self._copies = [dict(table) for table in self._tables]
+        self._values, self._places = list(self._look()), self._locate()
+        self._seen_settings = list(_values_of(self._settings))
+        # Reports that memory has been freed. While there are none, it is safe to launch first and look afterwards.
+        self.losses: list[object] = []
+        self._sentries = [weakref.ref(one.untyped_storage(), self.losses.append) for one in self.tensors if type(one) in REAL]
+
+    def _follow(self, value: Any, seen: set[int]) -> None:
+        if not isinstance(value, dict | list | tuple | set | Tensor | PreTrainedConfig) or id(value) in seen:
+            return
+        seen.add(id(value))
+        if isinstance(value, Tensor):
+            self.tensors.append(value)
+        elif isinstance(value, PreTrainedConfig):
+            self._settings.append(vars(value))
+            self._follow(vars(value), seen)
+        else:
+            (self._tables if isinstance(value, dict) else self._lists).append(value)
+            items = [it for key, it in value.items() if key not in _UNREAD] if isinstance(value, dict) else value
+            for item in items:
+                self._follow(item, seen)
+
+    def _look(self) -> Iterator[Any]:
+        code = map(lambda space, name: space.get(name), self._spaces, self._names)
+        return chain(_values_of(self._tables), chain.from_iterable(self._lists), code)
+
+    def _locate(self) -> list[Any]:
+        # A subclass, such as a quantised weight, may have no address, or the same one with another meaning.
+        return [type(one) in REAL and (one.data_ptr(), one.dtype, one.shape, one.stride()) for one in self.tensors]
+
+    def has_same_settings(self) -> bool:
+        """A quick look, at the configurations alone. `generate` itself switches some of those to and fro."""
+        return _are_same(list(_values_of(self._settings)), self._seen_settings)
+
+    def has_same_tensors(self) -> bool:
+        kept = [(table, copy) for table, copy in zip(self._tables, self._copies, strict=True) if copy]
+        held = (table.get(key) is one for table, copy in kept for key, one in copy.items() if isinstance(one, Tensor | nn.Module))
+        return not self.losses and all(held) and self._locate() == self._places
+
+    def holds(self) -> bool:
+        return _are_same(list(self._look()), self._values) and self._locate() == self._places
+
+    def undo(self) -> None:
+        """Puts the attributes back, where a recording has left its fake tensors among them."""
+        for table, copy in zip(self._tables, self._copies, strict=True):
+            if not _are_same(list(table.values()), list(copy.values())):
+                table.clear()
+                table.update(copy)
+
+    def takes_gradients(self) -> bool:
+        return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in self.tensors)
+
+
+def _values_of(tables: list[Any]) -> Iterator[Any]:
+    return chain.from_iterable(map(dict.values, tables))
+
+
+def _are_same(now: list[Any], before: list[Any]) -> bool:
+    if len(now) != len(before):
+        return False
+    if all(map(operator.is_, now, before)):
+        return True
+    return all(x is y or _are_equal(x, y) for x, y in zip(now, before, strict=True))
+
+
+def _are_equal(x: Any, y: Any) -> bool:
+    if type(x) is not type(y) or type(x) not in _PLAIN:
+        return False
+    return _are_same(list(x), list(y)) if type(x) is tuple else x == y
