@@ -32,6 +32,7 @@ BENCHMARKS = {
     "gemm": ("emmy.bench.gemm", "Time models' projections beside cuBLAS and a tuned Triton matmul."),
     "attention": ("emmy.bench.attention.command", "Time attention beside each of PyTorch's back ends."),
     "gemma": ("emmy.bench.gemma.command", "Time Gemma 4 12B beside eager PyTorch and torch.compile."),
+    "models": ("emmy.bench.models.command", "Time seven whole models beside eager PyTorch and torch.compile."),
     "kernels": ("emmy.bench.kernels", "Time hand-written kernels, other layouts, launch overhead and a cold compile."),
     "examples": ("emmy.bench.examples.command", "Time the examples beside the best that PyTorch offers."),
     "error": ("emmy.bench.error", "Measure each accumulation mode's error against FP64 as K grows."),

@@ -20,7 +20,6 @@ class Writer:
         self.random, self.inputs, self.lines, self.values = random, {}, [], {}
         self.lengths = random.sample(LENGTHS, 3) + [0] * (random.random() < 0.08)
         self.generator = torch.Generator().manual_seed(random.randrange(2**31))
-        self.writable = set()
 
     def pick(self, *choices):
         return self.random.choice(choices)
@@ -133,10 +132,10 @@ class Writer:
         except Exception:
             return
         is_small = all(not one.numel() or one.double().abs().max() <= LARGEST for one in values.values())
-        is_writable = way != self.mutation or not has_repeats(values[name]._base if values[name]._is_view() else values[name])
-        if is_small and is_writable and values[name].numel() <= MOST_ELEMENTS and values[name].ndim <= 5 and not (
-            way == self.mutation and has_repeats(values[name])
-        ):
+        result = values[name]
+        sharing = [one for one in values.values() if one.untyped_storage().data_ptr() == result.untyped_storage().data_ptr()]
+        is_defined = way != self.mutation or not any(map(has_repeats, sharing))
+        if is_small and is_defined and result.numel() <= MOST_ELEMENTS and result.ndim <= 5:
             self.lines, self.values = [*self.lines, line], values
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from emmy.bench.gemma import command as gemma
-from emmy.bench.harness import runner
+from emmy.bench.harness import runner, turns
 from emmy.cli import main
 from emmy.errors import EmmyError
 
@@ -18,18 +18,19 @@ from small_models import build  # noqa: E402
 from emmy.bench.gemma import kernels as gemma_kernels  # noqa: E402
 from emmy.bench.gemma import model as gemma_model  # noqa: E402
 from emmy.bench.gemma import runs as gemma_runs  # noqa: E402
+from emmy.bench.harness import weights  # noqa: E402
 
 
 @pytest.fixture
 def bench(pretend_gpu, monkeypatch, tmp_path):
     build("gemma").save_pretrained(tmp_path)
-    for module in (gemma_model, gemma_kernels):
+    for module in (weights, gemma_kernels):
         monkeypatch.setattr(module, "DEVICE", "cpu")
     for name, count in {"ROUNDS": 1, "STEPS": 2, "GENERATED": 2}.items():
         monkeypatch.setattr(gemma_runs, name, count)
     pretend_gpu.reset_peak_memory_stats = pretend_gpu.memory_allocated = pretend_gpu.max_memory_allocated = lambda: 0
     monkeypatch.setattr(gemma, "START_TOKENS", 4)
-    monkeypatch.setattr(gemma, "Worker", runner.Worker)
+    monkeypatch.setattr(turns, "Worker", runner.Worker)
     monkeypatch.setattr(gemma_runs, "machine", lambda: {"card": "a pretend card"})
     monkeypatch.setattr(gemma_kernels.testing, "cold_copies", lambda tensor: [tensor])
     monkeypatch.setattr(gemma_kernels.testing, "race", lambda contenders, *_, **__: dict.fromkeys(contenders, 1.0))

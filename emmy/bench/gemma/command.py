@@ -1,17 +1,15 @@
 """Time Gemma 4 12B, whole and kernel by kernel, beside eager PyTorch and torch.compile."""
 
 import argparse
-import contextlib
 import importlib.util
 import tempfile
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from emmy.bench.gemma.config import COMPILED, EAGER, EMMY, Config
 from emmy.bench.harness import files, runner
 from emmy.bench.harness.report import Report, Row, summarize
-from emmy.bench.harness.worker import Lost, Worker
+from emmy.bench.harness.turns import Job, in_turn
 from emmy.errors import EmmyError
 from emmy.hardware.targets import TARGETS
 
@@ -60,40 +58,14 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _measurements(config: Config, only: list[str] | None, timeout: float) -> Iterator[tuple[dict[str, Any], str, Any]]:
-    """Every process builds and compiles at once. Then each has the machine to itself, and ends."""
     lengths = {f"prefill {tokens}": tokens for tokens in config.prefill} | {f"decode {config.decode}": config.decode}
     lengths |= {"start cold": START_TOKENS, "start warm": START_TOKENS, "accuracy": 1, "kernels": 1}
     lengths = {name: lengths[name] for name in runner.select(lengths, only)}
-    with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory())
+    with tempfile.TemporaryDirectory() as folder:
         empty_caches = {"EMMY_CACHE_DIR": f"{folder}/emmy", "CUDA_CACHE_PATH": f"{folder}/driver"}
-        pool = stack.enter_context(ThreadPoolExecutor(len(lengths)))
-        workers = {name: Worker(timeout, empty_caches if "start" in name else {}) for name in lengths}
-        for worker in workers.values():
-            stack.callback(worker.close)
+        jobs = {name: Job((config, tokens), empty_caches if "start" in name else {}) for name, tokens in lengths.items()}
         print("Building the model" + ", and compiling it, which takes minutes" * (COMPILED in config.peers), flush=True)
-        prepared = list(pool.map(lambda name: _call(workers[name], "prepare", name, config, lengths[name]), lengths))
-        facts = next((one for one in prepared if "failure" not in one), None)
-        if facts is None:
-            raise EmmyError(f"the benchmark could not start: {prepared[0]['failure']}")
-        for (name, worker), outcome in zip(workers.items(), prepared, strict=True):
-            result = outcome if "failure" in outcome else _call(worker, "measure", name)
-            worker.close()
-            yield facts, name, result
-
-
-def _call(worker: Worker, function: str, *arguments: Any) -> dict[str, Any]:
-    try:
-        return worker.call(_in_worker, function, *arguments)
-    except (Lost, EmmyError) as error:
-        return {"failure": str(error)}
-
-
-def _in_worker(function: str, *arguments: Any) -> Any:
-    """By name, so that only the workers import PyTorch."""
-    from emmy.bench.gemma import runs
-
-    return getattr(runs, function)(*arguments)
+        yield from in_turn("emmy.bench.gemma.runs", jobs, timeout)
 
 
 def _describe(name: str, result: dict[str, Any]) -> str:

@@ -15,7 +15,7 @@ from transformers.models.gemma4_unified.modeling_gemma4_unified import apply_rot
 import emmy
 from emmy import testing
 from emmy.bench.gemma.config import EAGER, EMMY, Config
-from emmy.bench.gemma.model import DEVICE
+from emmy.bench.harness.weights import DEVICE
 from emmy.bench.harness.measure import Reference, Setup, measure
 from emmy.torch.gemma import kernels
 from emmy.torch.gemma.decoder import Decoder

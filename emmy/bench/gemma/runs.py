@@ -7,24 +7,28 @@ from typing import Any
 
 import torch
 import transformers
+import transformers.modeling_outputs
 
 from emmy import testing
 from emmy.bench.gemma import kernels
 from emmy.bench.gemma.config import COMPILED, EAGER, EMMY, Config
-from emmy.bench.gemma.model import configuration, fill, prompt, shallow_copy, with_dummy_weights
-from emmy.bench.harness.measure import interleaved, machine, wall_seconds
+from emmy.bench.gemma.model import configuration, fill
+from emmy.bench.harness.measure import interleaved, machine, peak_bytes, wall_seconds
+from emmy.bench.harness.turns import Facts
+from emmy.bench.harness.weights import prompt, shallow_copy, with_dummy_weights
 from emmy.torch import accelerate, report, restore
-from emmy.torch.gemma.forward import CACHE
 
 ROUNDS, STEPS = 7, 8  # a round of decode has this many tokens
 GENERATED = 256
-Facts = dict[str, Any]
+# transformers 5.24 renamed it.
+CACHE = "cache" if "cache" in transformers.modeling_outputs.CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
 Contender = Callable[[], Callable[[], object]]  # it sets up, and returns what is timed
 
 
 class Measurement:
     def __init__(self, config: Config, tokens: int) -> None:
-        self.config, self.stock = config, with_dummy_weights(configuration(config.checkpoint, config.layers))
+        shapes = configuration(config.checkpoint, config.layers)
+        self.config, self.stock = config, with_dummy_weights(transformers.Gemma4UnifiedForCausalLM, shapes, torch.float16)
         self.ids = prompt(self.stock, tokens)
 
     def measure(self) -> Facts:
@@ -37,14 +41,6 @@ class Measurement:
 
     def generate(self, model: Any, count: int) -> None:
         model.generate(self.ids, max_new_tokens=count, do_sample=False, eos_token_id=None)
-
-    def peak_bytes(self, function: Callable[[], object]) -> int:
-        """The weights, and all that the call allocates. What the other contenders hold is left out."""
-        cuda = testing.torch_on_gpu().cuda
-        cuda.reset_peak_memory_stats()
-        before = cuda.memory_allocated()
-        function()
-        return cuda.max_memory_allocated() - before + sum(weight.nbytes for weight in self.stock.parameters())
 
 
 class Prefill(Measurement):
@@ -74,7 +70,7 @@ class Prefill(Measurement):
         return {
             "ms": milliseconds,
             "new length ms": 1000 * statistics.median(map(wall_seconds, shorter)),
-            "bytes": {EAGER: self.peak_bytes(self.peer(self.stock)), EMMY: self.peak_bytes(ours)},
+            "bytes": {EAGER: peak_bytes(self.peer(self.stock), self.stock), EMMY: peak_bytes(ours, self.stock)},
         }
 
 
@@ -94,7 +90,7 @@ class Decode(Measurement):
 
         def decode(steps: int = STEPS) -> None:
             for _ in range(steps):
-                _hold_sliding_counts(cache, self.ids.shape[1])
+                hold_sliding_counts(cache, self.ids.shape[1])
                 token.copy_(step(token, position_ids=position, **{CACHE: cache}).logits.argmax(-1))
                 position.add_(1)
                 token.item()
@@ -112,12 +108,12 @@ class Decode(Measurement):
         }
         decoders = {name: self.decoder(*setups[name]) for name in (*self.config.peers, EMMY)}
         rounds = _race({name: functools.partial(decoders.__getitem__, name) for name in decoders})
-        peaks = {EAGER: stock, EMMY: ours}
-        peak_bytes = {name: self.peak_bytes(functools.partial(self.generate, one, 4)) for name, one in peaks.items()}
+        models = {EAGER: stock, EMMY: ours}
+        peaks = {name: peak_bytes(functools.partial(self.generate, one, 4), stock) for name, one in models.items()}
         first, all_of_them = (wall_seconds(functools.partial(self.generate, ours, n)) for n in (1, 1 + GENERATED))
         return {
             "ms": {name: milliseconds / STEPS for name, milliseconds in rounds.items()},
-            "bytes": peak_bytes,
+            "bytes": peaks,
             "generate ms": 1000 * (all_of_them - first) / GENERATED,
         }
 
@@ -174,12 +170,14 @@ def measure(name: str) -> Facts:
     return _prepared.pop(name).measure()
 
 
-def _hold_sliding_counts(cache: Any, tokens: int) -> None:
-    """torch.compile's best case. Once a static window is full its count changes no result, but would recompile."""
+def hold_sliding_counts(cache: Any, tokens: int) -> None:
+    """torch.compile's best case. A static window's count matters only as it fills up, but would recompile."""
     if cache.is_compileable:
         for layer in cache.layers:
             if layer.is_sliding and layer.cumulative_length_int > layer.max_cache_len:
                 layer.cumulative_length_int = max(tokens, layer.max_cache_len)
+            elif layer.is_sliding and cache.get_max_length() <= layer.sliding_window:  # it never will
+                layer.cumulative_length_int = tokens
 
 
 def _race(contenders: Mapping[str, Contender]) -> dict[str, float]:

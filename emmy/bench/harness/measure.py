@@ -96,6 +96,15 @@ def wall_seconds(function: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+def peak_bytes(function: Callable[[], object], model: Any) -> int:
+    """The model's weights, and all that the call allocates. What the other contenders hold is left out."""
+    cuda = testing.torch_on_gpu().cuda
+    cuda.reset_peak_memory_stats()
+    before = cuda.memory_allocated()
+    function()
+    return cuda.max_memory_allocated() - before + sum(weight.nbytes for weight in model.parameters())
+
+
 def machine() -> dict[str, Any]:
     torch = testing.torch_on_gpu()
     if (device := emmy.current_options().device) != "cuda":

@@ -54,6 +54,7 @@ class _RowsBody(Body):
         self.group, self.choices, self.has_new_cuts = group, choices, False
         self.grid: list[Axis] = []
         self.largest = 1  # elements in a tile
+        self._depth = 0  # of reductions
         self.scanned: set[Variable] = set()
         self._cuttable: dict[Variable, tuple[Node, int]] = {}
         row = self._grid_axes("r", group.count)
@@ -88,7 +89,8 @@ class _RowsBody(Body):
         room = max(_TILE * 2 // held, 1) if tiled < _MOST_AXES else 1
         size = extent if is_whole else min(_floor_power(room), _ceil_power(2 * nominal(extent)))
         size = size if may_split else max(size, 2)  # type: ignore[type-var]
-        variables = (Variable(f"{'i' if may_split else 's'}{n}_{size}", extent) for n in range(len(beside) + 1))
+        kind = "s" if not may_split else "i" if is_whole else f"loop{self._depth}_"  # nested loops need their own names
+        variables = (Variable(f"{kind}{n}_{size}", extent) for n in range(len(beside) + 1))
         variable = next(variable for variable in variables if variable not in beside)
         if may_split and (low := self.choices.splits.get(variable)) is not None:
             fine = self._inner(low, beside)
@@ -145,11 +147,12 @@ class _RowsBody(Body):
                 self.has_new_cuts = True
 
     def _reduction(self, node: Reduce, index: Index) -> Term:
+        self._depth += 1
         position = self._inner(node.source.shape[-1], ix.variables_of(*index))
         axes = sorted((self.axes[variable] for variable in ix.variables_of(position)), key=lambda axis: axis.rank)
         cuttable, self._cuttable = self._cuttable, {}
         values = self.value(node.source, (*index, position))
-        self._cuttable = cuttable
+        self._cuttable, self._depth = cuttable, self._depth - 1
         dtype = node.dtype if node.combine == "sum" else values.dtype
         values = terms.filling(terms.converted(values, dtype) if any(it.kind == "loop" for it in axes) else values, axes)
         kept, tile = values.axes - set(axes), values.tile

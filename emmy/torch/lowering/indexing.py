@@ -73,9 +73,10 @@ def _gather(g: Context, x: Node, dim: int, index: Node, sparse_grad: bool = Fals
 
 
 def _scattered(g: Context, x: Node, subscript: Subscript, values: Node, adds: bool) -> Node:
-    if adds and (x.dtype is emmy.bool or (x.dtype.is_float and torch.are_deterministic_algorithms_enabled())):
-        raise Unsupported("it adds bools, or must add floats in a fixed order")
-    dtype = emmy.f32 if adds and x.dtype.is_float else x.dtype  # so that a sum is rounded once
+    if adds and x.dtype.is_float and torch.are_deterministic_algorithms_enabled():
+        raise Unsupported("it must add floats in a fixed order")
+    dtype = x.dtype  # a float sum is rounded once, and bools have no atomic sum
+    dtype = (emmy.f32 if dtype.is_float else emmy.i32 if dtype is emmy.bool else dtype) if adds else dtype
     return g.scatter(g.cast(x, dtype), subscript, g.cast(values, dtype), adds)
 
 

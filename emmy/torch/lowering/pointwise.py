@@ -143,7 +143,7 @@ def _gelu(g: Context, x: Node, approximate: str = "none") -> Node:
     return _activation("gelu" if approximate == "none" else "gelu_tanh", g, x)
 
 
-@lowers("_to_copy prims::convert_element_type clone lift_fresh_copy")
+@lowers("_to_copy prims::convert_element_type prims::copy_strided clone lift_fresh_copy")
 def _convert(g: Context, x: Node, *_: Any, **__: Any) -> Node:
     """The result's dtype and strides are known, and its device is the graph's."""
     if x.dtype.is_float and g.dtype.is_integer and g.dtype.bits < 32:
