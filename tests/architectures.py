@@ -16,6 +16,7 @@ from emmy.testing import compare
 
 TOKENS, PROMPT, MOST_PARAMETERS = 12, 9, 20_000_000
 _UNSTABLE = "the stock model itself is far from its FP32 copy"
+_ENDLESS = {"vits"}  # on random weights, the stock model predicts hours of speech
 _SIZES = {
     96: "vocab_size vocab_size_per_layer_input src_vocab_size tgt_vocab_size decoder_vocab_size",
     32: """hidden_size d_model n_embd embed_dim dim emb_dim embedding_size word_embed_proj_dim intermediate_size d_ff
@@ -54,7 +55,7 @@ class Outcome(NamedTuple):
 def classes():
     """One class for each model type: its language model if it has one."""
     names = modeling_auto.MODEL_MAPPING_NAMES | modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    return {kind: name if isinstance(name, str) else name[0] for kind, name in names.items()}
+    return {kind: name if isinstance(name, str) else name[0] for kind, name in names.items() if kind not in _ENDLESS}
 
 
 def shrunk(config, sizes, fills):

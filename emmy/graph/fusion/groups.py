@@ -12,7 +12,7 @@ from emmy.graph.ir.index import Index, Shape, Size, axes, nominal
 from emmy.graph.ir.nodes import Call, Node, Product, Reduce, Scan, Scatter, Write
 
 _ENOUGH_ROWS, _MOST_IN_A_ROW = 128, 32768
-_MOST_MEMBERS, _MOST_SIDE_BY_SIDE, _MOST_SUMS, _MOST_TILES_READ = 16, 4, 2, 2
+_MOST_MEMBERS, _MOST_SIDE_BY_SIDE, _MOST_SUMS, _MOST_TILES_READ = 16, 4, 2, int(__import__('os').environ.get('X_TILES', 2))
 Statements = dict[Node, None]
 
 
@@ -85,6 +85,8 @@ class Rows:
             return False
         is_alike = self.count == other.count
         count = self.count if is_alike else ix.common_factor(self._whole_rows(), other._whole_rows())
+        if not all(isinstance(ix.exact_div(group.count, count), int) for group in (self, other)):
+            return False  # one block might get a whole sequence
         if not ((mine := self._in(count)) and (theirs := other._in(count))):
             return False
         if not (is_alike or max(map(_work, (mine | theirs).items())) <= _MOST_IN_A_ROW // 4):

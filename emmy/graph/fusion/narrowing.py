@@ -16,21 +16,22 @@ _MOST_OF_A_PART = 0.5
 
 def narrow(roots: list[Node]) -> None:
     users: dict[Node, list[Node]] = defaultdict(list)
-    used = set(roots)
+    order, used = in_order(roots), set(roots)
+    old = set(order)
 
     def note_uses(node: Node) -> None:
         for operand in node.operands:
             is_new = operand not in used
             used.add(operand)
             users[operand].append(node)
-            if is_new and isinstance(operand, View):
+            if is_new and (isinstance(operand, View) or operand not in old):
                 note_uses(operand)
 
     for root in roots:
         if isinstance(root, View):
             note_uses(root)
     kept = set(roots)
-    for node in reversed(in_order(roots)):
+    for node in reversed(order):
         if node in used and not isinstance(node, View):
             for part in (node not in kept and _parts(node, users[node])) or [node]:
                 note_uses(part)

@@ -27,7 +27,7 @@ from emmy.graph.ir.nodes import (
 )
 
 _MOST_INLINED = 32  # operations
-_SLIGHT = 8  # so few operations are done again, for users that are as many times larger
+_SLIGHT = 12  # so few operations are done again, for users that are as many times larger
 _DEAR = frozenset({"cos", "erf", "exp", "log", "pow", "sin", "tan", "tanh"})
 
 

@@ -196,11 +196,11 @@ class Builder:
         return self.permute(partial, [order.index(axis) for axis in range(last + 1)])
 
     def scan(self, x: Node, axis: int) -> Node:
-        dtype, order = emmy.f32 if x.dtype.is_float else emmy.i64, [n for n in range(len(x.shape)) if n != axis]
+        order = [n for n in range(len(x.shape)) if n != axis]
         if 0 in x.shape or not x.shape or x.shape[axis] == 1:
-            return self.cast(x, dtype)
+            return x
         rows = self.permute(x, [*order, axis])
-        sums = self.add(Scan(rows.shape, dtype, (rows,)))
+        sums = self.add(Scan(rows.shape, x.dtype, (rows,)))
         return self.permute(sums, [[*order, axis].index(n) for n in range(len(x.shape))])
 
     def product(self, a: Node, b: Node) -> Node:
@@ -231,6 +231,8 @@ class Builder:
     def copy(self, x: Node) -> Node:
         copy = self.fresh(Copy(x.shape, x.dtype, (x,)))
         copy.name, copy.range = beneath(x).name or self.name, x.range
+        if x.operands:  # soon after its source, which can then be freed
+            copy.serial = x.serial
         return copy
 
     def claim(self, x: Node, strides: Shape) -> Node:

@@ -152,9 +152,8 @@ class Body:
             return self._once(total)
         if isinstance(rest, int):
             start = terms.literal(abs(rest) if total else rest, emmy.i64)
-        else:
-            start = Term(f"emmy.full((), {self.parameters.length(rest)}, emmy.i64)", (), emmy.i64, frozenset())
-            start.text = start.text if total is None else self.parameters.length(rest)
+        else:  # an array's length may turn out to be a Python int
+            start = Term(self.parameters.length(rest), (), emmy.i64, frozenset(), is_literal=True)
         sign = "-" if isinstance(rest, int) and rest < 0 else "+"
         return start if total is None else self._once(terms.combined(f"{{}} {sign} {{}}", [total, start], emmy.i64, SUM))
 
@@ -221,6 +220,7 @@ class Body:
             items.append(_Item(axis.variable, 1, 1, axis if is_single else None, zeros))
         axes |= frozenset(required)
         operands = self._arrange(items, terms.tile_axes(axes))
+        axes |= _axes_of(operands)
         offset = _whole_rows(items, offset, access.extent_of(node))
         shape, strides = tuple(item.extent for item in items), tuple(item.step for item in items)
         name = self.parameters.array(Array(home(node), shape, strides, offset), [item.position for item in items])
@@ -228,12 +228,12 @@ class Body:
         return name, ", ".join(texts) or "()", operands, axes
 
     def _span_of(self, position: Position, is_store: bool) -> Axis | None:
-        """The axis of a variable, also where it is shifted by a length."""
+        """The axis of a variable, also where scalars shift it."""
         if isinstance(position, ix.Guarded) and not is_store:
+            tiled = [self.axes[variable] for variable in position.variables if self.axes[variable].size]
             steps = ix.linear(position.x)[0]
-            shifted = next(iter(steps)) if [*steps.values()] == [1] else None
-            if isinstance(shifted, Variable) and self.axes[shifted].size:
-                return self.axes[shifted]
+            if len(tiled) == 1 and steps.get(tiled[0].variable) == 1 and all(isinstance(it, Variable) for it in steps):
+                return tiled[0]
         return self.axes[position] if isinstance(position, Variable) else None
 
     def _arrange(self, items: list[_Item], tile: list[Axis]) -> list[Term]:
@@ -251,6 +251,9 @@ class Body:
             return rank, -abs(nominal(item.step))
 
         items.sort(key=key)
+        for item in items:
+            if item.axis and isinstance(item.position, ix.Guarded):
+                item.term = self.formula(item.position.x - item.axis.variable.value)
         return [terms.spread(item.term, gathered) for item in items if item.term]
 
     def _item_text(self, item: _Item) -> str:
@@ -258,10 +261,7 @@ class Body:
         if axis is None:
             return "{}"
         if isinstance(item.position, ix.Guarded):
-            shift = ix.linear(item.position.x)[1]
-            start = self.parameters.length(shift)
-            start = start if axis.kind == "whole" else f"{axis.name}.start + {start}".replace("+ -", "- ")
-            return f"emmy.span({start}, {axis.length})"
+            return f"emmy.span({'' if axis.kind == 'whole' else f'{axis.name}.start + '}{{}}, {axis.length})"
         if axis.kind != "whole":
             return axis.name
         return ":" if item.extent == axis.size else f"{item.start}:{item.start + (axis.size or 0)}"

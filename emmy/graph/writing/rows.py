@@ -10,11 +10,12 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+import emmy
 from emmy.graph.fusion.groups import Placement, Rows
 from emmy.graph.fusion.schedule import Schedule
 from emmy.graph.ir import index as ix
 from emmy.graph.ir.builder import replaced
-from emmy.graph.ir.index import Index, Position, Size, Variable, nominal
+from emmy.graph.ir.index import Index, Size, Variable, nominal
 from emmy.graph.ir.nodes import Concat, Node, Reduce, Scan
 from emmy.graph.writing import operations, terms
 from emmy.graph.writing.body import Body, Parameters, identity_of
@@ -24,12 +25,14 @@ from emmy.graph.writing.terms import ATOM, Axis, Fold, Names, RunningSum, Term
 _TILE, _LARGEST_TILE, _SIDE = 2048, 16384, 64  # elements
 _MOST_AXES = 6
 _MOST_PIECES = 4
+_BLOCKS_TO_FILL = 64
 
 
 @dataclass
 class _Choices:
     splits: dict[Variable, Size] = field(default_factory=dict)  # the extent of each one's low digit
     cuts: dict[tuple[Node, int], set[int]] = field(default_factory=dict)  # a store is made in pieces between these
+    halved: set[Size] = field(default_factory=set)  # the lengths that are cut in the middle
     sizes: dict[Variable, int] = field(default_factory=dict)  # of the grid's tiles
     ranks: dict[Variable, int] = field(default_factory=dict)
 
@@ -129,10 +132,10 @@ class _RowsBody(Body):
             return self._reduction(node, index)
         if isinstance(node, Scan):
             axis = self.axes[next(iter(ix.variables_of(index[-1])))]
-            values = terms.filling(terms.converted(self.value(node.source, index), node.dtype), [axis])
+            values = terms.filling(terms.converted(self.value(node.source, index), wide := emmy.f32 if node.dtype.is_float else emmy.i64), [axis])
             if axis.kind == "loop":
-                return RunningSum("", [values], node.dtype, values.axes)
-            return Term("emmy.cumsum({}, -1)", [values], node.dtype, values.axes)
+                return RunningSum("", [values], wide, values.axes)
+            return Term("emmy.cumsum({}, -1)", [values], wide, values.axes)
         if isinstance(node, Concat):
             self._note_cuts(node, index[node.axis])
         return super().work_out(node, index)
@@ -144,14 +147,21 @@ class _RowsBody(Body):
             edges = {sum(lengths[:count]) for count in range(1, len(lengths))}  # type: ignore[arg-type]
             if cuts := {edge for edge in edges if ix.is_at_most(edge + 1, variable.extent)}:  # type: ignore[union-attr]
                 self.choices.cuts.setdefault(self._cuttable[variable], cuts)  # type: ignore[index]
+                self.choices.halved |= {variable.extent} if cuts == {variable.extent // 2} and variable.extent % 2 == 0 else set()  # type: ignore[union-attr]
                 self.has_new_cuts = True
 
     def _reduction(self, node: Reduce, index: Index) -> Term:
         self._depth += 1
-        position = self._inner(node.source.shape[-1], ix.variables_of(*index))
+        length = node.source.shape[-1]
+        half = length // 2 if length in self.choices.halved else 0  # the halves are loaded anyway
+        position = self._inner(length - half, ix.variables_of(*index))
         axes = sorted((self.axes[variable] for variable in ix.variables_of(position)), key=lambda axis: axis.rank)
         cuttable, self._cuttable = self._cuttable, {}
         values = self.value(node.source, (*index, position))
+        if half:
+            both = [values, self.value(node.source, (*index, position + half))]
+            both = [terms.converted(one, node.dtype) for one in both] if node.combine == "sum" else both
+            values = operations.apply("add" if node.combine == "sum" else f"{node.combine}imum", both, node.dtype)
         self._cuttable, self._depth = cuttable, self._depth - 1
         dtype = node.dtype if node.combine == "sum" else values.dtype
         values = terms.filling(terms.converted(values, dtype) if any(it.kind == "loop" for it in axes) else values, axes)
@@ -201,8 +211,10 @@ class _RowsBody(Body):
         return {variable: _fitting(variable.extent, room) for variable in chosen}
 
     def filling_tiles(self) -> dict[Variable, int]:
-        """For the others, from the last, until a block has enough to do."""
+        """For the others, from the last, until a block has enough to do, or there would be too few."""
         room = _TILE // max(self.largest, math.prod(self.choices.sizes.values()))
+        blocks = nominal(self.group.count) // math.prod(self.choices.sizes.values())
+        room = min(room, blocks // _BLOCKS_TO_FILL)
         sizes: dict[Variable, int] = {}
         tiled = max((len(store.tile) for store in self.stores), default=0)
         for axis in reversed(self.grid):
@@ -213,9 +225,10 @@ class _RowsBody(Body):
 
     def memory_order(self) -> dict[Variable, int]:
         """Tiles have their axes as the largest access to each does. A running sum's is the last."""
-        steps: dict[Position, int] = {}
+        steps: dict[Variable, int] = {}
         for place in sorted(self.places, key=_elements, reverse=True):
-            steps = {position: abs(nominal(step)) for position, step in ix.linear(place)[0].items()} | steps
+            parts = sorted(ix.linear(place)[0].items(), key=lambda part: isinstance(part[0], Variable))
+            steps = {variable: abs(nominal(step)) for part, step in parts for variable in part.variables} | steps
         order = sorted(self.axes, key=lambda variable: (variable in self.scanned, -steps.get(variable, math.inf)))
         return {variable: rank for rank, variable in enumerate(order)}
 
@@ -237,11 +250,8 @@ def _elements(place: Size) -> int:
 
 
 def _is_contiguous(place: Size, variable: Variable) -> bool:
-    for position, step in ix.linear(place)[0].items():
-        if step in (1, -1) and (position is variable or variable in position.variables):
-            if position is variable or isinstance(position, ix.Loaded) or _is_contiguous(position.x, variable):  # type: ignore[attr-defined]
-                return True
-    return False
+    units = (position for position, step in ix.linear(place)[0].items() if step in (1, -1))
+    return any(it is variable or (hasattr(it, "x") and _is_contiguous(it.x, variable)) for it in units)
 
 
 def _splits(variable: Variable, low: Size | None) -> bool:

@@ -62,7 +62,8 @@ class Pass:
         lowered = Lowered(recorder, lowering, names)
         for title, fake in zip(call.titles, fakes, strict=True):
             lowered.input(title, fake, is_writable=title.startswith("slots."))
-        self.program = Program(lowering, lowered.outputs(results), options)
+        values = lowered.outputs(results)
+        self.program = Program(lowering, [*values[: self.count], *map(lowering.as_it_lies, values[self.count :])], options)
         self._environment, self._guards = environment, environment.produce_guards_expression(symbols) or "True"
         self._verdicts: Memo[tuple[int, ...], bool] = Memo(1024)
 

@@ -130,7 +130,8 @@ class Recorder:
             self.uses.append(Use(fragment, inputs, fragment.outputs, self._scope()))
         # A fake tensor with a known value can be read by Python, and its copy could not.
         if all(isinstance(one, Tensor) and getattr(one, "constant", None) is None for one in (*results, *tensors.values())):
-            if all(step.target is not LITERAL for step in fragment.steps):
+            is_made = all(name in inputs or name not in self.real for name in fragment.outputs)
+            if is_made and all(step.target is not LITERAL for step in fragment.steps):
                 self._fragments[key] = fragment
         return result
 

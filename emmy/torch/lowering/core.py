@@ -14,7 +14,8 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 import emmy
-from emmy.graph.ir.index import Expr, Shape, Size
+from emmy.graph.ir.access import address, through_view
+from emmy.graph.ir.index import Expr, Shape, Size, atom_of, axes, linear
 from emmy.graph.ir.nodes import Call, Graph, Input, Node, Result, Write, home, in_order
 from emmy.graph.writing.module import is_dense
 from emmy.graph.writing.terms import tuple_text
@@ -49,8 +50,8 @@ class Lowering:
     def __init__(self, device: torch.device) -> None:
         self.device, self.g, self.sizes = device, Context(), Sizes()
         self.inputs: list[Node] = []
-        self.constants: list[Any] = []  # the last inputs: objects that have no Python literal
-        self._constant_nodes: list[Node] = []
+        self.constants: list[Any] = []  # the last inputs: weights, and objects that have no Python literal
+        self._constants: dict[Node, Any] = {}
         self._symbols: dict[str, str] = {}
         self._effects: list[Node] = []
         self._writes: dict[Node, Node] = {}
@@ -71,8 +72,7 @@ class Lowering:
     def constant(self, name: str, thing: Any) -> Value:
         value = self._held(thing, lambda shape, dtype: Input(shape, dtype, ()))
         value.node.name = name
-        self.constants.append(thing)
-        self._constant_nodes.append(value.node)
+        self._constants[value.node] = thing
         return value
 
     def literal(self, tensor: Tensor) -> Value:
@@ -103,6 +103,18 @@ class Lowering:
         node = self.g.broadcast(self.g.cast(value.node, target.node.dtype), target.node.shape)
         self._writes[target.node] = node
 
+    def as_it_lies(self, value: Any) -> Any:
+        """The same tensor with whatever strides spare it a copy, for an output whose strides nobody relies on."""
+        if not isinstance(value, Value) or value.obstacle or 0 in value.node.shape:
+            return value
+        node, index = through_view(value.node, own := axes(value.node.shape))
+        steps, offset = linear(address(node, index))
+        if isinstance(home(node), Input | Result) or not steps.keys() <= {*map(atom_of, own)}:
+            return value
+        home(node).is_claimed = True
+        strides = tuple(steps.get(atom_of(position), 0) for position in own)  # type: ignore[arg-type]
+        return Value(value.node, strides, offset, Value(node, buffer=node))
+
     def finish(self, outputs: Sequence[Any]) -> Graph:
         g, nodes = self.g, list[Node]()
         returned = f"[{', '.join(self._text(output, nodes) for output in outputs)}]"
@@ -117,7 +129,9 @@ class Lowering:
         self.fallbacks = dict(self._reasons[node] for node in live if node in self._reasons)
         self.live = live
         device = f'torch.empty(0, device="{self.device}")'
-        inputs = self.inputs + self._constant_nodes
+        used = set(live)
+        self.constants = [thing for node, thing in self._constants.items() if node in used]
+        inputs = self.inputs + [node for node in self._constants if node in used]
         return Graph(inputs, self._symbols, self._effects, nodes, returned, ["import torch", *_IMPORTS], device)
 
     def _describe(self, tensor: Tensor) -> tuple[Any, ...]:
