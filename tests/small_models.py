@@ -26,6 +26,7 @@ _COMMON = dict(
     vocab_size=VOCABULARY, hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=4,
     initializer_range=0.1, bos_token_id=None, eos_token_id=None, pad_token_id=0,
 )  # fmt: skip
+_EXPERTS = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32, norm_topk_prob=True)
 _BUILDERS = {
     "gemma": lambda **changes: transformers.Gemma4UnifiedForCausalLM(gemma_config(**changes)),
     "multimodal gemma": lambda: transformers.Gemma4UnifiedForConditionalGeneration(
@@ -34,6 +35,9 @@ _BUILDERS = {
     "llama": lambda: transformers.LlamaForCausalLM(transformers.LlamaConfig(**_COMMON, num_key_value_heads=2)),
     "mistral": lambda: transformers.MistralForCausalLM(
         transformers.MistralConfig(**_COMMON, num_key_value_heads=2, sliding_window=WINDOW)
+    ),
+    "experts": lambda: transformers.Qwen3MoeForCausalLM(
+        transformers.Qwen3MoeConfig(**_COMMON, **_EXPERTS, num_key_value_heads=2, head_dim=16)
     ),
     "neox": lambda: transformers.GPTNeoXForCausalLM(transformers.GPTNeoXConfig(**_COMMON)),
     "gpt2": lambda: transformers.GPT2LMHeadModel(transformers.GPT2Config(**_COMMON)),

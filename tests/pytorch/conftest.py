@@ -22,3 +22,18 @@ def place(request):
         pytest.skip("left out by --devices")
     with emmy.options(device=request.param):
         yield request.param
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The number of tokens in each pass through a whole model's fused kernels. A replayed graph adds none."""
+    from emmy.torch.programs import Program
+
+    seen, run = [], Program.__call__
+
+    def counted(self, *inputs):
+        seen.append(inputs[0].shape[1])
+        return run(self, *inputs)
+
+    monkeypatch.setattr(Program, "__call__", counted)
+    return seen

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 from torch.overrides import TorchFunctionMode
 from torch.utils._mode_utils import no_dispatch
@@ -27,6 +28,7 @@ from emmy.torch.marks import recording
 
 aten = torch.ops.aten
 ASSIGN, LITERAL = "assign", "literal"  # steps that are no operator's
+_OF_LAYOUTS = {"size", "stride", "storage_offset", "numel", "dim"}
 _READ_VALUES = {"tolist", "numpy", "__array__", "data_ptr", "untyped_storage"}
 
 
@@ -86,8 +88,10 @@ class Recorder:
     def recording(self) -> Iterator[None]:
         token = recording.set(True)
         try:
-            with torch.inference_mode(False), torch.no_grad(), self.fake_mode, self._operators, _Functions(self):
-                yield
+            # Without Python's dispatcher, some operators fix a symbolic length, or refuse it.
+            with torch.inference_mode(False), torch.no_grad(), enable_python_dispatcher():
+                with self.fake_mode, self._operators, _Functions(self):
+                    yield
         finally:
             recording.reset(token)
 
@@ -177,7 +181,8 @@ class Recorder:
                 result = decompositions().get(target, target.decompose)(*args, **kwargs)
             if result is not NotImplemented:
                 return result
-        result = _grouped_result(*args, **kwargs) if target is aten._grouped_mm.default else target(*args, **kwargs)
+        with enable_python_dispatcher():  # which a dispatch mode has switched off
+            result = (_grouped_result if target is aten._grouped_mm.default else target)(*args, **kwargs)
         has_tensors = isinstance(result, Tensor) or (isinstance(result, tuple | list) and any(map(torch.is_tensor, result)))
         return self._note(target, args, kwargs, result) if has_tensors or not target._schema.returns else result
 
@@ -239,6 +244,6 @@ class _Operators(TorchDispatchMode):
         self._recorder = recorder
 
     def __torch_dispatch__(self, target: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if target.namespace == "prim" or target._opname.startswith(("sym_", "is_")):
+        if target.namespace == "prim" or target._opname.startswith(("sym_", "is_")) or target._opname in _OF_LAYOUTS:
             return target(*args, **kwargs or {})
         return self._recorder.operator(target, args, kwargs or {})

@@ -3,8 +3,8 @@
 import copy
 import gc
 import pickle
+import threading
 import weakref
-from unittest import mock
 
 import pytest
 import torch
@@ -12,22 +12,10 @@ import transformers
 from small_models import WINDOW, assert_as_accurate, build, logits_of, tokens
 
 import emmy
+from emmy.runtime.jit import tracing
 from emmy.testing import assert_close
 from emmy.torch import accelerate, report, restore
-from emmy.torch.gemma import decoder, forward, replay
-
-
-@pytest.fixture
-def launches(monkeypatch):
-    """The number of tokens in each pass through the fused layers. A replayed graph adds none."""
-    seen, run = [], decoder.Decoder.logits
-
-    def counted(self, embedded, *rest):
-        seen.append(embedded.shape[1])
-        return run(self, embedded, *rest)
-
-    monkeypatch.setattr(decoder.Decoder, "logits", counted)
-    return seen
+from emmy.torch.capture import decode, forward
 
 
 def pair(place, name="gemma", dtype=torch.float16, options=None, **changes):
@@ -57,7 +45,7 @@ def test_hybrid_accumulation(place):
 
 
 def test_padding_chunks_and_several_runs(place, launches, monkeypatch):
-    monkeypatch.setattr(replay, "FEWEST_STEPS", 3)
+    monkeypatch.setattr(decode, "FEWEST_STEPS", 3)
     pieces = [WINDOW + 3, 1, 1, 1, 1, 1, 4, 1, 1]
     ids, mask = tokens(2, sum(pieces), place), torch.ones(2, sum(pieces), dtype=torch.long, device=place)
     mask[0, :9] = mask[1, WINDOW + 1 : WINDOW + 3] = 0
@@ -108,7 +96,7 @@ def test_the_cache_stays_transformers_own(place):
 
 @pytest.mark.parametrize(
     ("name", "how"),
-    [("gemma", {}), ("gemma", {"num_beams": 2}), ("gemma", {"prompt_lookup_num_tokens": 2}), ("multimodal gemma", {})],
+    [("gemma", {}), ("llama", {"num_beams": 2}), ("mistral", {"prompt_lookup_num_tokens": 2}), ("experts", {})],
     ids=str,
 )
 def test_generate_gives_the_same_tokens(place, launches, name, how):
@@ -117,11 +105,10 @@ def test_generate_gives_the_same_tokens(place, launches, name, how):
     ours, theirs = (one.generate(ids, max_new_tokens=6, do_sample=False, **how) for one in (model, stock))
     assert ours.tolist() == theirs.tolist()
     assert launches[0] >= 6 and len(launches) >= 3
-    assert report(model).replaced["forward"] == "fused Gemma 4 kernels"
+    assert report(model).replaced["forward"] == "fused kernels"
 
 
-@pytest.mark.parametrize("name", ["gemma", "multimodal gemma"])
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize(("name", "attention"), [("multimodal gemma", "sdpa"), ("gpt2", "eager")])
 def test_a_loaded_checkpoint_generates_on_the_fused_path_alone(place, launches, tmp_path, name, attention):
     stock = build(name, place=place)
     stock.save_pretrained(tmp_path)
@@ -129,8 +116,7 @@ def test_a_loaded_checkpoint_generates_on_the_fused_path_alone(place, launches, 
     ids = tokens(2, 5, place)
     how = dict(attention_mask=(ids != ids[0, 0]).long(), max_new_tokens=8, do_sample=False)
     expected = stock.generate(ids, **how).tolist()
-    with mock.patch.object(type(model), "forward", autospec=True, side_effect=AssertionError("not fused")):
-        assert model.generate(ids, **how).tolist() == expected
+    assert model.generate(ids, **how).tolist() == expected
     assert launches == [5] + [1] * (7 if place == "cpu" else 3)  # on a GPU, the rest are replays
 
 
@@ -144,14 +130,14 @@ def test_the_cache_may_go_by_position_or_by_its_old_name(launches):
     assert launches == [3, 3, 3] and cache.get_seq_length() == 9
 
 
-def test_an_activation_with_a_kernel_from_the_hub_is_still_fused(launches):
-    model = build("gemma")
-    activation = model.model.layers[0].mlp.act_fn
-    activation.forward = activation.forward
-    assert "GELUTanh has a forward" in report(accelerate(model)).left["forward"]
-    activation._kernel_repo = "kernels-community/activation"
-    logits_of(model, tokens(1, 5), [5])
-    assert launches == [5]
+@torch.no_grad()
+def test_a_forward_that_the_user_replaced_is_left_to_run(launches):
+    model, stock = pair("cpu", "llama")
+    for one in (model, stock):
+        one.model.layers[0].mlp.act_fn.forward = lambda x: x.relu()
+    assert "has a forward that is not its own" in report(model).left["forward"]
+    assert_as_accurate(model, stock, lambda one: [one(tokens(1, 5)).logits])
+    assert not launches
 
 
 @torch.no_grad()
@@ -166,19 +152,18 @@ def test_the_report_follows_each_call_and_change(launches):
         return entries.left.get("forward")
 
     assert verdict() is None
-    assert "`output_hidden_states`" in verdict(lambda: model(ids, output_hidden_states=True))
-    assert "`is_causal`" in verdict(lambda: model(ids, is_causal=False))
+    assert "autocast" in verdict(torch.autocast("cpu")(lambda: model(ids)))
     assert "gradients" in verdict(torch.enable_grad()(lambda: model(ids)))
     assert "cache" in verdict(lambda: logits_of(model, ids, [5], cache=transformers.StaticCache(model.config, 8)))
     assert "transformed" in verdict(lambda: torch.vmap(lambda _: model(ids).logits)(ids))
     assert "lm_head" in report(model).left
     assert verdict() is None and not report(model).left
-    assert "not all f16" in verdict(model.float)
-    assert "not all f16" in verdict()
+    assert "float64" in verdict(model.double)
+    assert "float64" in verdict()
     model.half()
     assert verdict() is None
     model.config.is_causal = stock.config.is_causal = False
-    assert "not causal" in verdict()
+    assert verdict() is None
     assert_as_accurate(model, stock, lambda one: [one(ids).logits])
 
 
@@ -207,12 +192,19 @@ def test_embeddings_labels_and_tuples(place, launches):
     assert launches == [5, 5]
 
 
-def test_hidden_states_hooks_and_gradients_go_through_the_layers(place, launches):
-    model, _ = pair(place)
+@torch.no_grad()
+def test_hidden_states_are_fused_once_transformers_has_set_its_hooks(launches):
+    model, stock = pair("cpu", "llama")
+    for _ in range(2):
+        assert_as_accurate(model, stock, lambda one: one(tokens(1, 5), output_hidden_states=True).hidden_states[1:])
+    assert launches == [5]
+
+
+def test_hooks_and_gradients_go_through_the_layers(place, launches):
+    model, _ = pair(place, "llama")
     ids, called = tokens(1, 5, place), []
     assert model(ids).logits.requires_grad
     with torch.no_grad():
-        assert len(model(ids, output_hidden_states=True).hidden_states) == 4
         with model.model.layers[1].mlp.register_forward_hook(lambda *_: called.append(True)):
             model(ids)
         assert called and not launches
@@ -241,7 +233,7 @@ def test_freed_weights_are_noticed_before_any_launch_and_are_not_held():
     model, _ = pair("cpu")
     logits_of(model, tokens(1, 6), [5, 1])
     watch, storage = (
-        forward._states[model].watch,
+        forward._states[model][0].watch,
         weakref.ref(model.model.layers[0].self_attn.q_proj.weight.untyped_storage()),
     )
     gc.collect()
@@ -287,13 +279,43 @@ def test_no_second_copy_and_a_whole_checkpoint(tmp_path):
     assert all(one.untyped_storage().nbytes() == one.nbytes for one in restore(model).parameters())
 
 
-@pytest.mark.parametrize(
-    ("changes", "reason"),
-    [({"attention_bias": True}, "biases"), ({"hidden_activation": "silu"}, "SiLU")],
-)
-def test_other_architectures_are_reported_and_still_right(changes, reason, launches):
-    with emmy.options(device="cpu"):
-        model, stock = pair("cpu", **changes)
-        assert reason in report(model).left["forward"]
-        assert_as_accurate(model, stock, lambda one: logits_of(one, tokens(1, 6), [5, 1]))
-    assert not launches
+def test_a_second_thread_decodes_beside_the_first(place):
+    model, ids = pair(place, "llama")[0], [tokens(2, length, place) for length in (5, 7)]
+    results = {}
+
+    def run(number):
+        with emmy.options(device=place):
+            results[number] = model.generate(ids[number], max_new_tokens=6, do_sample=False).tolist()
+
+    threads = [threading.Thread(target=run, args=(number,)) for number in range(2)]
+    [thread.start() for thread in threads], [thread.join() for thread in threads]
+    together = dict(results)
+    run(0), run(1)
+    assert together == results and not report(model).left
+
+
+def test_sampling_with_padding_draws_the_same_tokens(place):
+    ids = tokens(3, 6, place)
+    mask = (torch.arange(6, device=place) >= torch.arange(3, device=place)[:, None]).long()
+    results = []
+    for model in pair(place, "llama"):
+        torch.manual_seed(0)
+        results.append(model.generate(ids, attention_mask=mask, max_new_tokens=5, do_sample=True, top_k=5).tolist())
+    assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("rows", [1, 70], ids=["few tokens", "many tokens"])
+def test_experts_are_routed_by_kernels(place, launches, rows):
+    model, stock = pair(place, "experts")
+    assert_as_accurate(model, stock, lambda one: logits_of(one, tokens(2, rows + 1, place), [rows, 1]))
+    assert launches == [rows, 1] and not report(model).left
+
+
+@torch.no_grad()
+def test_a_new_prompt_records_and_compiles_nothing(monkeypatch):
+    model = pair("cpu", "llama")[0]
+    model.generate(tokens(2, 19), max_new_tokens=2)
+    monkeypatch.setattr(forward, "Pass", None)
+    monkeypatch.setattr(tracing, "trace", None)
+    model.generate(tokens(2, 23), max_new_tokens=2)
+    assert not report(model).left

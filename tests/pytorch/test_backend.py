@@ -1,0 +1,167 @@
+"""`torch.compile(backend="emmy")` and `explain`."""
+
+import copy
+import threading
+
+import pytest
+import torch
+from compiled import assert_as_good, compiled, fallbacks_of, in_f64
+from small_models import build, tokens
+from torch import nn
+from torch.nn import functional
+
+import emmy
+import emmy.torch
+from emmy.runtime.jit import tracing
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+
+
+def normal(*shape, dtype=torch.float16, place="cpu"):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(place, dtype)
+
+
+def block(place="cpu"):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32)).to(place, torch.float16)
+
+
+def check(function, *inputs, **how):
+    fast, programs = compiled(function, **how)
+    with torch.no_grad():
+        exact = copy.deepcopy(function).double() if isinstance(function, nn.Module) else function
+        assert_as_good(fast(*inputs), function(*inputs), exact(*in_f64(inputs)))
+    return programs
+
+
+def test_by_name_and_with_options(place):
+    a, b = normal(40, 512, place=place), normal(512, 48, place=place)
+    torch._dynamo.reset()
+    options = {"accumulate": "hybrid", "target": "sm_89"}
+    result = torch.compile(lambda a, b: a @ b, backend="emmy", options=options)(a, b)
+    with emmy.options(accumulate="hybrid", target="sm_89"):
+        assert torch.equal(result, emmy.ops.matmul(a, b))
+    assert not torch.equal(result, torch.compile(lambda a, b: a @ b, backend="emmy")(a, b))
+
+
+@pytest.mark.parametrize(
+    ("how", "words"), [({"options": {"acumulate": "hybrid"}}, "Did you mean"), ({"mode": "max-autotune"}, "no mode")]
+)
+def test_mistakes(how, words):
+    torch._dynamo.reset()
+    with pytest.raises(Exception, match=words):
+        torch.compile(torch.sin, backend="emmy", **how)(normal(3))
+
+
+def test_what_has_no_lowering_runs_in_pytorch_and_is_reported(place):
+    programs = check(lambda x: (x * 2).cumprod(0).sin(), normal(5, 3, dtype=torch.float32, place=place))
+    assert list(fallbacks_of(programs)) == ["aten.cumprod.default"]
+
+
+def test_a_graph_break_and_hooks(place):
+    model, seen = block(place), []
+    model[1].register_forward_hook(lambda _, inputs, output: seen.append(output.sum().item()) or output * 2)
+    programs = check(model, normal(5, 32, place=place))
+    assert len(programs) > 1 and len(seen) == 3 and not fallbacks_of(programs)
+
+
+@torch.no_grad()
+def test_changed_weights_and_a_second_thread(place):
+    model, x = block(place), normal(5, 32, place=place)
+    fast, results = compiled(model)[0], []
+    fast(x)
+    model[1].weight.mul_(-1)
+    model[3].weight = nn.Parameter(model[3].weight.flip(0))
+
+    def run():
+        with torch.no_grad(), emmy.options(device=place):
+            results.append(fast(x))
+
+    (thread := threading.Thread(target=run)).start()
+    thread.join()
+    assert_as_good(results[0], model(x), copy.deepcopy(model).double()(x.double()))
+
+
+@torch.no_grad()
+def test_new_lengths_compile_nothing(place, monkeypatch):
+    model = block(place)
+    fast, programs = compiled(model, dynamic=True)
+    fast(normal(3, 19, 32, place=place))
+    monkeypatch.setattr(tracing, "trace", None)
+    x = normal(2, 23, 32, place=place)
+    assert_as_good(fast(x), model(x), copy.deepcopy(model).double()(x.double()))
+    assert len(programs) == 1
+
+
+def gradients(model, call):
+    model.zero_grad()
+    call().backward()
+    return [weight.grad for weight in model.parameters()]
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_the_backward_pass(place, name):
+    stock, ids = build(name, torch.bfloat16, place), tokens(2, 9, place)
+    model, exact = copy.deepcopy(stock), copy.deepcopy(stock).double()
+    fast, programs = compiled(model)
+    how = dict(labels=ids, use_cache=False)
+    found = [gradients(it, lambda run=run: run(ids, **how).loss) for it, run in ((model, fast), (stock, stock), (exact, exact))]
+    assert_as_good(*found)
+    assert set(fallbacks_of(programs)) == {"emmy.scaled_dot_product_attention_backward.default"}
+
+
+def test_adapters_train(place):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["1", "3"], init_lora_weights=False)
+    stock, x = peft.get_peft_model(block(place), config, autocast_adapter_dtype=False), normal(7, 32, place=place)
+    model, exact = copy.deepcopy(stock), copy.deepcopy(stock).double()
+    fast, programs = compiled(model)
+    runs = (model, fast, x), (stock, stock, x), (exact, exact, x.double())
+    assert_as_good(*[gradients(it, lambda run=run, x=x: run(x).square().sum()) for it, run, x in runs])
+    assert len(programs) == 2 and not fallbacks_of(programs)
+
+
+def spelt_out(q, k, v, mask):
+    scores = (q @ k.transpose(-1, -2) * 0.125).masked_fill(~mask, -torch.inf)
+    return scores.softmax(-1, dtype=torch.promote_types(q.dtype, torch.float32)).to(q.dtype) @ v
+
+
+@pytest.mark.parametrize("function", [spelt_out, functional.scaled_dot_product_attention])
+def test_attention_is_one_kernel_however_it_is_spelt(place, function):
+    q, k, v = normal(3, 2, 2, 70, 64, place=place)
+    documents = torch.arange(70, device=place) // 30
+    (program,) = check(function, q, k, v, documents[:, None] == documents)
+    assert "emmy.ops.mask_blocks(" in program.source and "emmy.ops.attention(" in program.source
+    assert "tiled(" not in program.source and not program.fallbacks
+
+
+@pytest.mark.parametrize("length", [5, 700, 20_000])
+def test_sorts_are_stable(place, length):
+    x = (normal(2, length, dtype=torch.float32, place=place) * 20).round()
+    x[0, 1] = torch.nan
+    assert not fallbacks_of(check(lambda x: [x.sort(stable=True, descending=up) for up in (False, True)], x))
+
+
+def test_grouped_products(place):
+    x, weights = normal(150, 32, dtype=torch.bfloat16, place=place), normal(4, 48, 32, dtype=torch.bfloat16, place=place)
+    ends = torch.tensor([3, 3, 140, 150], dtype=torch.int32, device=place)
+    fast, programs = compiled(lambda x, weights, ends: torch._grouped_mm(x, weights.mT, ends))
+    parts = x.tensor_split(ends[:-1].tolist())
+    by_parts = [torch.cat([part.to(it) @ weight.T.to(it) for part, weight in zip(parts, weights, strict=True)]) for it in (x.dtype, torch.float64)]
+    assert_as_good(fast(x, weights, ends), *by_parts)
+    assert not fallbacks_of(programs)
+
+
+@torch.no_grad()
+def test_the_source_runs_from_a_file_and_can_be_edited(place, tmp_path):
+    def function(x, weight):
+        return functional.relu(x @ weight) * 3
+
+    inputs = normal(9, 32, place=place), normal(32, 16, place=place)
+    graph = emmy.torch.explain(function, *inputs)
+    assert [type(kernel) for kernel in graph.kernels] == [emmy.CompiledKernel] and not graph.fallbacks
+    (path := tmp_path / "edited.py").write_text(graph.source.replace("* 3.0", "* -3.0"))
+    run = __import__("runpy").run_path(path)["run"]
+    assert_as_good(run(*graph.inputs)[0], -function(*inputs), -function(*in_f64(inputs)))
+    with pytest.raises(emmy.EmmyError, match="Compile it for the new one"):
+        run(inputs[0].float(), inputs[1])
