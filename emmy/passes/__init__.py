@@ -13,6 +13,7 @@ from emmy.passes.numerics.rescue import rescue_overflow
 from emmy.passes.pipeline.allocate import allocate_shared
 from emmy.passes.pipeline.copies import pipeline
 from emmy.passes.pipeline.expansion import overlap_products
+from emmy.passes.pipeline.hoisting import hoist_loads
 from emmy.passes.pipeline.order import order_tiles
 from emmy.passes.pipeline.prefetch import prefetch_tiles
 from emmy.passes.pipeline.rings import form_rings
@@ -53,6 +54,7 @@ SCHEDULE_PASSES = PassTable(
     allocate_shared=allocate_shared,
     overlap_products=overlap_products,
     pipeline=pipeline,
+    hoist_loads=hoist_loads,
     prefetch_tiles=prefetch_tiles,
     place_waits=place_waits,
     place_barriers=place_barriers,

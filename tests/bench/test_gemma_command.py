@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+import emmy
 from emmy.bench.gemma import command as gemma
 from emmy.bench.harness import runner, turns
 from emmy.cli import main
@@ -19,6 +20,8 @@ from emmy.bench.gemma import kernels as gemma_kernels  # noqa: E402
 from emmy.bench.gemma import model as gemma_model  # noqa: E402
 from emmy.bench.gemma import runs as gemma_runs  # noqa: E402
 from emmy.bench.harness import weights  # noqa: E402
+
+COMPILE = torch.compile
 
 
 @pytest.fixture
@@ -64,9 +67,15 @@ def test_a_baseline_that_the_release_wrote(bench, tmp_path, monkeypatch, capsys)
 
 
 def test_a_wrong_kernel_gets_no_time(bench, monkeypatch, capsys):
-    monkeypatch.setattr(gemma_kernels.kernels, "gate_and_up", lambda x, gate, up: x @ up.T)
+    monkeypatch.setattr(emmy.ops, "attention", lambda q, *_, **__: q)
     assert bench("--only", "kernels") == 1
     assert "Emmy failed. AssertionError" in capsys.readouterr().out
+
+
+@pytest.mark.long
+def test_the_kernels_compile(bench, monkeypatch):
+    monkeypatch.setattr(torch, "compile", COMPILE)
+    assert bench("--only", "kernels") == 0
 
 
 def test_the_full_size_and_fewer_layers():

@@ -156,7 +156,7 @@ class Bandwidth(Generate):
     def measure(self) -> Facts:
         source = torch.empty(_COPY_BYTES, dtype=torch.uint8, device=weights.DEVICE)
         copy = functools.partial(torch.empty_like(source).copy_, source)
-        seconds = min(wall_seconds(lambda: [copy() for _ in range(20)]) for _ in range(3)) / 20
+        seconds = min(wall_seconds(lambda: [copy() for _ in range(20)]) for _ in range(20)) / 20
         del source, copy
         layers = [*self.stock.model.layers.parameters(), self.stock.lm_head.weight]
         return {"copy rate": 2 * _COPY_BYTES / seconds, "weights": sum(one.nbytes for one in layers)} | super().measure()
@@ -169,7 +169,7 @@ def _some_rows(result: Tensor) -> Tensor:
 
 def _profile(run: Callable[[], object]) -> Facts:
     """Microseconds in each kernel. One that starts early, and waits for the one before it, counts from that one's end."""
-    with torch.profiler.profile() as profile:
+    with torch.profiler.profile(acc_events=True) as profile:
         wall_seconds(run)
     events = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
     times: Counter[str] = Counter()

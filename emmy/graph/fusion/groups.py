@@ -12,7 +12,7 @@ from emmy.graph.ir.index import Index, Shape, Size, axes, nominal
 from emmy.graph.ir.nodes import Call, Node, Product, Reduce, Scan, Scatter, Write
 
 _ENOUGH_ROWS, _MOST_IN_A_ROW = 128, 32768
-_MOST_MEMBERS, _MOST_SIDE_BY_SIDE, _MOST_SUMS, _MOST_TILES_READ = 16, 4, 2, int(__import__('os').environ.get('X_TILES', 2))
+_MOST_MEMBERS, _MOST_SIDE_BY_SIDE, _MOST_SUMS, _MOST_TILES_READ = 16, 4, 2, 2
 Statements = dict[Node, None]
 
 
@@ -70,6 +70,8 @@ class Rows:
         for count in dict.fromkeys(counts):
             if any(isinstance(source, Scatter) for source, _ in inside) or not (wider := self._in(count)):
                 continue
+            if not isinstance(node, Reduce) and not isinstance(ix.exact_div(self.count, count), int):
+                continue  # one block would get a whole sequence
             rows = {wider[source].row_of(source, index) for source, index in inside}
             placement = _placement(node, rows.pop(), count) if len(rows) == 1 else None
             if placement and self._stays_parallel(count, wider | {node: placement}):
@@ -176,8 +178,11 @@ class Products:
         self.panels.append(Panel([node]))
         return True
 
-    def take(self, node: Node, statements: Statements) -> bool:
-        """Adds a statement to an epilogue, if each of its elements reads only the same element of the sums."""
+    def take(self, node: Node, statements: Statements, is_reduced: bool) -> bool:
+        """Adds a statement to an epilogue, if each of its elements reads only the same element of the sums.
+
+        The tensor cores rest while an epilogue loads. So whole tiles are left to a reduction's kernel, if one follows.
+        """
         sources = {source for source, _ in reads(node, axes(domain_of(node)), statements)}
         panels = [panel for panel in self.panels if not sources.isdisjoint((*panel.products, *panel.epilogue))]
         if isinstance(node, Reduce | Scan | Scatter | Write) or len({panel.shape for panel in panels}) != 1:
@@ -185,7 +190,7 @@ class Products:
         joint = Panel([one for it in panels for one in it.products], [one for it in panels for one in it.epilogue])
         if node.size != ix.product(joint.shape) or len(joint.products) > _MOST_SUMS:
             return False
-        if len(joint.epilogue) >= _MOST_MEMBERS or not _suits_epilogue(joint, node, statements):
+        if len(joint.epilogue) >= _MOST_MEMBERS or not _suits_epilogue(joint, node, statements, is_reduced):
             return False
         joint.epilogue.append(node)
         self.panels = [joint if panel is panels[0] else panel for panel in self.panels if panel not in panels[1:]]
@@ -200,7 +205,7 @@ def _sharing_key(product: Node, statements: Statements) -> tuple[object, ...]:
     return a.shape, operand_address(a, axes(a.shape), statements), is_k_major, *ends
 
 
-def _suits_epilogue(panel: Panel, node: Node, statements: Statements) -> bool:
+def _suits_epilogue(panel: Panel, node: Node, statements: Statements, is_reduced: bool) -> bool:
     index, members = axes(panel.shape), (*panel.products, *panel.epilogue)
     rows, columns = ix.variables_of(index[1]), ix.variables_of(index[2])
     own, tiles = panel.index_of(node, index), 0
@@ -215,7 +220,7 @@ def _suits_epilogue(panel: Panel, node: Node, statements: Statements) -> bool:
             return False
     steps = ix.linear(address(node, own))[0]
     is_plain = all(isinstance(part, ix.Variable) or not part.variables & (rows | columns) for part in steps)
-    return is_plain and all(steps[column] == 1 for column in columns) and tiles <= _MOST_TILES_READ
+    return is_plain and all(steps[column] == 1 for column in columns) and tiles <= _MOST_TILES_READ * (not is_reduced)
 
 
 Group = Rows | Products | Call

@@ -7,7 +7,7 @@ from emmy.graph.fusion.narrowing import narrow
 from emmy.graph.fusion.statements import choose_statements, update_in_place
 from emmy.graph.ir.access import domain_of, reads
 from emmy.graph.ir.index import axes
-from emmy.graph.ir.nodes import Call, Graph, Input, Node, Product, Result, Scatter, Write, beneath
+from emmy.graph.ir.nodes import Call, Graph, Input, Node, Product, Reduce, Result, Scatter, Write, beneath
 
 _LOOKBACK = 8  # kernels. A product that moved further up would hold its memory for long.
 
@@ -25,15 +25,14 @@ def schedule(graph: Graph) -> Schedule:
     statements = choose_statements(roots)
     groups: list[Group] = []
     places: dict[Node, int] = {}
-    sources: dict[Node, list[Node]] = {}
-    for node in statements:
-        if isinstance(node, Input) or (0 in node.shape and not isinstance(node, Result)):
-            continue
-        sources[node] = _sources(node, statements)
+    work = [it for it in statements if isinstance(it, Result) or not (isinstance(it, Input) or 0 in it.shape)]
+    sources = {node: _sources(node, statements) for node in work}
+    reduced = {source for node in work if isinstance(node, Reduce) for source in sources[node]}
+    for node in work:
         last = max((places.get(source, -1) for source in sources[node]), default=-1)
         if isinstance(node, Result):
             places[node] = last
-        elif (place := _joined(node, groups, last, places, statements)) is not None:
+        elif (place := _joined(node, groups, last, places, statements, node in reduced)) is not None:
             places[node] = place
         else:
             places[node] = len(groups)
@@ -62,7 +61,7 @@ def _sources(node: Node, statements: Statements) -> list[Node]:
     return [source for source, _ in elements] + [*node.operands[: isinstance(node, Scatter | Write)]]
 
 
-def _joined(node: Node, groups: list[Group], last: int, places: dict[Node, int], statements: Statements) -> int | None:
+def _joined(node: Node, groups: list[Group], last: int, places: dict[Node, int], statements: Statements, is_reduced: bool) -> int | None:
     if isinstance(node, Product):
         for place in range(max(last + 1, len(groups) - _LOOKBACK), len(groups)):
             if isinstance(group := groups[place], Products) and group.take_product(node, statements):
@@ -72,7 +71,7 @@ def _joined(node: Node, groups: list[Group], last: int, places: dict[Node, int],
         return None
     group = groups[last]
     if isinstance(group, Products):
-        return last if group.take(node, statements) else None
+        return last if group.take(node, statements, is_reduced) else None
     return last if isinstance(group, Rows) and group.take(node, reads(node, axes(domain_of(node)), statements)) else None
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -35,6 +36,7 @@ from emmy.ir.scalar import round_to
 Kind = TypeVar("Kind", bound=Node)
 Subscript = Sequence[Size | Node]
 _ON_FORMULAS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _NEUTRAL = {"and": True, "or": False, "add": 0, "sub": 0}
 _BLOCKS_TO_FILL, _LONGEST_FOR_A_BLOCK = 256, 32768
 _COLUMNS_IN_A_BLOCK = 64
@@ -110,6 +112,8 @@ class Builder:
         if 0 in shape:
             return self.constant(0, parts[0].dtype, shape)
         kept = tuple(part for part in parts if part.shape[axis] != 0)
+        if (formula := _common_formula(kept, axis, shape)) is not None:
+            return self.iota(formula, shape)
         return kept[0] if len(kept) == 1 else self.add(Concat(shape, kept[0].dtype, kept, axis))
 
     def pad(self, x: Node, axis: int, before: Size, after: Size, value: Any) -> Node:
@@ -128,6 +132,9 @@ class Builder:
         if dtype is emmy.i64 and operation in _ON_FORMULAS and None not in (formulas := [*map(formula_of, operands)]):
             if operation != "mul" or not all(map(ix.variables_of, formulas)):  # type: ignore[arg-type]
                 return self.iota(_ON_FORMULAS[operation](*formulas), shape)
+        if operation in _COMPARISONS and None not in (formulas := [*map(formula_of, operands)]):
+            if isinstance(difference := operator.sub(*formulas), int):
+                return self.constant(getattr(operator, operation)(difference, 0), dtype, shape)
         return self.add(Pointwise(shape, dtype, operands, operation, follows_source))
 
     def cast(self, x: Node, dtype: DType) -> Node:
@@ -199,6 +206,8 @@ class Builder:
         order = [n for n in range(len(x.shape)) if n != axis]
         if 0 in x.shape or not x.shape or x.shape[axis] == 1:
             return x
+        if isinstance(step := formula_of(x), int):
+            return self.iota(step * (axes(x.shape)[axis] + 1), x.shape)
         rows = self.permute(x, [*order, axis])
         sums = self.add(Scan(rows.shape, x.dtype, (rows,)))
         return self.permute(sums, [[*order, axis].index(n) for n in range(len(x.shape))])
@@ -230,7 +239,9 @@ class Builder:
 
     def copy(self, x: Node) -> Node:
         copy = self.fresh(Copy(x.shape, x.dtype, (x,)))
-        copy.name, copy.range = beneath(x).name or self.name, x.range
+        copy.range = x.range
+        if not isinstance(x, Constant):  # which all layers share
+            copy.name = beneath(x).name or self.name
         if x.operands:  # soon after its source, which can then be freed
             copy.serial = x.serial
         return copy
@@ -257,6 +268,23 @@ def _strides_for(view: View, wanted: Shape) -> Shape:
     if all(position in by_position for position in view.index):
         return tuple(by_position[position] for position in view.index)
     return ix.dense_strides(view.source.shape)
+
+
+def _common_formula(parts: Sequence[Node], axis: int, shape: Shape) -> Size | None:
+    """Of their concatenation, if the longest part's goes on through the others."""
+    if None in (formulas := [*map(formula_of, parts)]):
+        return None
+    starts = [0, *itertools.accumulate(part.shape[axis] for part in parts[:-1])]
+    longest = max(range(len(parts)), key=lambda number: nominal(parts[number].shape[axis]))
+
+    def shifted(formula: Any, shape: Shape, by: Size) -> Size:
+        return ix.substitute(formula, replaced(axes(shape), axis, axes(shape)[axis] + by))
+
+    if not all(isinstance(part, ix.Variable) for part in ix.linear(formulas[longest] or 0)[0]):
+        return None
+    whole = shifted(formulas[longest], shape, -starts[longest])
+    pieces = [shifted(whole, part.shape, start) for part, start in zip(parts, starts, strict=True)]
+    return whole if pieces == formulas else None
 
 
 def formula_of(x: Node) -> Size | None:

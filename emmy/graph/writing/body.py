@@ -34,6 +34,7 @@ class Parameters:
     names: Names
     arrays: dict[Array, str] = field(default_factory=dict)
     scalars: dict[str, str] = field(default_factory=dict)  # by their text on the host
+    sliced: dict[str, None] = field(default_factory=dict)  # the arrays with a last axis of which it takes a part
     lengths: dict[Size | Position, str] = field(default_factory=dict)  # where the kernel finds each
 
     def array(self, array: Array, positions: Sequence[Position]) -> str:
@@ -225,6 +226,8 @@ class Body:
         shape, strides = tuple(item.extent for item in items), tuple(item.step for item in items)
         name = self.parameters.array(Array(home(node), shape, strides, offset), [item.position for item in items])
         texts = [self._item_text(item) for item in items]
+        if texts and re.fullmatch(r"\d+:\d+", texts[-1]) and isinstance(shape[-1], int):
+            self.parameters.sliced[name] = None
         return name, ", ".join(texts) or "()", operands, axes
 
     def _span_of(self, position: Position, is_store: bool) -> Axis | None:

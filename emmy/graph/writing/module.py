@@ -95,8 +95,9 @@ class _Writer:
 
     def run(self, name: str) -> list[str]:
         empty = [node for node in self.plan.statements if 0 in node.shape and not isinstance(node, Input | Result)]
-        parts = list(_parts([Step("", (), empty, (), "")] * bool(empty) + [*map(self._step, self.plan.groups)]))
+        steps = [Step("", (), empty, (), "")] * bool(empty) + [*map(self._step, self.plan.groups)]
         graph, names = self.graph, self.names.inner()
+        parts = list(_parts(steps, {*map(home, graph.outputs)}))
         known = {node: names.new(node.name) for node in graph.inputs}
         inputs = list(known.values())
         lines = [f"{symbol} = {value.format(*inputs)}" for symbol, value in graph.symbols.items()]
@@ -156,14 +157,16 @@ class _Writer:
         return f"strided({', '.join([known[one.buffer], *facts, *[f'offset={one.offset}'] * (one.offset != 0)])})"
 
 
-def _parts(steps: list[Step]) -> Iterator[list[Step]]:
+def _parts(steps: list[Step], outputs: set[Node]) -> Iterator[list[Step]]:
+    """A part holds its scratch memory to its end, so the last layer's has gone before the results take theirs."""
     part, layer = list[Step](), ""
     for step in steps:
-        if part and (step.is_foreign or part[-1].is_foreign or step.layer not in ("", layer)):
+        is_after_layers = bool(layer and not step.layer and outputs.intersection(step.made))
+        if part and (step.is_foreign or part[-1].is_foreign or step.layer not in ("", layer) or is_after_layers):
             yield part
             part = []
         part.append(step)
-        layer = step.layer or layer
+        layer = "" if is_after_layers else step.layer or layer
     if part:
         yield part
 

@@ -241,8 +241,10 @@ class _RowsBody(Body):
         names = ", ".join(axis.name for axis in self.grid) or "_"
         head = f"for {names} in emmy.grid({shape}{f', tile={tile}' * any(sizes)}):"
         constants = [f"{axis.constant}={axis.size}" for axis in self.grid if axis.size]
+        sliced = ", ".join(f"{name}.shape[-1]" for name in self.parameters.sliced)
+        pinned = [f"emmy.static([{sliced}])  # so no slice needs a bounds check"] * bool(sliced)
         title = title_of([node for node in self.group.placements if node in self.stored])
-        return Kernel.of(title, self.parameters, constants, [head, *terms.indented(lines)])
+        return Kernel.of(title, self.parameters, constants, [*pinned, head, *terms.indented(lines)])
 
 
 def _elements(place: Size) -> int:

@@ -1,5 +1,6 @@
 """Breaks long lines at their commas."""
 
+import itertools
 import re
 
 _WIDTH = 120
@@ -7,14 +8,16 @@ _TOKENS = re.compile(r"""'[^']*'|"[^"]*"|, |.""")
 
 
 def wrapped(line: str) -> str:
-    """Only within the outermost brackets."""
+    """Only within the outermost brackets that hold a comma."""
     if len(line) <= _WIDTH:
         return line
-    pieces, depth = [""], 0
-    for token in _TOKENS.findall(line):
-        depth += (token in "([") - (token in ")]")
+    tokens = _TOKENS.findall(line)
+    depths = list(itertools.accumulate((token in "([") - (token in ")]") for token in tokens))
+    level = min((depth for token, depth in zip(tokens, depths, strict=True) if token == ", " and depth), default=1)
+    pieces = [""]
+    for token, depth in zip(tokens, depths, strict=True):
         pieces[-1] += token
-        if depth == 1 and token in (", ", "("):
+        if 0 < depth <= level and token in (", ", "("):
             pieces.append("")
     indent = " " * (len(line) - len(line.lstrip()) + (8 if line.endswith(":") else 4))
     lines = [""]

@@ -8,7 +8,7 @@ group: `placement.py` computes them again in whatever layout they are wanted.
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from emmy.ir.access import Access
 from emmy.ir.core import Op, Value
@@ -33,18 +33,22 @@ from emmy.passes.select.tma_rules import inner_span
 Node = Value | ThreadAccess  # an access is a node itself, as it may have no tile but recomputed ones
 
 
-def layout_for_access(access: Access, warps: int, widest_bytes: int = 0) -> Layout:
+def layout_for_access(access: Access, warps: int, widest_bytes: int = 0, reduced: Collection[int] = ()) -> Layout:
     index = inner_span(access)
     if index is None or index.tile_axis is None:
         return plain_layout(access.shape, warps, len(access.shape) - 1, 1)
     size = access.array.dtype.bytes
-    return plain_layout(access.shape, warps, index.tile_axis, access.array.type.alignment // max(size, widest_bytes))
+    vector = access.array.type.alignment // max(size, widest_bytes)
+    if reduced and index.tile_axis not in reduced:
+        kept = math.prod(length for axis, length in enumerate(access.shape) if axis not in reduced)
+        vector //= 2 if vector * size == 16 and 2 * kept == vector * LANES * warps else 1  # so no two warps share a sum
+    return plain_layout(access.shape, warps, index.tile_axis, vector, reduced)
 
 
-def plain_layout(shape: tuple[int, ...], warps: int, inner_axis: int = -1, vector: int = 4) -> Layout:
+def plain_layout(shape: tuple[int, ...], warps: int, inner_axis: int = -1, vector: int = 4, reduced: Collection[int] = ()) -> Layout:
     inner_axis %= len(shape)
     share = power_of_two_above(math.prod(shape) // (LANES * warps))  # no wider than keeps every thread busy
-    return coalesced_layout(shape, inner_axis, math.gcd(max(vector, 1), share, shape[inner_axis]), warps)
+    return coalesced_layout(shape, inner_axis, math.gcd(max(vector, 1), share, shape[inner_axis]), warps, reduced)
 
 
 class Layouts:
@@ -146,7 +150,8 @@ class Layouts:
         if accesses:
             # A badly coalesced store costs more than such a load. Mixed widths take the widest type's vector.
             leader = max(accesses, key=lambda op: (isinstance(op, Write), op.array.type.alignment)).access
-            return layout_for_access(leader, warps, max(op.array.dtype.bytes for op in accesses))
+            reduced = {op.axis for op in self.program.ops(Reduce) if op.source in members}
+            return layout_for_access(leader, warps, max(op.array.dtype.bytes for op in accesses), reduced)
         for node in members:
             if isinstance(node, Value) and (op := node.made_by(FromShared)):
                 return plain_layout(node.shape, warps, op.source.type.inner_axis, node.dtype.count_in(16))

@@ -22,7 +22,7 @@ FEWEST_STEPS, MOST_STEPS = 64, 256
 
 # By stream. Its graphs run one after another, so they share a memory pool, which lasts only as long as a graph does.
 _latest_graphs: dict[Any, Any] = {}
-_capturing = threading.Lock()
+_pool = threading.Lock()  # held until a replay's results have left it, as another graph may overwrite them
 
 
 class Step:
@@ -105,17 +105,16 @@ class Run:
         self._mask[:, :end] = 1 if step.mask is None else step.mask
         self._seen.fill_(step.seen)
         if self._graph is not None:
-            self._graph.replay()
+            with _pool:
+                self._graph.replay()
+                results = [result.clone() for result in self._results]
         if not holds():
             return None
-        if self._graph is not None:
-            results = [result.clone() for result in self._results]
-        else:
+        if self._graph is None:
             results = self._launch()
             # While the GPU is busy with that. Never at the first step: a beam search ends every run there.
             if self._taken == 1 and recorded.program.can_be_captured and all(map(torch.is_tensor, results)):
-                self._results = [*map(torch.empty_like, results)]  # outside the pool, where others would overwrite them
-                self._graph = _capture(lambda: torch._foreach_copy_(self._results, self._launch()), self._seen.device)
+                self._graph, self._results = _capture(self._launch, self._seen.device)
         self._taken += step.tokens
         for number, (layer, start) in enumerate(zip(step.cache.layers, self._starts, strict=True)):
             caches.show(layer, self._slots[2 * number], self._slots[2 * number + 1], start + self._taken, end)
@@ -130,18 +129,18 @@ def _tensors_of(cache: Any) -> list[Tensor]:
     return [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
 
 
-def _capture(launch: Callable[[], object], device: torch.device) -> Any:
+def _capture(launch: Callable[[], object], device: torch.device) -> tuple[Any, Any]:
     """Not `torch.cuda.graph`, which would wait for the GPU, collect garbage and empty the allocator's cache."""
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream(device)
-    with _capturing, torch.cuda.stream(_capture_stream(stream)):
+    with _pool, torch.cuda.stream(_capture_stream(stream)):
         latest = _latest_graphs.get(stream)
         graph.capture_begin(pool=latest and latest.pool(), capture_error_mode="thread_local")
         try:
-            launch()
+            results = launch()
         finally:
             graph.capture_end()
         _latest_graphs[stream] = graph
-    return graph
+    return graph, results
 
 
 @functools.cache
