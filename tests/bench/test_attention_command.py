@@ -28,7 +28,7 @@ def bench(pretend_gpu, tmp_path, monkeypatch):
 
 
 def test_the_attention_set():
-    assert len(set(map(str, CASES))) == 14
+    assert len(set(map(str, CASES))) == 16
     assert [sum(map(row.covers, CASES)) for row in attention.COMPARISONS] == [4, 4, 2, 3, 1, 1, 3, 1, 3]
 
 

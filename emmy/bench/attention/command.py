@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from emmy import testing
-from emmy.bench.attention.contenders import CASES, PEERS, Case, by_library, by_textbook, exact_rows, refuses
+from emmy.bench.attention.contenders import CASES, PEERS, Case, by_blocks, by_library, by_textbook, exact_rows, refuses
 from emmy.bench.harness import runner
 from emmy.bench.harness.measure import Contender, Reference, Setup
 from emmy.bench.harness.report import Report, summarize
@@ -29,7 +29,7 @@ class Variant(NamedTuple):
 
 
 def _plain(case: Case) -> bool:
-    return case.causal and case.window is None
+    return case.causal and case.window is None and case.document is None
 
 
 def _long(case: Case, *dims: int) -> bool:
@@ -39,6 +39,7 @@ def _long(case: Case, *dims: int) -> bool:
 VARIANTS = {
     "textbook": Variant(lambda case: _long(case, 128), by_textbook),
     "sm_120": Variant(lambda case: _long(case, 128, 256), functools.partial(by_library, options={"target": "sm_120"})),
+    "blocks": Variant(lambda case: case.document is not None, by_blocks),
     "hybrid": Variant(lambda case: True, functools.partial(by_library, options={"accumulate": "hybrid"})),
 }
 
@@ -58,6 +59,8 @@ COMPARISONS = [
     Comparison("Dim 512 decode, batch 1", lambda case: case.dim == 512 and not case.causal and case.batch == 1),
     Comparison("Dim 512 decode, batch 16", lambda case: case.dim == 512 and not case.causal and case.batch > 1),
     Comparison("Dim 256 decode, and 512 tokens", lambda case: case.dim == 256 and case.queries <= 512),
+    Comparison("Packed, from the mask", VARIANTS["blocks"].runs, "Flex"),
+    Comparison("Packed, from its blocks", VARIANTS["blocks"].runs, "Flex", "blocks"),
     Comparison("The textbook kernel", VARIANTS["textbook"].runs, "Flash", "textbook"),
     Comparison("The sm_120 schedule", VARIANTS["sm_120"].runs, "Flash", "sm_120"),
 ]

@@ -21,13 +21,14 @@ class Case(NamedTuple):
     queries: int
     keys: int
     window: int | None = None
+    document: int | None = None  # the length of each of those that are packed into a sequence
 
     @property
     def causal(self) -> bool:
         return self.queries > 1
 
     def __str__(self) -> str:
-        kind = "decode" if not self.causal else "window" if self.window else "causal"
+        kind = "decode" if not self.causal else "window" if self.window else "packed" if self.document else "causal"
         return f"{kind} d{self.dim} b{self.batch} h{self.heads}/{self.kv_heads} n{self.keys}"
 
 
@@ -39,6 +40,8 @@ CASES = [
     Case(2, 32, 32, 64, 8192, 8192),
     *(Case(batch, 16, 8, 256, 1, 1024) for batch in (1, 16)),
     *(Case(batch, 16, 1, 512, 1, 8192) for batch in (1, 16)),
+    Case(1, 32, 8, 128, 8192, 8192, document=1000),
+    Case(4, 16, 16, 64, 4096, 4096, document=300),
 ]
 
 
@@ -67,11 +70,26 @@ def by_textbook(case: Case, copies: Sequence[Operands], out: Any) -> Contender:
 
 
 def by_library(case: Case, copies: Sequence[Operands], out: Any, options: Mapping[str, str]) -> Contender:
+    """It is told of packed documents only by a boolean mask, which it summarises in every call."""
+    mask = _mask(case, out.device) if case.document else None
+
     def call(copy: int) -> Any:
         with emmy.options(**options):
-            return emmy.ops.attention(*copies[copy], causal=case.causal, window=case.window, out=out)
+            return emmy.ops.attention(*copies[copy], causal=case.causal, window=case.window, mask=mask, out=out)
 
     return call
+
+
+def by_blocks(case: Case, copies: Sequence[Operands], out: Any) -> Contender:
+    """The mask is summarised before the clock runs, as FlexAttention's is, and as a model's layers share it."""
+    mask = _mask(case, out.device)
+    blocks = emmy.ops.mask_blocks(mask, *(x.shape for x in copies[0]), emmy.view(out).dtype, causal=True)
+    return lambda copy: emmy.ops.attention(*copies[copy], causal=True, mask=mask, blocks=blocks, out=out)
+
+
+def _mask(case: Case, device: Any) -> Any:
+    positions = testing.torch_on_gpu().arange(case.keys, device=device)
+    return sees(case, positions[:, None], positions)
 
 
 def by_flash(case: Case, copies: Sequence[Operands]) -> Contender:
@@ -111,9 +129,8 @@ def by_flex(case: Case, copies: Sequence[Operands]) -> Contender:
 def _by_back_end(name: str, case: Case, copies: Sequence[Operands]) -> Contender:
     torch, q = testing.torch_on_gpu(), copies[0][0]
     options: dict[str, Any] = {"is_causal": case.causal}
-    if case.window:  # additive, since PyTorch would convert a boolean mask in every call
-        positions = torch.arange(case.keys, device=q.device)
-        hidden = ~sees(case, positions[:, None], positions)
+    if case.window or case.document:  # additive, since PyTorch would convert a boolean mask in every call
+        hidden = ~_mask(case, q.device)
         options = {"attn_mask": q.new_zeros(hidden.shape).masked_fill(hidden, -math.inf)}
     attend = functools.partial(
         torch.nn.functional.scaled_dot_product_attention, enable_gqa=case.heads != case.kv_heads, **options
@@ -147,6 +164,8 @@ def refuses(contender: Contender) -> bool:
 
 def sees(case: Case, query: Any, key: Any) -> Any:
     distance = query + (case.keys - case.queries) - key
+    if case.document:
+        return (distance >= 0) & (query // case.document == key // case.document)
     return (distance >= 0) & (distance < case.window) if case.window else distance >= 0
 
 

@@ -1,6 +1,7 @@
 """Builds a model first with dummy weights, which is enough to compile it, and then with random ones."""
 
 import copy
+import functools
 from typing import Any
 
 import torch
@@ -44,6 +45,21 @@ def fill_at_random(model: Any) -> None:
             weight.data = weight.new_empty(weight.shape).normal_(std=0.02)
         elif "q_norm" in name and getattr(model.get_submodule(name.rsplit(".", 2)[0]), "scaling", None) == 1:
             weight.fill_(len(weight) ** -0.5)  # with larger scores attention is chaotic, and no two precisions agree
+
+
+def widen_for_one_pass(model: Any) -> None:
+    """To f32. Each layer is widened as its turn comes, and then dropped, since all at once might not fit."""
+    layers = [layer for stack in model.modules() if isinstance(stack, nn.ModuleList) for layer in stack]
+    later = {weight for layer in layers for weight in layer.parameters()}
+    for weight in set(model.parameters()) - later:
+        weight.data = weight.float()
+
+    def convert(to: Any, layer: nn.Module, *_: Any) -> None:
+        layer.to(to)
+
+    for layer in layers:
+        layer.register_forward_pre_hook(functools.partial(convert, torch.float32))
+        layer.register_forward_hook(functools.partial(convert, "meta"))
 
 
 def shallow_copy(model: Any) -> Any:

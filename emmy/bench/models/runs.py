@@ -64,7 +64,7 @@ class Measurement:
         restore(self.ours)
         torch._dynamo.reset()
         gc.collect()
-        self.stock.float()
+        weights.widen_for_one_pass(self.stock)
         exact = self.exact()
         return facts | {"errors": {name: testing.compare(result, exact).relative for name, result in results.items()}}
 
