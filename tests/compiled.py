@@ -54,4 +54,6 @@ def assert_as_good(ours, stock, exact):
         assert is_right.all(), f"result {number}: {mine}, not {theirs}"
         error, stock_error = ((x.double() - wanted)[is_finite].norm() for x in (mine, theirs))
         rounding = limits.eps * max(wanted[is_finite].double().norm(), typical) + limits.tiny
-        assert error <= 2 * stock_error + rounding, f"result {number}: off by {error:.3g}, and PyTorch by {stock_error:.3g}"
+        assert error <= 2 * stock_error + rounding, (
+            f"result {number}: off by {error:.3g}, and PyTorch by {stock_error:.3g}"
+        )

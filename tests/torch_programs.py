@@ -46,7 +46,9 @@ class Writer:
         alike = [name for name, value in self.values.items() if value.shape == shape[len(shape) - value.ndim :]]
         if alike and self.random.random() < 0.6:
             return self.pick(*alike)
-        narrower = [self.pick(length, length, 1) for length in shape][self.pick(0, 0, self.random.randint(0, len(shape))) :]
+        narrower = [self.pick(length, length, 1) for length in shape][
+            self.pick(0, 0, self.random.randint(0, len(shape))) :
+        ]
         return self.input(narrower) if self.random.random() < 0.8 else str(self.pick(-2, 1, 2, 3))
 
     def axis(self, x):
@@ -120,7 +122,13 @@ class Writer:
 
     def mutation(self, x):
         part, y = f"{x}[{self.subscript(x)}]", self.partner(x)
-        return self.pick(f"{x}.add_({y})", f"{x}.clamp_(-1, 2)", f"{part}.mul_(2)", f"{part}.fill_(1)", f"{part}.copy_({part} * 0 - 1)")
+        return self.pick(
+            f"{x}.add_({y})",
+            f"{x}.clamp_(-1, 2)",
+            f"{part}.mul_(2)",
+            f"{part}.fill_(1)",
+            f"{part}.copy_({part} * 0 - 1)",
+        )
 
     def step(self):
         ways = {self.view: 5, self.arithmetic: 6, self.reduction: 3, self.joining: 2, self.indexing: 2, self.product: 2}
@@ -133,7 +141,9 @@ class Writer:
             return
         is_small = all(not one.numel() or one.double().abs().max() <= LARGEST for one in values.values())
         result = values[name]
-        sharing = [one for one in values.values() if one.untyped_storage().data_ptr() == result.untyped_storage().data_ptr()]
+        sharing = [
+            one for one in values.values() if one.untyped_storage().data_ptr() == result.untyped_storage().data_ptr()
+        ]
         is_defined = way != self.mutation or not any(map(has_repeats, sharing))
         if is_small and is_defined and result.numel() <= MOST_ELEMENTS and result.ndim <= 5:
             self.lines, self.values = [*self.lines, line], values

@@ -141,7 +141,9 @@ def uniform_layout(warps: int) -> Layout:
     return Layout.of(0, [Digit("lane", LANES, None, 0), Digit("warp", warps, None, 0)])
 
 
-def coalesced_layout(shape: Sequence[int], inner_axis: int, vector: int, warps: int, reduced: Collection[int] = ()) -> Layout:
+def coalesced_layout(
+    shape: Sequence[int], inner_axis: int, vector: int, warps: int, reduced: Collection[int] = ()
+) -> Layout:
     """Each thread holds runs of `vector` neighbours along `inner_axis`, and the lanes of a warp lie side by side.
 
     Warps share the `reduced` axes only if no other is left, since they can meet only through shared memory.
@@ -163,7 +165,9 @@ def coalesced_layout(shape: Sequence[int], inner_axis: int, vector: int, warps: 
     lanes = LANES
     for axis in (inner_axis, *outer_axes):
         lanes //= add("lane", min(lanes, power_of_two_above(left(axis))), axis)
-    for axis in sorted((*outer_axes, *[inner_axis] * (bool(reduced) and inner_axis not in reduced)), key=reduced.__contains__):
+    for axis in sorted(
+        (*outer_axes, *[inner_axis] * (bool(reduced) and inner_axis not in reduced)), key=reduced.__contains__
+    ):
         warps //= add("warp", math.gcd(warps, left(axis)), axis)
     for axis in sorted(range(len(shape)), key=left, reverse=True):
         enough = [size for size in range(left(axis), warps + 1) if warps % size == 0]

@@ -16,6 +16,20 @@ from emmy.torch.reports import Report, report
 
 # An installed Emmy has an entry point, by which PyTorch finds the back end. A clone on the path has none.
 if not importlib.metadata.entry_points(group="torch_dynamo_backends", name="emmy"):
-    importlib.import_module("torch._dynamo").register_backend(importlib.import_module("emmy.torch.backend").backend, "emmy")
+    importlib.import_module("torch._dynamo").register_backend(
+        importlib.import_module("emmy.torch.backend").backend, "emmy"
+    )
 
-__all__ = ["Explanation", "Report", "accelerate", "attention", "explain", "linear", "matmul", "register", "report", "restore", "rms_norm"]
+__all__ = [
+    "Explanation",
+    "Report",
+    "accelerate",
+    "attention",
+    "explain",
+    "linear",
+    "matmul",
+    "register",
+    "report",
+    "restore",
+    "rms_norm",
+]

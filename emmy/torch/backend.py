@@ -30,7 +30,9 @@ def backend(
 ) -> Callable[..., Any]:
     """The options are those of `emmy.options`."""
     if mode not in (None, "default"):
-        raise emmy.EmmyError(f'the "emmy" back end has no mode={mode!r}. To time its tiles, pass options={{"tune": True}}.')
+        raise emmy.EmmyError(
+            f'the "emmy" back end has no mode={mode!r}. To time its tiles, pass options={{"tune": True}}.'
+        )
     return compile_graph(graph, examples, Request(encode(options or {})), lambda program: program)
 
 

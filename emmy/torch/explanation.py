@@ -25,7 +25,9 @@ class Explanation:
     inputs: tuple[Any, ...] = ()  # of `run`, in this call
 
     def __str__(self) -> str:
-        lines = [f"{len(self.kernels)} launches, of {self.source.count('@emmy.kernel')} generated kernels and the library's"]
+        lines = [
+            f"{len(self.kernels)} launches, of {self.source.count('@emmy.kernel')} generated kernels and the library's"
+        ]
         return "\n".join([*lines, *(f"PyTorch runs {name}, as {reason}" for name, reason in self.fallbacks.items())])
 
     __repr__ = __str__
@@ -61,5 +63,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     backend = functools.partial(compile_graph, request=Request(""), finish=watched, module=module)
     # Dynamo remembers each back end that a function has met, and would soon give up on it.
     with torch._dynamo.config.patch(recompile_limit=1 << 20, accumulated_recompile_limit=1 << 20):
-        torch.compile(function, backend=lambda graph, examples: backend(graph, examples), dynamic=False)(*args, **kwargs)
+        torch.compile(function, backend=lambda graph, examples: backend(graph, examples), dynamic=False)(
+            *args, **kwargs
+        )
     return result

@@ -33,7 +33,9 @@ class Program:
         # A CUDA graph would miss the host's work, and cannot hold an operator that waits for the GPU.
         self.can_be_captured = self.device.type == "cuda" and not self.fallbacks.keys() - _KNOWN_NOT_TO_WAIT
         dtypes = {node.dtype for node in lowering.live if isinstance(node, Product)}
-        self.product_dtype = torch.float16 if emmy.f16 in dtypes or not dtypes else torch_library().native[min(dtypes, key=str)]
+        self.product_dtype = (
+            torch.float16 if emmy.f16 in dtypes or not dtypes else torch_library().native[min(dtypes, key=str)]
+        )
         self._run, self._options = self.namespace[name].unchecked, options
 
     def __call__(self, *inputs: Any) -> list[Any]:

@@ -38,7 +38,10 @@ def report(model: nn.Module) -> Report:
         from emmy.torch import hugging_face
 
         for name, module in hugging_face.models_in(model):
-            reason, last = hugging_face.refusal(module), _last_pass(fused, name) or _last_pass(fused, _inner(fused, name))
+            reason, last = (
+                hugging_face.refusal(module),
+                _last_pass(fused, name) or _last_pass(fused, _inner(fused, name)),
+            )
             if last:  # the library's kernel runs there, whichever implementation the model names
                 reason = None if last[1] else reason or "its fused kernels do without the library's"
             _add(result, f"{name}.attention".lstrip("."), "attention", reason)

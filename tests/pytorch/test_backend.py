@@ -105,7 +105,10 @@ def test_the_backward_pass(place, name):
     model, exact = copy.deepcopy(stock), copy.deepcopy(stock).double()
     fast, programs = compiled(model)
     how = dict(labels=ids, use_cache=False)
-    found = [gradients(it, lambda run=run: run(ids, **how).loss) for it, run in ((model, fast), (stock, stock), (exact, exact))]
+    found = [
+        gradients(it, lambda run=run: run(ids, **how).loss)
+        for it, run in ((model, fast), (stock, stock), (exact, exact))
+    ]
     assert_as_good(*found)
     assert set(fallbacks_of(programs)) == {"emmy.scaled_dot_product_attention_backward.default"}
 
@@ -143,11 +146,17 @@ def test_sorts_are_stable(place, length):
 
 
 def test_grouped_products(place):
-    x, weights = normal(150, 32, dtype=torch.bfloat16, place=place), normal(4, 48, 32, dtype=torch.bfloat16, place=place)
+    x, weights = (
+        normal(150, 32, dtype=torch.bfloat16, place=place),
+        normal(4, 48, 32, dtype=torch.bfloat16, place=place),
+    )
     ends = torch.tensor([3, 3, 140, 150], dtype=torch.int32, device=place)
     fast, programs = compiled(lambda x, weights, ends: torch._grouped_mm(x, weights.mT, ends))
     parts = x.tensor_split(ends[:-1].tolist())
-    by_parts = [torch.cat([part.to(it) @ weight.T.to(it) for part, weight in zip(parts, weights, strict=True)]) for it in (x.dtype, torch.float64)]
+    by_parts = [
+        torch.cat([part.to(it) @ weight.T.to(it) for part, weight in zip(parts, weights, strict=True)])
+        for it in (x.dtype, torch.float64)
+    ]
     assert_as_good(fast(x, weights, ends), *by_parts)
     assert not fallbacks_of(programs)
 

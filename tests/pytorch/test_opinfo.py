@@ -61,9 +61,15 @@ def check(name, dtype, count, place="cpu", dynamic=False):
 
     if calls:
         function, programs = compiled(run, dynamic=dynamic)
-        assert_as_good(function(mapped(torch.clone, arguments)), run(mapped(torch.clone, arguments)), exactly(run, arguments))
+        assert_as_good(
+            function(mapped(torch.clone, arguments)), run(mapped(torch.clone, arguments)), exactly(run, arguments)
+        )
         fallbacks = {op: why for op, why in fallbacks_of(programs).items() if "a tensor is" not in why}
-        assert not fallbacks or name.rpartition(".")[2] in MAY_FALL_BACK or all("does not fit" in why for why in fallbacks.values())
+        assert (
+            not fallbacks
+            or name.rpartition(".")[2] in MAY_FALL_BACK
+            or all("does not fit" in why for why in fallbacks.values())
+        )
     return bool(calls)
 
 
@@ -80,7 +86,9 @@ def is_usable(name, operator, args, kwargs):
 
 
 def exactly(run, arguments):
-    widened = [(args, {key: torch.float64 if is_float(it) else it for key, it in kwargs.items()}) for args, kwargs in arguments]
+    widened = [
+        (args, {key: torch.float64 if is_float(it) else it for key, it in kwargs.items()}) for args, kwargs in arguments
+    ]
     torch.set_default_dtype(torch.float64)
     try:
         return run(in_f64(widened))

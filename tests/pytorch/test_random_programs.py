@@ -20,7 +20,9 @@ def check(source, inputs, place="cpu", dynamic=False):
     function, made = compiled(namespace["function"], dynamic=dynamic, fullgraph=True)
     ours, theirs = {name: tensor.to(place) for name, tensor in copies(inputs).items()}, copies(inputs)
     results = [*function(**ours), *ours.values()]
-    for number, (mine, wanted) in enumerate(zip(results, [*namespace["function"](**theirs), *theirs.values()], strict=True)):
+    for number, (mine, wanted) in enumerate(
+        zip(results, [*namespace["function"](**theirs), *theirs.values()], strict=True)
+    ):
         assert mine.dtype == wanted.dtype and torch.equal(mine.cpu(), wanted), f"result {number} of\n{source}"
     return fallbacks_of(made)
 

@@ -63,7 +63,9 @@ def _measurements(config: Config, only: list[str] | None, timeout: float) -> Ite
     lengths = {name: lengths[name] for name in runner.select(lengths, only)}
     with tempfile.TemporaryDirectory() as folder:
         empty_caches = {"EMMY_CACHE_DIR": f"{folder}/emmy", "CUDA_CACHE_PATH": f"{folder}/driver"}
-        jobs = {name: Job((config, tokens), empty_caches if "start" in name else {}) for name, tokens in lengths.items()}
+        jobs = {
+            name: Job((config, tokens), empty_caches if "start" in name else {}) for name, tokens in lengths.items()
+        }
         print("Building the model" + ", and compiling it, which takes minutes" * (COMPILED in config.peers), flush=True)
         yield from in_turn("emmy.bench.gemma.runs", jobs, timeout)
 

@@ -116,7 +116,9 @@ def _attention(name: str, module: Any, tokens: int, past: int) -> Case:
     def stock(q: Tensor, cache: Tensor) -> Tensor:
         return sdpa_attention_forward(module, q, *cache, mask, scaling=1.0)[0]
 
-    return Case("attention", name, (queries, _normal(2, 1, module.k_proj.out_features // dim, count, dim)), stock, library)
+    return Case(
+        "attention", name, (queries, _normal(2, 1, module.k_proj.out_features // dim, count, dim)), stock, library
+    )
 
 
 def _heads(name: str, module: Any, sizes: list[int], cos: Tensor, sin: Tensor) -> Case:

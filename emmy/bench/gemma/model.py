@@ -11,7 +11,11 @@ from emmy.errors import EmmyError
 
 
 def configuration(checkpoint: str | None, layers: int | None) -> Any:
-    config = transformers.Gemma4UnifiedTextConfig(**GEMMA, num_hidden_layers=48) if checkpoint is None else _configuration_of(checkpoint)
+    config = (
+        transformers.Gemma4UnifiedTextConfig(**GEMMA, num_hidden_layers=48)
+        if checkpoint is None
+        else _configuration_of(checkpoint)
+    )
     if layers is None:
         return config
     counts = [index + 1 for index, kind in enumerate(config.layer_types) if kind == "full_attention"]

@@ -21,14 +21,21 @@ from emmy.torch import accelerate, report, restore
 ROUNDS, STEPS = 7, 8  # a round of decode has this many tokens
 GENERATED = 256
 # transformers 5.24 renamed it.
-CACHE = "cache" if "cache" in transformers.modeling_outputs.CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
+CACHE = (
+    "cache"
+    if "cache" in transformers.modeling_outputs.CausalLMOutputWithPast.__dataclass_fields__
+    else "past_key_values"
+)
 Contender = Callable[[], Callable[[], object]]  # it sets up, and returns what is timed
 
 
 class Measurement:
     def __init__(self, config: Config, tokens: int) -> None:
         shapes = configuration(config.checkpoint, config.layers)
-        self.config, self.stock = config, with_dummy_weights(transformers.Gemma4UnifiedForCausalLM, shapes, torch.float16)
+        self.config, self.stock = (
+            config,
+            with_dummy_weights(transformers.Gemma4UnifiedForCausalLM, shapes, torch.float16),
+        )
         self.ids = prompt(self.stock, tokens)
 
     def measure(self) -> Facts:

@@ -17,14 +17,18 @@ class Job(NamedTuple):
     environment: Mapping[str, str] = {}
 
 
-def in_turn(module: str, jobs: Mapping[str, Job], timeout: float, at_once: int | None = None) -> Iterator[tuple[Facts, str, Facts]]:
+def in_turn(
+    module: str, jobs: Mapping[str, Job], timeout: float, at_once: int | None = None
+) -> Iterator[tuple[Facts, str, Facts]]:
     """The machine's facts, and each job's name and result. The module has `prepare(name, ...)` and `measure(name)`."""
     with contextlib.ExitStack() as stack:
         pool = stack.enter_context(ThreadPoolExecutor(at_once or len(jobs)))
         workers = {name: Worker(timeout, job.environment) for name, job in jobs.items()}
         for worker in workers.values():
             stack.callback(worker.close)
-        prepared = list(pool.map(lambda name: _call(workers[name], module, "prepare", name, *jobs[name].arguments), jobs))
+        prepared = list(
+            pool.map(lambda name: _call(workers[name], module, "prepare", name, *jobs[name].arguments), jobs)
+        )
         facts = next((one for one in prepared if "failure" not in one), None)
         if facts is None:
             raise EmmyError(f"the benchmark could not start: {prepared[0]['failure']}")

@@ -32,7 +32,9 @@ _VIT = dict(hidden_size=1024, intermediate_size=4096, num_attention_heads=16)
 _WHISPER = dict(d_model=1280, encoder_ffn_dim=5120, encoder_attention_heads=20, num_mel_bins=128)
 MODELS = {
     "Llama-8B": Model("LlamaForCausalLM", _decoder(4096, 14336, 32, 8, 128256), 32),
-    "Qwen3-1.7B": Model("Qwen3ForCausalLM", _decoder(2048, 6144, 16, 8, 151936, head_dim=128, tie_word_embeddings=True), 28),
+    "Qwen3-1.7B": Model(
+        "Qwen3ForCausalLM", _decoder(2048, 6144, 16, 8, 151936, head_dim=128, tie_word_embeddings=True), 28
+    ),
     "Gemma-12B": Model("Gemma4UnifiedForCausalLM", GEMMA, 48, is_cut=False),
     "Qwen3-30B-A3B": Model("Qwen3MoeForCausalLM", _decoder(2048, 6144, 32, 4, 151936, **_EXPERTS), 48),
     "BERT": Model("BertModel", {}, 12, is_cut=False, inputs=(32, 384)),

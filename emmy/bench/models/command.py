@@ -13,7 +13,9 @@ from emmy.errors import EmmyError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--no-compile", action="store_true", help="leave out all that needs Dynamo, which takes minutes")
+    parser.add_argument(
+        "--no-compile", action="store_true", help="leave out all that needs Dynamo, which takes minutes"
+    )
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), metavar="N", help="cases that compile at once")
     runner.add_arguments(parser, timeout=900)
 
@@ -90,5 +92,7 @@ def _summary(results: dict[Case, Facts]) -> str:
             speedups = {case.name: _speedup(result, name) for case, result in results.items() if belongs(case)}
             if known := {case: speedup for case, speedup in speedups.items() if speedup}:
                 mean, worst, case, count = summarize(known)
-                lines.append(f"{title}, {name}: geometric mean {mean:.2f}× over {count} cases, worst {worst:.2f}× ({case})")
+                lines.append(
+                    f"{title}, {name}: geometric mean {mean:.2f}× over {count} cases, worst {worst:.2f}× ({case})"
+                )
     return "\n".join(lines)

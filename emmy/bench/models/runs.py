@@ -93,7 +93,9 @@ class Forward(Measurement):
         return _some_rows(self.contenders[name]()[0])
 
     def exact(self) -> Tensor:
-        return _some_rows(self.stock(self.input.float() if self.input.is_floating_point() else self.input, **self.options)[0])
+        return _some_rows(
+            self.stock(self.input.float() if self.input.is_floating_point() else self.input, **self.options)[0]
+        )
 
     def milliseconds(self, name: str) -> float:
         return 1000 * wall_seconds(self.contenders[name])
@@ -159,7 +161,10 @@ class Bandwidth(Generate):
         seconds = min(wall_seconds(lambda: [copy() for _ in range(20)]) for _ in range(20)) / 20
         del source, copy
         layers = [*self.stock.model.layers.parameters(), self.stock.lm_head.weight]
-        return {"copy rate": 2 * _COPY_BYTES / seconds, "weights": sum(one.nbytes for one in layers)} | super().measure()
+        return {
+            "copy rate": 2 * _COPY_BYTES / seconds,
+            "weights": sum(one.nbytes for one in layers),
+        } | super().measure()
 
 
 def _some_rows(result: Tensor) -> Tensor:
@@ -181,7 +186,10 @@ def _profile(run: Callable[[], object]) -> Facts:
         end = max(end, event.time_range.end)
     own = {function.launch.entry for card in driver.cards() for function in card.modules.values()}
     share = sum(times[name] for name in own) / (times.total() or 1)
-    return {"share": share, "kernels": {name[:100]: [counts[name], round(time, 1)] for name, time in times.most_common()}}
+    return {
+        "share": share,
+        "kernels": {name[:100]: [counts[name], round(time, 1)] for name, time in times.most_common()},
+    }
 
 
 _KINDS = {"prefill": Forward, "encoder": Forward, "generate": Generate, "bandwidth": Bandwidth}

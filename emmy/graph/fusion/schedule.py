@@ -54,14 +54,18 @@ def _sources(node: Node, statements: Statements) -> list[Node]:
         elements = [
             element
             for operand in node.operands
-            for element in ([(operand, ())] if operand in statements else reads(operand, axes(operand.shape), statements))
+            for element in (
+                [(operand, ())] if operand in statements else reads(operand, axes(operand.shape), statements)
+            )
         ]
     else:
         elements = reads(node, axes(domain_of(node)), statements)
     return [source for source, _ in elements] + [*node.operands[: isinstance(node, Scatter | Write)]]
 
 
-def _joined(node: Node, groups: list[Group], last: int, places: dict[Node, int], statements: Statements, is_reduced: bool) -> int | None:
+def _joined(
+    node: Node, groups: list[Group], last: int, places: dict[Node, int], statements: Statements, is_reduced: bool
+) -> int | None:
     if isinstance(node, Product):
         for place in range(max(last + 1, len(groups) - _LOOKBACK), len(groups)):
             if isinstance(group := groups[place], Products) and group.take_product(node, statements):
@@ -72,7 +76,9 @@ def _joined(node: Node, groups: list[Group], last: int, places: dict[Node, int],
     group = groups[last]
     if isinstance(group, Products):
         return last if group.take(node, statements, is_reduced) else None
-    return last if isinstance(group, Rows) and group.take(node, reads(node, axes(domain_of(node)), statements)) else None
+    return (
+        last if isinstance(group, Rows) and group.take(node, reads(node, axes(domain_of(node)), statements)) else None
+    )
 
 
 def _started(node: Node, statements: Statements) -> Group:

@@ -32,7 +32,9 @@ def takes(**layouts: tuple[Any, ...]) -> Callable[[Callable[..., Any]], Callable
                 if name in layouts and not _fits(view := emmy.view(array, f"`{name}`"), lengths, *layouts[name]):
                     dtype, shape, *strides = layouts[name]
                     wanted = f"{dtype}{list(shape)}, " + (f"with strides {strides[0]}" if strides else "contiguous")
-                    raise emmy.EmmyError(f"`{name}` is {view}, but this code is for {wanted}. Compile it for the new one.")
+                    raise emmy.EmmyError(
+                        f"`{name}` is {view}, but this code is for {wanted}. Compile it for the new one."
+                    )
             return function(*given)
 
         run.unchecked = function  # type: ignore[attr-defined]

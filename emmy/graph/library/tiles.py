@@ -56,7 +56,9 @@ def tiled_by_groups(
 def _plan_groups(ends: Array, plan: Array, rows: emmy.Tile, *, BM: int) -> None:
     """plan[t] is tile t's group, first row and end. Rows past the last group get one that is not there, and so zeros."""
     groups = emmy.arange(emmy.static(ends.shape[0]) + 1)
-    begins, stops = (emmy.clip(emmy.load(ends, at, fill=fill), 0, rows) for at, fill in ((groups - 1, 0), (groups, rows)))
+    begins, stops = (
+        emmy.clip(emmy.load(ends, at, fill=fill), 0, rows) for at, fill in ((groups - 1, 0), (groups, rows))
+    )
     tiles = emmy.cdiv(emmy.maximum(stops - begins, 0), BM).to(emmy.i32)
     later = emmy.cumsum(tiles, 0).to(emmy.i32)
     for slots in emmy.grid(plan.shape[0], tile=8):
@@ -79,10 +81,24 @@ def _launcher(
     kernel: emmy.Kernel, left: Any, batch: int, m: int, k: int, widths: tuple[int, ...], layout: str, sums: int,
     may_cluster: bool, may_tune: bool = True,
 ) -> functools.partial[None]:  # fmt: skip
-    choices, options, dtype = _choices.setdefault(kernel, _Choices()), emmy.current_options(like=left), emmy.view(left).dtype
+    choices, options, dtype = (
+        _choices.setdefault(kernel, _Choices()),
+        emmy.current_options(like=left),
+        emmy.view(left).dtype,
+    )
     is_tf32 = options.f32_products == "tf32" and dtype is emmy.f32
     rows = typical_rows(m) if layout[0] == "N" else m
-    problem = Problem(max(rows, 1), sums * sum(widths) or 1, max(k, 1), batch, dtype, dtype, layout[0] == "N", layout[1] == "T", is_tf32)
+    problem = Problem(
+        max(rows, 1),
+        sums * sum(widths) or 1,
+        max(k, 1),
+        batch,
+        dtype,
+        dtype,
+        layout[0] == "N",
+        layout[1] == "T",
+        is_tf32,
+    )
     if (key := (problem, widths, options)) in choices.launchers:
         return choices.launchers[key]
     is_f16 = options.accumulate != "fp32" and dtype is emmy.f16
@@ -105,7 +121,9 @@ def _launcher(
     return choices.launchers.setdefault(key, launcher)
 
 
-def _candidates(problem: Problem, options: emmy.Options, sums: int, may_cluster: bool, has_panels: bool) -> list[Tiling]:
+def _candidates(
+    problem: Problem, options: emmy.Options, sums: int, may_cluster: bool, has_panels: bool
+) -> list[Tiling]:
     """None splits K, so they all give the same bits."""
     found = []
     for tiling in ranked(problem, options.target, options.accumulate):

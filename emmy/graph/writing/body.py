@@ -15,7 +15,7 @@ from emmy.graph.ir import index as ix
 from emmy.graph.ir.index import Index, Position, Size, Variable, nominal
 from emmy.graph.ir.nodes import Concat, Constant, Gather, Iota, Node, Pointwise, Scatter, Write, home
 from emmy.graph.writing import operations, terms
-from emmy.graph.writing.terms import ATOM, PRODUCT, SUM, Axis, Names, Term
+from emmy.graph.writing.terms import PRODUCT, SUM, Axis, Names, Term
 
 _ROLES = ("weight", "bias")
 
@@ -156,7 +156,9 @@ class Body:
         else:  # an array's length may turn out to be a Python int
             start = Term(self.parameters.length(rest), (), emmy.i64, frozenset(), is_literal=True)
         sign = "-" if isinstance(rest, int) and rest < 0 else "+"
-        return start if total is None else self._once(terms.combined(f"{{}} {sign} {{}}", [total, start], emmy.i64, SUM))
+        return (
+            start if total is None else self._once(terms.combined(f"{{}} {sign} {{}}", [total, start], emmy.i64, SUM))
+        )
 
     def _position(self, position: Position) -> Term:
         match position:
@@ -242,7 +244,9 @@ class Body:
     def _arrange(self, items: list[_Item], tile: list[Axis]) -> list[Term]:
         """Orders the array's axes so that the tile's come out in their order. Gathered ones must be adjacent."""
         spans = [item.axis for item in items if item.axis and item.axis.size]
-        gathered = [axis for axis in tile if spans.count(axis) != 1 or any(it.term and axis in it.term.axes for it in items)]
+        gathered = [
+            axis for axis in tile if spans.count(axis) != 1 or any(it.term and axis in it.term.axes for it in items)
+        ]
         gathered = tile[tile.index(gathered[0]) : tile.index(gathered[-1]) + 1] if gathered else []
         for item in items:
             if item.axis in gathered:

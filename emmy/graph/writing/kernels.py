@@ -44,7 +44,9 @@ class Kernels:
             if node not in numbers:
                 is_loaded = node in statements and node not in members
                 work = () if is_loaded else (type(node), node.attributes, *map(number, node.operands))
-                memory = (strides_of(node), home(node) is node or number(home(node))) if is_loaded or node in stored else ()
+                memory = (
+                    (strides_of(node), home(node) is node or number(home(node))) if is_loaded or node in stored else ()
+                )
                 facts.append((node.shape, node.dtype, work, memory))
                 numbers[node] = len(numbers)
             return numbers[node]

@@ -67,7 +67,9 @@ class Module:
             ["@emmy.kernel", f"def {name}({', '.join(parameters)}):", *indented(lines)]
             for (parameters, lines), name in self.kernels.items()
         ]
-        functions += [["@replayed", f"def {name}{head}", *indented(lines)] for (head, *lines), name in self.parts.items()]
+        functions += [
+            ["@replayed", f"def {name}{head}", *indented(lines)] for (head, *lines), name in self.parts.items()
+        ]
         body = "\n\n\n".join("\n".join(map(wrapped, lines)) for lines in (*functions, *self._runs))
         devices = [f"{name} = {text}" for text, name in self.devices.items()]
         return "\n".join([*_imports(body), *self._imports, "", *devices, "", "", body, ""])
@@ -76,7 +78,9 @@ class Module:
 class _Writer:
     def __init__(self, module: Module, graph: Graph, plan: Schedule) -> None:
         self.module, self.graph, self.plan = module, graph, plan
-        self.symbols = {*graph.symbols, *(line.split()[0] for node in plan.statements for line in _sequel(node))} - {"{0}"}
+        self.symbols = {*graph.symbols, *(line.split()[0] for node in plan.statements for line in _sequel(node))} - {
+            "{0}"
+        }
         module.names.reserve([*self.symbols, *re.findall(r"\w+", " ".join(graph.imports))])
         self.names, self.kernels = module.names, Kernels(plan, module.names, module.kernels)
         self.shapes: dict[Node, ix.Shape] = {}  # as each buffer was allocated
@@ -119,7 +123,11 @@ class _Writer:
             lines += [f"del {', '.join(dead)}"] * (bool(dead) and number + 1 < len(parts))
         returned = graph.returned.format(*(known[home(node)] for node in graph.outputs))
         layouts = [f"{known[node]}={_layout_text(node)}" for node in graph.inputs if node.dtype is not None]
-        return [f"@takes({', '.join(layouts)})", f"def {name}({', '.join(inputs)}):", *indented([*lines, f"return {returned}"])]
+        return [
+            f"@takes({', '.join(layouts)})",
+            f"def {name}({', '.join(inputs)}):",
+            *indented([*lines, f"return {returned}"]),
+        ]
 
     def _part(self, steps: list[Step], taken: list[Node], kept: list[Node], outer: dict[Node, str]) -> str:
         """The call of its function."""
@@ -133,7 +141,9 @@ class _Writer:
         symbols = sorted(self.symbols.intersection(re.findall(r"\w+", " ".join(lines))))
         text = f"({', '.join([*(known[node] for node in taken), *symbols])}):", *lines
         if text not in self.module.parts:
-            self.module.parts[text] = self.names.new(f"launch_{max(step.layer for step in steps).removeprefix('model.') or 'kernels'}")
+            self.module.parts[text] = self.names.new(
+                f"launch_{max(step.layer for step in steps).removeprefix('model.') or 'kernels'}"
+            )
         return f"{self.module.parts[text]}({', '.join([*(outer[node] for node in taken), *symbols])})"
 
     def _lines(self, step: Step, known: dict[Node, str]) -> list[str]:

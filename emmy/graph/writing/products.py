@@ -60,7 +60,9 @@ class _PanelBody(Body):
         a, b, *ends = panel.products[0].operands
         batch, rows, cols, ks = (
             self._axis(name, extent, size)
-            for name, extent, size in zip(("batch", "rows", "cols", "ks"), (*panel.shape, a.shape[2]), ("", "BM", "BN", "BK"), strict=True)
+            for name, extent, size in zip(
+                ("batch", "rows", "cols", "ks"), (*panel.shape, a.shape[2]), ("", "BM", "BN", "BK"), strict=True
+            )
         )
         matrix = batch = 0 if panel.shape[0] == 1 else batch
         if ends:
@@ -68,15 +70,26 @@ class _PanelBody(Body):
             node, place = operand_address(ends[0], ix.axes(ends[0].shape), self.statements)
             steps, offset = ix.linear(place)
             self.ends = Array(home(node), ends[0].shape, (*steps.values(),) or (1,), offset)
-        sums = [parameters.names.new("acc" if len(panel.products) == 1 else f"{short_name(it)}_sum") for it in panel.products]
+        sums = [
+            parameters.names.new("acc" if len(panel.products) == 1 else f"{short_name(it)}_sum")
+            for it in panel.products
+        ]
         left = self._operand(a, (batch, rows, ks), 0, "emmy.span(start, BM)" if ends else "rows")
         steps_taken = [] if len(sums) == 1 else [Term("tile = {}", [left], left.dtype, frozenset())]
         index = batch, rows, cols
         for name, product in zip(sums, panel.products, strict=True):
             operands = [left] * (len(sums) == 1) + [self._operand(product.operands[1], (matrix, ks, cols), 1, "cols")]
-            steps_taken.append(Term(f"{name} += {'{}' if len(sums) == 1 else 'tile'} @ {{}}", operands, emmy.f32, frozenset()))
-            self.define(product, index, Term(name, (), emmy.f32, frozenset(self.axes[it] for it in ix.variables_of(*index))))
-        stores = [self.store(node, panel.index_of(node, index)) for node in panel.products + panel.epilogue if node in self.stored]
+            steps_taken.append(
+                Term(f"{name} += {'{}' if len(sums) == 1 else 'tile'} @ {{}}", operands, emmy.f32, frozenset())
+            )
+            self.define(
+                product, index, Term(name, (), emmy.f32, frozenset(self.axes[it] for it in ix.variables_of(*index)))
+            )
+        stores = [
+            self.store(node, panel.index_of(node, index))
+            for node in panel.products + panel.epilogue
+            if node in self.stored
+        ]
         self.lines = [
             f"{', '.join(sums)} = {', '.join(['emmy.zeros((BM, BN))'] * len(sums))}",
             f"for ks in emmy.tiles({parameters.extent(list(self.axes)[3])}, BK):",

@@ -99,7 +99,9 @@ class _RowsBody(Body):
             fine = self._inner(low, beside)
             return self._inner(_quotient(extent, low), beside | ix.variables_of(fine)) * low + fine
         if variable not in self.axes:
-            axis = Axis(variable, "", "whole" if is_whole else "loop", size if size != 1 else None, self._rank(variable))  # type: ignore[arg-type]
+            axis = Axis(
+                variable, "", "whole" if is_whole else "loop", size if size != 1 else None, self._rank(variable)
+            )  # type: ignore[arg-type]
             axis.name = "" if is_whole else self.parameters.names.new("cols" if axis.size else "col")
             self.axes[variable] = axis
         if not may_split:
@@ -132,7 +134,10 @@ class _RowsBody(Body):
             return self._reduction(node, index)
         if isinstance(node, Scan):
             axis = self.axes[next(iter(ix.variables_of(index[-1])))]
-            values = terms.filling(terms.converted(self.value(node.source, index), wide := emmy.f32 if node.dtype.is_float else emmy.i64), [axis])
+            values = terms.filling(
+                terms.converted(self.value(node.source, index), wide := emmy.f32 if node.dtype.is_float else emmy.i64),
+                [axis],
+            )
             if axis.kind == "loop":
                 return RunningSum("", [values], wide, values.axes)
             return Term("emmy.cumsum({}, -1)", [values], wide, values.axes)
@@ -147,7 +152,9 @@ class _RowsBody(Body):
             edges = {sum(lengths[:count]) for count in range(1, len(lengths))}  # type: ignore[arg-type]
             if cuts := {edge for edge in edges if ix.is_at_most(edge + 1, variable.extent)}:  # type: ignore[union-attr]
                 self.choices.cuts.setdefault(self._cuttable[variable], cuts)  # type: ignore[index]
-                self.choices.halved |= {variable.extent} if cuts == {variable.extent // 2} and variable.extent % 2 == 0 else set()  # type: ignore[union-attr]
+                self.choices.halved |= (
+                    {variable.extent} if cuts == {variable.extent // 2} and variable.extent % 2 == 0 else set()
+                )  # type: ignore[union-attr]
                 self.has_new_cuts = True
 
     def _reduction(self, node: Reduce, index: Index) -> Term:
@@ -164,7 +171,9 @@ class _RowsBody(Body):
             values = operations.apply("add" if node.combine == "sum" else f"{node.combine}imum", both, node.dtype)
         self._cuttable, self._depth = cuttable, self._depth - 1
         dtype = node.dtype if node.combine == "sum" else values.dtype
-        values = terms.filling(terms.converted(values, dtype) if any(it.kind == "loop" for it in axes) else values, axes)
+        values = terms.filling(
+            terms.converted(values, dtype) if any(it.kind == "loop" for it in axes) else values, axes
+        )
         kept, tile = values.axes - set(axes), values.tile
         if loops := [axis for axis in axes if axis.kind == "loop"]:
             values = self._folded(node.combine, values, loops)
@@ -181,7 +190,9 @@ class _RowsBody(Body):
             values = operations.apply("where", [self.valid(ragged), values, identity], dtype)
         update = "{target} += {}" if combine == "sum" else f"{{target}}[...] = emmy.{combine}imum({{target}}, {{}})"
         start = f"emmy.full({{}}, {identity.text}, {terms.dtype_text(dtype)})"
-        return Fold(update, [values], dtype, values.axes - set(loops), hint=f"{combine}s", start=start, loops=loops, shape=tile)
+        return Fold(
+            update, [values], dtype, values.axes - set(loops), hint=f"{combine}s", start=start, loops=loops, shape=tile
+        )
 
     def refine(self) -> bool:
         """Splits a variable that is divided. False if there is no more to do."""

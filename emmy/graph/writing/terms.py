@@ -178,7 +178,10 @@ class Printer:
         shape = tuple_text([*(axis.length for axis in term.tile[:-1]), 1])
         self._scopes[depth - 1].lines.append(f"{carried} = emmy.zeros({shape}, {dtype_text(term.dtype)})")
         values = self._text(term.operands[0], depth)[0]
-        self._scopes[depth].lines += [f"{sums} = {carried} + emmy.cumsum({values}, -1)", f"{carried}[...] = {sums}[..., -1:]"]
+        self._scopes[depth].lines += [
+            f"{sums} = {carried} + emmy.cumsum({values}, -1)",
+            f"{carried}[...] = {sums}[..., -1:]",
+        ]
         return sums
 
 
@@ -237,5 +240,7 @@ def filling(term: Term, axes: Iterable[Axis]) -> Term:
     """With these axes too, along which it repeats."""
     tile = tile_axes(every := term.axes | frozenset(axes))
     if len(tile) == len(term.tile):
-        return Term("{}", [typed(term)], term.dtype, every, ATOM, [ATOM], term.hint) if every != term.axes else typed(term)
+        return (
+            Term("{}", [typed(term)], term.dtype, every, ATOM, [ATOM], term.hint) if every != term.axes else typed(term)
+        )
     return Term(f"emmy.broadcast_to({{}}, {shape_text(tile)})", [spread(typed(term), tile)], term.dtype, every)

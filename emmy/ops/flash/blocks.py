@@ -56,7 +56,9 @@ def classify(mask: Array, kinds: Array, bits: Array, *, ROWS: int, KEYS: int) ->
         if mask.dtype is emmy.bool:
             for word, start in enumerate(range(0, KEYS, WORD)):
                 part = mask[batch, head, rows, emmy.span(keys.start + start, min(WORD, KEYS - start))]
-                bits[batch, head, step, word, rows] = (part.to(emmy.i32) << emmy.arange(part.shape[1], dtype=emmy.i32)).sum(1)
+                bits[batch, head, step, word, rows] = (
+                    part.to(emmy.i32) << emmy.arange(part.shape[1], dtype=emmy.i32)
+                ).sum(1)
             is_hidden, is_faint, is_shown = ~values.any(), False, values.all(where=inside)
         else:
             values = values.to(emmy.f32)
@@ -68,7 +70,9 @@ def classify(mask: Array, kinds: Array, bits: Array, *, ROWS: int, KEYS: int) ->
 
 
 @emmy.kernel
-def list_blocks(kinds: Array, clear: Array | None, order: Array, queries: emmy.Tile, count: emmy.Tile, *, ROWS: int) -> None:
+def list_blocks(
+    kinds: Array, clear: Array | None, order: Array, queries: emmy.Tile, count: emmy.Tile, *, ROWS: int
+) -> None:
     """A faint block is skipped only if each query of the tile has a clear key somewhere."""
     for batch, head, tile in emmy.grid(kinds.shape[:3]):
         rows = emmy.span(tile * ROWS, ROWS, stop=queries)

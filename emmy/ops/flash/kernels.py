@@ -172,7 +172,8 @@ class _Listed:
         column, queries = emmy.arange(keys.size, dtype=emmy.i32), self.rows.at[2]
         queries = queries + self.rows.query[:, 0] * 0 if isinstance(queries, int) else queries
         word, *others = (
-            self.bits[*self.at[:2], keys.start // self.step, n, queries][:, None] for n in range(emmy.cdiv(keys.size, WORD))
+            self.bits[*self.at[:2], keys.start // self.step, n, queries][:, None]
+            for n in range(emmy.cdiv(keys.size, WORD))
         )
         for n, other in enumerate(others, 1):
             word = emmy.where(column >= n * WORD, other, word)

@@ -45,7 +45,9 @@ def layout_for_access(access: Access, warps: int, widest_bytes: int = 0, reduced
     return plain_layout(access.shape, warps, index.tile_axis, vector, reduced)
 
 
-def plain_layout(shape: tuple[int, ...], warps: int, inner_axis: int = -1, vector: int = 4, reduced: Collection[int] = ()) -> Layout:
+def plain_layout(
+    shape: tuple[int, ...], warps: int, inner_axis: int = -1, vector: int = 4, reduced: Collection[int] = ()
+) -> Layout:
     inner_axis %= len(shape)
     share = power_of_two_above(math.prod(shape) // (LANES * warps))  # no wider than keeps every thread busy
     return coalesced_layout(shape, inner_axis, math.gcd(max(vector, 1), share, shape[inner_axis]), warps, reduced)

@@ -20,7 +20,9 @@ def kind_of(cache: Any) -> Any:
     """All that a recording could tell of a cache, but for what it holds."""
     if cache is None:
         return None
-    kinds = [(type(layer), window_of(layer), getattr(layer, "record_past", None)) for layer in getattr(cache, "layers", ())]
+    kinds = [
+        (type(layer), window_of(layer), getattr(layer, "record_past", None)) for layer in getattr(cache, "layers", ())
+    ]
     if type(cache) is not DynamicCache or cache.offloading or any(kind[0] not in _LAYERS for kind in kinds):
         raise Unsupported("its cache was not a plain DynamicCache")
     return cache.layer_class_to_replicate, *kinds

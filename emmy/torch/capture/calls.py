@@ -29,7 +29,9 @@ class Call:
         self.shapes: list[tuple[int | tuple[int], ...]] = []  # a symbol is its number in a tuple
         self.extra: Any = None  # what else the key must tell apart
         self._symbols: dict[tuple[Any, int], tuple[int]] = {}
-        self._structure = tuple([(name, self._describe(name, value, is_outermost=True)) for name, value in arguments.items()])
+        self._structure = tuple(
+            [(name, self._describe(name, value, is_outermost=True)) for name, value in arguments.items()]
+        )
 
     @classmethod
     def of(cls, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
@@ -73,7 +75,7 @@ class Call:
     def _length(self, tensor: Tensor, axis: int, name: str) -> int | tuple[int]:
         """A batch and a sequence may vary. A float tensor's further axes are features, unless they are that long too."""
         length = tensor.shape[axis]
-        if axis < 2 or not tensor.is_floating_point() or ("length", length) in self._symbols and name == MASK:
+        if axis < 2 or not tensor.is_floating_point() or (("length", length) in self._symbols and name == MASK):
             return self.symbol("length" if axis else "batch", length)
         return length
 

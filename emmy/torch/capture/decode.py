@@ -36,7 +36,9 @@ class Step:
         if not shapes or (batch := len(self.cache.layers[0].keys)) != shapes[0][0]:
             raise Unsupported("its input did not go with its cache")
         self.batch, self.tokens = batch, shapes[0][1]
-        if self.mask is not None and not (isinstance(self.mask, Tensor) and self.mask.shape == (batch, self.seen + self.tokens)):
+        if self.mask is not None and not (
+            isinstance(self.mask, Tensor) and self.mask.shape == (batch, self.seen + self.tokens)
+        ):
             raise Unsupported("its mask was not one of padding")
 
     @property
@@ -51,17 +53,24 @@ class Run:
         self._setting, self._taken, self._first = (setting, step.key), 0, step.seen
         self._room = min(max(step.seen // 8, FEWEST_STEPS), MOST_STEPS) if step.tokens == 1 else step.tokens
         self._starts = [caches.kept(layer) for layer in cache.layers]
-        if 0 in self._starts or any(layer.keys.ndim != 4 or layer.get_seq_length() != step.seen for layer in cache.layers):
+        if 0 in self._starts or any(
+            layer.keys.ndim != 4 or layer.get_seq_length() != step.seen for layer in cache.layers
+        ):
             raise Unsupported("the layers of its cache did not all hold keys for the same tokens")
         like = torch.empty(0, dtype=torch.int64, device=device) if step.mask is None else step.mask
-        self._mask, self._seen = like.new_zeros((step.batch, step.seen + self._room)), like.new_zeros((), dtype=torch.int64)
+        self._mask, self._seen = (
+            like.new_zeros((step.batch, step.seen + self._room)),
+            like.new_zeros((), dtype=torch.int64),
+        )
         found = find(*self._described(step))
         self._pass: Any = weakref.ref(found)  # a cache that outlives its model must not keep the weights
         self._inputs = [torch.empty_like(tensor) for tensor in step.call.tensors]
         self._slots: list[Tensor] = []
         for layer, start in zip(cache.layers, self._starts, strict=True):
             # Zeros, since a hidden value still meets its weight of zero.
-            self._slots += [functional.pad(one, (0, 0, 0, self._room)).contiguous() for one in (layer.keys, layer.values)]
+            self._slots += [
+                functional.pad(one, (0, 0, 0, self._room)).contiguous() for one in (layer.keys, layer.values)
+            ]
             caches.show(layer, *self._slots[-2:], start, step.seen)  # type: ignore[call-arg]  # frees the old ones
         self._shown = _tensors_of(cache)
         self._graph: Any = None

@@ -147,7 +147,9 @@ def _run_for(step: Step, state: _State, find: Callable[..., Pass]) -> Run:
     return _runs[cache]
 
 
-def _pass_for(model: Any, state: _State, holds: Callable[[], bool], call: Call, stand_in: StandIn | None = None) -> Pass:
+def _pass_for(
+    model: Any, state: _State, holds: Callable[[], bool], call: Call, stand_in: StandIn | None = None
+) -> Pass:
     key, lengths, states = (call.key, caches.kind_of(call.cache)), call.lengths, _states[model]
     passes = state.passes.get(key, [])
     if isinstance(passes, str):

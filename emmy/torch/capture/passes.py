@@ -40,7 +40,10 @@ class Pass:
         recorder = Recorder(FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True), scopes)
         with torch.inference_mode(False), recorder.fake_mode:
             shapes = [[symbols[n[0]] if isinstance(n, tuple) else n for n in shape] for shape in call.shapes]
-            fakes = [torch.empty(shape, dtype=it.dtype, device=it.device) for shape, it in zip(shapes, call.tensors, strict=True)]
+            fakes = [
+                torch.empty(shape, dtype=it.dtype, device=it.device)
+                for shape, it in zip(shapes, call.tensors, strict=True)
+            ]
         for fake in fakes:
             recorder.define(fake)
         output, cache = _recorded(model, call, recorder, fakes, stand_in)
@@ -63,14 +66,18 @@ class Pass:
         for title, fake in zip(call.titles, fakes, strict=True):
             lowered.input(title, fake, is_writable=title.startswith("slots."))
         values = lowered.outputs(results)
-        self.program = Program(lowering, [*values[: self.count], *map(lowering.as_it_lies, values[self.count :])], options)
+        self.program = Program(
+            lowering, [*values[: self.count], *map(lowering.as_it_lies, values[self.count :])], options
+        )
         self._environment, self._guards = environment, environment.produce_guards_expression(symbols) or "True"
         self._verdicts: Memo[tuple[int, ...], bool] = Memo(1024)
 
     def serves(self, lengths: tuple[int, ...]) -> bool:
         """Whether the model's Python would take the same branches."""
         if (verdict := self._verdicts.get(lengths)) is None:
-            verdict = self._verdicts.remember(lengths, self._environment.evaluate_guards_expression(self._guards, lengths))
+            verdict = self._verdicts.remember(
+                lengths, self._environment.evaluate_guards_expression(self._guards, lengths)
+            )
         return verdict
 
     def output(self, results: list[Any], cache: Any) -> Any:
@@ -98,7 +105,9 @@ def _symbol(environment: ShapeEnv, number: int, length: int) -> Any:
     return environment.create_symintnode(symbol, hint=length, source=source)
 
 
-def _recorded(model: Any, call: Call, recorder: Recorder, fakes: list[Tensor], stand_in: StandIn | None) -> tuple[Any, Any]:
+def _recorded(
+    model: Any, call: Call, recorder: Recorder, fakes: list[Tensor], stand_in: StandIn | None
+) -> tuple[Any, Any]:
     """The model's output, and the cache that it was given."""
     chance = random.getstate(), np.random.get_state()[1:3]  # type: ignore[index]
     try:

@@ -115,7 +115,12 @@ class Recorder:
             function = sdpa.scaled_dot_product_attention
         tensors: dict[int, Tensor] = {}
         try:
-            key = function, self._key(args, tensors), self._key(tuple(kwargs.items()), tensors), torch.is_autocast_enabled()
+            key = (
+                function,
+                self._key(args, tensors),
+                self._key(tuple(kwargs.items()), tensors),
+                torch.is_autocast_enabled(),
+            )
             known = self._fragments.get(key)
         except (Unsupported, TypeError):  # its operators are recorded one by one
             return function(*args, **kwargs)
@@ -133,7 +138,9 @@ class Recorder:
         if fragment.steps:
             self.uses.append(Use(fragment, inputs, fragment.outputs, self._scope()))
         # A fake tensor with a known value can be read by Python, and its copy could not.
-        if all(isinstance(one, Tensor) and getattr(one, "constant", None) is None for one in (*results, *tensors.values())):
+        if all(
+            isinstance(one, Tensor) and getattr(one, "constant", None) is None for one in (*results, *tensors.values())
+        ):
             is_made = all(name in inputs or name not in self.real for name in fragment.outputs)
             if is_made and all(step.target is not LITERAL for step in fragment.steps):
                 self._fragments[key] = fragment
@@ -183,7 +190,9 @@ class Recorder:
                 return result
         with enable_python_dispatcher():  # which a dispatch mode has switched off
             result = (_grouped_result if target is aten._grouped_mm.default else target)(*args, **kwargs)
-        has_tensors = isinstance(result, Tensor) or (isinstance(result, tuple | list) and any(map(torch.is_tensor, result)))
+        has_tensors = isinstance(result, Tensor) or (
+            isinstance(result, tuple | list) and any(map(torch.is_tensor, result))
+        )
         return self._note(target, args, kwargs, result) if has_tensors or not target._schema.returns else result
 
     def _assignment(self, target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
@@ -192,16 +201,23 @@ class Recorder:
         if pure is None or not name.endswith("_") or torch.Tag.inplace_view in target.tags or pure._schema.is_mutable:
             raise Unsupported(f"it calls {target}, which changes a tensor in a way that cannot be recorded")
         self._note(ASSIGN, (args[0], self.operator(pure, args, kwargs)), {}, None)
-        self.fake_mode.invalidate_written_to_constants(target, [x for x in args if isinstance(x, FakeTensor)], args, kwargs)
+        self.fake_mode.invalidate_written_to_constants(
+            target, [x for x in args if isinstance(x, FakeTensor)], args, kwargs
+        )
         return args[0]
 
     def _note(self, target: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:
-        args, kwargs = mapped(self.name, Tensor, args), {key: mapped(self.name, Tensor, it) for key, it in kwargs.items()}
+        args, kwargs = (
+            mapped(self.name, Tensor, args),
+            {key: mapped(self.name, Tensor, it) for key, it in kwargs.items()},
+        )
         results = result if isinstance(result, tuple | list) else [result]
         if any(id(one) in self._names for one in results):  # it is a new value all the same
             result = mapped(aten.alias.default, Tensor, result)
             results = result if isinstance(result, tuple | list) else [result]
-        step = Step(target, args, kwargs, result, [self.define(one) if isinstance(one, Tensor) else None for one in results])
+        step = Step(
+            target, args, kwargs, result, [self.define(one) if isinstance(one, Tensor) else None for one in results]
+        )
         if self._open is None:
             names = [name for name in step.results if name]
             self.uses.append(Use(Fragment([], [step], names), [], names, self._scope()))

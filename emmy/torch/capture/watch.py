@@ -21,9 +21,25 @@ from emmy.torch.tensors import REAL, fault
 
 # A record repeats what Python did to tensors, and nothing else. These libraries' layers do nothing else.
 _PACKAGES = {"torch", "transformers", "peft", "emmy", *sys.stdlib_module_names}
-_PACKAGES |= {"einops", "huggingface_hub", "kernels", "numpy", "safetensors", "scipy", "torchvision", "typing_extensions"}
+_PACKAGES |= {
+    "einops",
+    "huggingface_hub",
+    "kernels",
+    "numpy",
+    "safetensors",
+    "scipy",
+    "torchvision",
+    "typing_extensions",
+}
 _LAYERS = ("torch.nn.modules.", "transformers.", "peft.")
-_UNREAD = set(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"}
+_UNREAD = set(vars(nn.Module())) - {
+    "training",
+    "_parameters",
+    "_buffers",
+    "_modules",
+    "_forward_hooks",
+    "_forward_pre_hooks",
+}
 _GLOBAL_HOOKS = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
 _PLAIN = (int, float, str, bool, tuple)
 
@@ -45,16 +61,22 @@ def _faults(model: nn.Module) -> Iterator[str]:
         if isinstance(module, nn.Linear) and type(module) is nn.Linear and mark_of(module) is None:
             yield "a part was added or restored after accelerate. Call accelerate again"
         # transformers leaves hooks of its own behind once it has been asked for hidden states.
-        if not all(map(_is_transformers_own, chain(module._forward_hooks.values(), module._forward_pre_hooks.values()))):
+        if not all(
+            map(_is_transformers_own, chain(module._forward_hooks.values(), module._forward_pre_hooks.values()))
+        ):
             yield f"a {name} has a hook, which they would skip"
     for space in _namespaces(modules):
-        yield from (f"`{name}` has been replaced" for name, one in space.items() if _is_code(one) and not _is_trusted(one))
+        yield from (
+            f"`{name}` has been replaced" for name, one in space.items() if _is_code(one) and not _is_trusted(one)
+        )
     for name in {getattr(getattr(module, "config", None), "_attn_implementation", None) for module in modules}:
         if name in ALL_ATTENTION_FUNCTIONS and not _is_trusted(ALL_ATTENTION_FUNCTIONS[name]):
             yield f"it uses {name!r} attention, which is not transformers' own"
     tensors = [*model.parameters(), *model.buffers()]
     for tensor in tensors:
-        if reason := fault(tensor, (tensor.dtype,) if dtype_of(tensor.dtype) or not isinstance(tensor, nn.Parameter) else ()):
+        if reason := fault(
+            tensor, (tensor.dtype,) if dtype_of(tensor.dtype) or not isinstance(tensor, nn.Parameter) else ()
+        ):
             yield f"a weight {reason}"
     if len({tensor.device for tensor in model.parameters()}) != 1 or any(tensor.is_meta for tensor in tensors):
         yield "it is not all on one GPU, or the CPU"
@@ -78,7 +100,10 @@ def _is_trusted(function: Any) -> bool:
 def _namespaces(modules: list[nn.Module]) -> list[Any]:
     """Their classes', and those classes' files'."""
     kinds = {type(module) for module in modules}
-    return [*map(vars, kinds), *(vars(sys.modules[name]) for name in {kind.__module__ for kind in kinds} if name in sys.modules)]
+    return [
+        *map(vars, kinds),
+        *(vars(sys.modules[name]) for name in {kind.__module__ for kind in kinds} if name in sys.modules),
+    ]
 
 
 class Watch:
@@ -86,7 +111,11 @@ class Watch:
 
     def __init__(self, model: nn.Module) -> None:
         modules = list(model.modules())
-        self._tables: list[Any] = [*_GLOBAL_HOOKS, ALL_ATTENTION_FUNCTIONS._global_mapping, ALL_ATTENTION_FUNCTIONS._local_mapping]
+        self._tables: list[Any] = [
+            *_GLOBAL_HOOKS,
+            ALL_ATTENTION_FUNCTIONS._global_mapping,
+            ALL_ATTENTION_FUNCTIONS._local_mapping,
+        ]
         self._lists: list[Any] = []
         self._settings: list[dict[str, Any]] = []
         self.tensors: list[Tensor] = []
@@ -100,7 +129,9 @@ class Watch:
         self._seen_settings = list(_values_of(self._settings))
         # Reports that memory has been freed. While there are none, it is safe to launch first and look afterwards.
         self.losses: list[object] = []
-        self._sentries = [weakref.ref(one.untyped_storage(), self.losses.append) for one in self.tensors if type(one) in REAL]
+        self._sentries = [
+            weakref.ref(one.untyped_storage(), self.losses.append) for one in self.tensors if type(one) in REAL
+        ]
 
     def _follow(self, value: Any, seen: set[int]) -> None:
         if not isinstance(value, dict | list | tuple | set | Tensor | PreTrainedConfig) or id(value) in seen:
@@ -131,7 +162,12 @@ class Watch:
 
     def has_same_tensors(self) -> bool:
         kept = [(table, copy) for table, copy in zip(self._tables, self._copies, strict=True) if copy]
-        held = (table.get(key) is one for table, copy in kept for key, one in copy.items() if isinstance(one, Tensor | nn.Module))
+        held = (
+            table.get(key) is one
+            for table, copy in kept
+            for key, one in copy.items()
+            if isinstance(one, Tensor | nn.Module)
+        )
         return not self.losses and all(held) and self._locate() == self._places
 
     def holds(self) -> bool:

@@ -121,7 +121,9 @@ class Lowering:
         g.name = "indices_in_range"
         if g.checks:
             fine = g.claim(functools.reduce(lambda x, y: g.apply("and", emmy.bool, x, y), g.checks), ())
-            self._effects.append(g.fresh(Call((), None, (fine,), 'torch._assert_async({}, "index out of range")', True)))
+            self._effects.append(
+                g.fresh(Call((), None, (fine,), 'torch._assert_async({}, "index out of range")', True))
+            )
         for target, node in self._writes.items():
             g.name = target.name
             self._effects += [g.fresh(Write(target.shape, target.dtype, (target, node)))] * (0 not in target.shape)
@@ -169,10 +171,14 @@ class Lowering:
         if name not in RULES:
             raise Unsupported("it draws random numbers" if _is_random(target) else "it has no lowering")
         arguments, keywords = _nodes_in(args), {key: _nodes_in(value) for key, value in kwargs.items()}
-        if not all(self.sizes.is_bound(length) for one in examples if id(one) not in self._facts for length in one.shape):
+        if not all(
+            self.sizes.is_bound(length) for one in examples if id(one) not in self._facts for length in one.shape
+        ):
             raise Unsupported("its result's shape depends on values")
         facts = [self._describe(one) for one in examples]
-        if obstacle := next((one[4] for one in facts if one[4]), None) or kwargs.get("pin_memory") and "it pins memory":
+        if obstacle := next((one[4] for one in facts if one[4]), None) or (
+            kwargs.get("pin_memory") and "it pins memory"
+        ):
             raise Unsupported(obstacle)
         g.shapes, g.dtypes, g.arguments = [one[0] for one in facts], [one[1] for one in facts], args
         if all(0 in shape for shape in g.shapes):
@@ -181,7 +187,9 @@ class Lowering:
             nodes = RULES[name](g, *arguments, **keywords)
         base = (args[0].base or args[0]) if _is_view(target, name) else None
         values = []
-        for node, (shape, dtype, strides, offset, _) in zip(nodes if isinstance(nodes, list) else [nodes], facts, strict=True):
+        for node, (shape, dtype, strides, offset, _) in zip(
+            nodes if isinstance(nodes, list) else [nodes], facts, strict=True
+        ):
             node = g.cast(node, dtype)
             assert len(node.shape) <= len(shape), f"{name} gave {node} for {shape}"
             node = node if node.shape == shape else g.broadcast(node, shape)  # lengths may be equal, but spelt apart
@@ -205,7 +213,12 @@ class Lowering:
         if name not in _ON_THE_HOST:
             self._reasons[call] = name, reason
         results = [self._result(call, one) for one in (() if example is None else examples)]
-        if not results or _is_random(target) or not isinstance(target, torch._ops.OpOverload) or target._schema.is_mutable:
+        if (
+            not results
+            or _is_random(target)
+            or not isinstance(target, torch._ops.OpOverload)
+            or target._schema.is_mutable
+        ):
             self._effects.append(call)
         return pytree.tree_unflatten(results, structure) if results else None
 

@@ -81,7 +81,9 @@ def _scattered(g: Context, x: Node, subscript: Subscript, values: Node, adds: bo
 
 
 @lowers("index_put")
-def _index_put(g: Context, x: Node, indices: Sequence[Any], values: Node, accumulate: bool = False, **how: bool) -> Node:
+def _index_put(
+    g: Context, x: Node, indices: Sequence[Any], values: Node, accumulate: bool = False, **how: bool
+) -> Node:
     masks = [(axis, index) for axis, index in enumerate(indices) if index is not None]
     if len(masks) == 1 and masks[0][1].dtype is emmy.bool and values.size == 1:
         (axis, mask), value = masks[0], g.reshape(values, ())
@@ -111,7 +113,9 @@ lowers("scatter_add")(lambda g, x, dim, index, source: _scatter(g, x, dim, index
 
 
 @lowers("scatter_reduce.two")
-def _scatter_reduce(g: Context, x: Node, dim: int, index: Node, source: Node, reduce: str, include_self: bool = True) -> Node:
+def _scatter_reduce(
+    g: Context, x: Node, dim: int, index: Node, source: Node, reduce: str, include_self: bool = True
+) -> Node:
     if reduce != "sum":
         raise Unsupported(f"it reduces by {reduce!r}")
     return _scatter(g, x if include_self else _scatter(g, x, dim, index, 0), dim, index, source, adds=True)

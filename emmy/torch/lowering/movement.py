@@ -147,7 +147,9 @@ def _slice_scatter(
     length, count = x.shape[axis], part.shape[axis]
     first = _start(length, start, end, count if step == 1 else None)
     if step == 1 or count == 1:
-        return g.concat([g.slice(x, axis, 0, first), part, g.slice(x, axis, first + count, length - first - count)], axis)
+        return g.concat(
+            [g.slice(x, axis, 0, first), part, g.slice(x, axis, first + count, length - first - count)], axis
+        )
     return g.scatter(x, replaced(axes(part.shape), axis, first + step * axes(part.shape)[axis]), part)
 
 

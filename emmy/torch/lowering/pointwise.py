@@ -9,7 +9,9 @@ import emmy
 from emmy.graph.ir.nodes import Node
 from emmy.torch.lowering.rules import Context, Unsupported, lowers
 
-_OF_FLOATS = "exp exp2 expm1 log log2 log10 log1p sqrt rsqrt erf sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"
+_OF_FLOATS = (
+    "exp exp2 expm1 log log2 log10 log1p sqrt rsqrt erf sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"
+)
 
 
 def _plain(operation: str, g: Context, *operands: Any) -> Node:

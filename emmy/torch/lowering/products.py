@@ -75,7 +75,9 @@ def _convolution(
         x = g.pad(x, axis, amount, amount, 0)
     shape = groups, batch, *places, channels, *window
     (group, item, *at), (channel, *within) = axes(shape)[: 2 + len(places)], axes(shape)[2 + len(places) :]
-    positions = (place * step + offset * gap for place, step, offset, gap in zip(at, stride, within, dilation, strict=True))
+    positions = (
+        place * step + offset * gap for place, step, offset, gap in zip(at, stride, within, dilation, strict=True)
+    )
     windows = g.view(x, shape, (item, group * channels + channel, *positions))
     rows, k, n = batch * ix.product(places), channels * ix.product(window), filters // groups
     a, b = g.reshape(windows, (groups, rows, k)), g.reshape(weight, (groups, n, k))
@@ -115,7 +117,9 @@ def _attention(
     if kv_lengths is not None or not is_supported(q, v):
         raise Unsupported("it stays a call of Emmy's operator")
     scale = 1 / math.sqrt(q.shape[3]) if scale is None else scale  # type: ignore[arg-type]
-    return g.permute(attention(g, q, k, v, mask, scale=scale, causal=causal, window=window, softcap=softcap), (0, 2, 1, 3))
+    return g.permute(
+        attention(g, q, k, v, mask, scale=scale, causal=causal, window=window, softcap=softcap), (0, 2, 1, 3)
+    )
 
 
 @lowers("emmy::linear")

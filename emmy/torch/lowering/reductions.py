@@ -43,7 +43,9 @@ def _sum(g: Context, x: Node, dim: Dims = None, keepdim: bool = False, **_: Any)
     return g.reshape(_reduced(g, "sum", g.cast(x, g.dtype), dim), g.shape)
 
 
-lowers("mean mean.dim")(lambda g, x, dim=None, keepdim=False, **_: g.reshape(_mean(g, g.cast(x, g.dtype), dim), g.shape))
+lowers("mean mean.dim")(
+    lambda g, x, dim=None, keepdim=False, **_: g.reshape(_mean(g, g.cast(x, g.dtype), dim), g.shape)
+)
 lowers("amax max")(lambda g, x, dim=None, keepdim=False: g.reshape(_reduced(g, "max", x, dim), g.shape))
 lowers("amin min")(lambda g, x, dim=None, keepdim=False: g.reshape(_reduced(g, "min", x, dim), g.shape))
 

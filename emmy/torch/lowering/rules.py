@@ -92,7 +92,9 @@ class Context(Builder):
 
     def where(self, condition: Node, x: Any, y: Any, dtype: DType | None = None) -> Node:
         dtype = dtype or self.dtype
-        return self.apply("where", dtype, self.cast(condition, emmy.bool), self.exactly(x, dtype), self.exactly(y, dtype))
+        return self.apply(
+            "where", dtype, self.cast(condition, emmy.bool), self.exactly(x, dtype), self.exactly(y, dtype)
+        )
 
     def positions(self, shape: Shape, axis: int) -> Node:
         return self.iota(ix.axes(shape)[axis], shape)
