@@ -19,7 +19,7 @@ LAYERS = [
     {"cpu", "display"},
     {"runtime"},
     {"ops"},
-    {"testing", "examples"},
+    {"testing", "examples", "graph"},
     {"numerics"},
     {"torch"},
     {"bench", "evaluation"},
@@ -29,6 +29,8 @@ LAYERS = [
 HEIGHTS = {name: height for height, names in enumerate(LAYERS) for name in names}
 FOLDERS = {  # from the lowest up
     "runtime": ["cuda", "arrays", "jit", "tuning"],
+    "graph": ["ir", "library", "fusion", "writing"],
+    "torch": ["lowering", "capture"],
     "passes": ["numerics", "select", "layout", "pipeline", "sync"],
 }
 ROOT = Path(emmy.__file__).parent

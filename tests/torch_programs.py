@@ -79,8 +79,9 @@ class Writer:
         y = self.partner(x)
         return self.pick(
             f"{x} + {y}", f"{x} - {y}", f"{x} * {y}", f"{x} {self.pick('<', '>=', '==', '!=')} {y}", f"{x}.abs() - 1",
-            f"torch.where({self.partner(x)} > {x}, {x}, {y})", f"{x}.clamp(-1, 2)", f"{x} % 3", f"{x} // 2", f"{x}.relu()",
-            f"{x}.to(torch.{self.pick(*DTYPES)})", f"{x}.{self.pick('tril', 'triu')}()", f"{x} + {x}.shape[{self.axis(x)}] % 5",
+            f"torch.where({self.partner(x)} > {x}, {x}, {y})", f"{x}.clamp(-1, 2)", f"{x} % 3", f"{x} // 2",
+            f"{x}.relu()", f"{x}.to(torch.{self.pick(*DTYPES)})", f"{x}.{self.pick('tril', 'triu')}()",
+            f"{x} + {x}.shape[{self.axis(x)}] % 5",
         )  # fmt: skip
 
     def reduction(self, x):
@@ -96,8 +97,9 @@ class Writer:
         pads = [self.pick(0, 1, 2, -1) for _ in range(self.pick(2, 4))]
         return self.pick(
             f"torch.cat([{x}, {x}.flip({axis}), {y}], {axis})", f"torch.cat({x}.chunk(2, {axis})[::-1], {axis})",
-            f"torch.stack([{x}, {y}], {axis})", f"torch.nn.functional.pad({x}, {pads}, value=1)", f"{x}.roll(1, {axis})",
-            f"{x}.repeat_interleave(2, {axis})", f"{x}.repeat({[self.pick(1, 2) for _ in self.values[x].shape]})",
+            f"torch.stack([{x}, {y}], {axis})", f"torch.nn.functional.pad({x}, {pads}, value=1)",
+            f"{x}.roll(1, {axis})", f"{x}.repeat_interleave(2, {axis})",
+            f"{x}.repeat({[self.pick(1, 2) for _ in self.values[x].shape]})",
         )  # fmt: skip
 
     def indexing(self, x):
@@ -105,8 +107,9 @@ class Writer:
         rows = self.input([self.pick(*self.lengths)], "int64", below=self.length(x, axis))
         if self.random.random() < 0.6:
             return self.pick(
-                f"{x}[{':, ' * axis}{rows}]", f"{x}[{':, ' * axis}-1 - {rows}[:, None]]", f"{x}.index_select({axis}, {rows})",
-                f"{x}.index_add({axis}, {rows}, {x}.index_select({axis}, {rows}))", f"{x}.index_fill({axis}, {rows}, 1)",
+                f"{x}[{':, ' * axis}{rows}]", f"{x}[{':, ' * axis}-1 - {rows}[:, None]]",
+                f"{x}.index_select({axis}, {rows})", f"{x}.index_add({axis}, {rows}, {x}.index_select({axis}, {rows}))",
+                f"{x}.index_fill({axis}, {rows}, 1)",
             )  # fmt: skip
         places = self.input(shape, "int64", below=self.length(x, axis))
         return self.pick(f"{x}.gather({axis}, {places})", f"{x}.scatter_add({axis}, {places}, {x})")
@@ -116,8 +119,9 @@ class Writer:
         dtype, k = str(value.dtype).removeprefix("torch."), self.length(x, -1)
         first, second = (self.input([columns, k], dtype) for _ in range(2))
         return self.pick(
-            f"{x} @ {first}.T", f"({x} @ {first}.T).clamp(-2, 2) * ({x} @ {second}.T)", f"{x} @ {x}.mT", f"{first} @ {x}.mT",
-            f"torch.nn.functional.linear({x}, {first}, {second}[:, 0])", f"torch.cat([{x} @ {first}.T, {x} @ {second}[1:].T], -1)",
+            f"{x} @ {first}.T", f"({x} @ {first}.T).clamp(-2, 2) * ({x} @ {second}.T)", f"{x} @ {x}.mT",
+            f"{first} @ {x}.mT", f"torch.nn.functional.linear({x}, {first}, {second}[:, 0])",
+            f"torch.cat([{x} @ {first}.T, {x} @ {second}[1:].T], -1)",
         )  # fmt: skip
 
     def mutation(self, x):

@@ -31,7 +31,7 @@ def attention(b: Builder, q: Node, k: Node, v: Node, mask: Node | None, **option
     (batch, heads, queries, _), width = q.shape, v.shape[3]
     if 0 in (*q.shape[:3], *v.shape[2:]):
         return b.constant(0, q.dtype, (batch, heads, queries, width))
-    q, k, v = (b.pad(x, 3, 0, -x.shape[3] % _HEAD_UNIT, 0) for x in (q, *_without_repeats(b, k, v)))  # type: ignore[operator]
+    q, k, v = (b.pad(x, 3, 0, -x.shape[3] % _HEAD_UNIT, 0) for x in (q, *_without_repeats(b, k, v)))
     if mask is not None and not (options.get("causal") or options.get("window")):
         mask, rules = _as_rules(b, b.broadcast(mask, (batch, heads, queries, k.shape[2])))
         options |= rules
@@ -76,8 +76,7 @@ def _as_rules(b: Builder, mask: Node) -> tuple[Node | None, dict[str, Any]]:
         has_a_key = rest is None and ix.is_at_most(queries, keys)  # so no row is all equally faint
         return (rest, rules) if added == -math.inf or (added <= _HIDES and has_a_key) else (mask, {})
     age = index[2] + (keys - queries) - index[3]
-    rules: dict[str, Any] = {}  # type: ignore[no-redef]
-    others = []
+    rules, others = {}, []
     for condition in _conjuncts(*element):
         slack = _slack(*condition)
         if slack == age:
@@ -165,5 +164,5 @@ def _unmasked(b: Builder, x: Node, shape: ix.Shape) -> tuple[Node, Node | None]:
 def _unscaled(b: Builder, x: Node) -> tuple[Node, float]:
     scale = 1.0
     while isinstance(x, Pointwise) and x.operation in ("mul", "div") and (factor := _number(x.operands[1])):
-        x, scale = unwrapped(b, x.source), scale * factor if x.operation == "mul" else scale / factor
+        scale, x = scale * factor if x.operation == "mul" else scale / factor, unwrapped(b, x.source)
     return x, scale

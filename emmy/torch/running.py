@@ -1,4 +1,4 @@
-"""What generated modules call around PyTorch's operators. They are kept and edited by their users, so these names stay."""
+"""What generated modules call around PyTorch's operators. Users keep and edit those modules, so these names stay."""
 
 from collections.abc import Sequence
 

@@ -20,7 +20,7 @@ def scaled_dot_product_attention(
     """`order` is that of the result's axes in memory."""
     q, k, v, mask = query, key, value, attn_mask
     if (dtype := autocast_dtype(q)) is not None:
-        q, k, v, mask = (x.to(dtype) if x is not None and x.dtype in FLOATS else x for x in (q, k, v, mask))  # type: ignore[assignment]
+        q, k, v, mask = (x.to(dtype) if x is not None and x.dtype in FLOATS else x for x in (q, k, v, mask))
     if dropout_p or not _are_supported(q, k, v, enable_gqa) or (mask is not None and (is_causal or _is_learnt(mask))):
         return stock(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
     scale = int(q.shape[-1]) ** -0.5 if scale is None else scale
@@ -67,9 +67,9 @@ def _gradients(
     """PyTorch's fused kernels repeat the forward pass, and differentiate that."""
     keys = torch._C.DispatchKey
     with torch._C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False), torch.enable_grad():
-        inputs = [x.detach().requires_grad_() for x in (q, k, v)]
+        q, k, v = (x.detach().requires_grad_() for x in (q, k, v))
         with torch._C._DisableAutocast():
-            found = torch.autograd.grad(_by_pytorch(*inputs, mask, causal, scale), inputs, gradient)  # type: ignore[call-arg]
+            found = torch.autograd.grad(_by_pytorch(q, k, v, mask, causal, scale), (q, k, v), gradient)
     return found[0], found[1], found[2]
 
 

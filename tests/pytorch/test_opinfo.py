@@ -10,23 +10,24 @@ import emmy
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 NAMES = """
-    __getitem__ __radd__ __rpow__ __rsub__ _softmax_backward_data abs acos acosh add addcdiv addcmul addmm addmv all amax
-    amin any arange argmax argmin argsort as_strided asin asinh atan atan2 atanh baddbmm bitwise_and bitwise_left_shift
-    bitwise_not bitwise_or bitwise_right_shift bitwise_xor bmm bool broadcast_to cat ceil chunk clamp clamp_max clamp_min
-    clone constant_pad_nd contiguous copysign cos cosh cumsum diag_embed diagonal diagonal_scatter diff div dot einsum eq
-    erf exp exp2 expand expm1 eye fill flatten flip floor floor_divide fmax fmin fmod frac full full_like gather ge gt half
-    histc index_add index_copy index_fill index_put index_select int isfinite isinf isnan le lerp linalg.vector_norm log
-    log10 log1p log2 log_softmax logical_and logical_not logical_or logical_xor logsumexp lt masked_fill matmul max
-    maximum mean min minimum mm movedim mul mv nan_to_num narrow native_layer_norm ne neg new_full new_ones new_zeros
-    nn.functional.batch_norm nn.functional.conv1d nn.functional.conv2d nn.functional.conv3d nn.functional.cross_entropy
-    nn.functional.elu nn.functional.embedding nn.functional.gelu nn.functional.glu nn.functional.group_norm
-    nn.functional.hardswish nn.functional.hardtanh nn.functional.layer_norm nn.functional.leaky_relu nn.functional.linear
-    nn.functional.mse_loss nn.functional.nll_loss nn.functional.normalize nn.functional.one_hot nn.functional.pad
-    nn.functional.pixel_shuffle nn.functional.relu nn.functional.rms_norm nn.functional.scaled_dot_product_attention
-    nn.functional.silu nn.functional.softplus nn.functional.unfold ones ones_like outer permute pow reciprocal remainder
-    repeat reshape roll round rsqrt scalar_tensor scatter scatter_add scatter_reduce select select_scatter sigmoid sign
-    sin sinh slice slice_scatter softmax sort split split_with_sizes sqrt squeeze stack std sub sum t take_along_dim tan
-    tanh tile topk transpose tril triu trunc unbind unfold unsqueeze var var_mean view where zeros zeros_like
+    __getitem__ __radd__ __rpow__ __rsub__ _softmax_backward_data abs acos acosh add addcdiv addcmul addmm addmv all
+    amax amin any arange argmax argmin argsort as_strided asin asinh atan atan2 atanh baddbmm bitwise_and
+    bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift bitwise_xor bmm bool broadcast_to cat ceil chunk clamp
+    clamp_max clamp_min clone constant_pad_nd contiguous copysign cos cosh cumsum diag_embed diagonal diagonal_scatter
+    diff div dot einsum eq erf exp exp2 expand expm1 eye fill flatten flip floor floor_divide fmax fmin fmod frac full
+    full_like gather ge gt half histc index_add index_copy index_fill index_put index_select int isfinite isinf isnan le
+    lerp linalg.vector_norm log log10 log1p log2 log_softmax logical_and logical_not logical_or logical_xor logsumexp lt
+    masked_fill matmul max maximum mean min minimum mm movedim mul mv nan_to_num narrow native_layer_norm ne neg
+    new_full new_ones new_zeros nn.functional.batch_norm nn.functional.conv1d nn.functional.conv2d nn.functional.conv3d
+    nn.functional.cross_entropy nn.functional.elu nn.functional.embedding nn.functional.gelu nn.functional.glu
+    nn.functional.group_norm nn.functional.hardswish nn.functional.hardtanh nn.functional.layer_norm
+    nn.functional.leaky_relu nn.functional.linear nn.functional.mse_loss nn.functional.nll_loss nn.functional.normalize
+    nn.functional.one_hot nn.functional.pad nn.functional.pixel_shuffle nn.functional.relu nn.functional.rms_norm
+    nn.functional.scaled_dot_product_attention nn.functional.silu nn.functional.softplus nn.functional.unfold ones
+    ones_like outer permute pow reciprocal remainder repeat reshape roll round rsqrt scalar_tensor scatter scatter_add
+    scatter_reduce select select_scatter sigmoid sign sin sinh slice slice_scatter softmax sort split split_with_sizes
+    sqrt squeeze stack std sub sum t take_along_dim tan tanh tile topk transpose tril triu trunc unbind unfold unsqueeze
+    var var_mean view where zeros zeros_like
 """
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.uint8, torch.bool]
 # PyTorch leaves open which of several equal values comes first, or which of several writes wins.

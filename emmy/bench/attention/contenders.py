@@ -83,7 +83,8 @@ def by_library(case: Case, copies: Sequence[Operands], out: Any, options: Mappin
 def by_blocks(case: Case, copies: Sequence[Operands], out: Any) -> Contender:
     """The mask is summarised before the clock runs, as FlexAttention's is, and as a model's layers share it."""
     mask = _mask(case, out.device)
-    blocks = emmy.ops.mask_blocks(mask, *(x.shape for x in copies[0]), emmy.view(out).dtype, causal=True)
+    q, k, v = copies[0]
+    blocks = emmy.ops.mask_blocks(mask, q.shape, k.shape, v.shape, emmy.view(out).dtype, causal=True)
     return lambda copy: emmy.ops.attention(*copies[copy], causal=True, mask=mask, blocks=blocks, out=out)
 
 

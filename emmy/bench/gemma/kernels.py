@@ -1,4 +1,4 @@
-"""Each distinct step of a Gemma 4 layer: as the graph compiler fuses it, beside the stock model's PyTorch operations."""
+"""Each distinct step of a Gemma 4 layer: as the graph compiler fuses it, beside the stock model's operations."""
 
 import copy
 import functools

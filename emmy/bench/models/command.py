@@ -75,8 +75,8 @@ def _describe(result: Facts) -> str:
         cells.append(f"weights at {rate / 1e12:.2f} TB/s, {rate / result['copy rate']:.0%} of a copy's rate")
     peaks, errors = result["bytes"], result["errors"]
     return (
-        f"ms: {', '.join(cells)}; {result['share']:.1%} in Emmy's kernels; {peaks[EMMY] / peaks[EAGER]:.3f}× the memory "
-        f"and {errors[EMMY] / errors[EAGER]:.2f}× the error of {EAGER}"
+        f"ms: {', '.join(cells)}; {result['share']:.1%} in Emmy's kernels; "
+        f"{peaks[EMMY] / peaks[EAGER]:.3f}× the memory and {errors[EMMY] / errors[EAGER]:.2f}× the error of {EAGER}"
     )
 
 

@@ -121,7 +121,7 @@ class _Script(transformers.LogitsProcessor):
 
 
 class Generate(Measurement):
-    """The time of a token after the first. The peer has a static cache, with which `generate` compiles it for CUDA graphs."""
+    """The time of a token after the first. The peer's static cache makes `generate` compile it for CUDA graphs."""
 
     rounds, checked = GENERATE_ROUNDS, 6
 
@@ -156,15 +156,18 @@ class Bandwidth(Generate):
     """The whole model's weights are read once for each token, but for an embedding that is not the head's."""
 
     def measure(self) -> Facts:
-        source = torch.empty(_COPY_BYTES, dtype=torch.uint8, device=weights.DEVICE)
-        copy = functools.partial(torch.empty_like(source).copy_, source)
-        seconds = min(wall_seconds(lambda: [copy() for _ in range(20)]) for _ in range(20)) / 20
-        del source, copy
         layers = [*self.stock.model.layers.parameters(), self.stock.lm_head.weight]
         return {
-            "copy rate": 2 * _COPY_BYTES / seconds,
+            "copy rate": _copy_rate(),
             "weights": sum(one.nbytes for one in layers),
         } | super().measure()
+
+
+def _copy_rate() -> float:
+    """Bytes read and written in a second."""
+    source, target = (torch.empty(_COPY_BYTES, dtype=torch.uint8, device=weights.DEVICE) for _ in range(2))
+    seconds = min(wall_seconds(lambda: [target.copy_(source) for _ in range(20)]) for _ in range(20)) / 20
+    return 2 * _COPY_BYTES / seconds
 
 
 def _some_rows(result: Tensor) -> Tensor:
@@ -173,7 +176,7 @@ def _some_rows(result: Tensor) -> Tensor:
 
 
 def _profile(run: Callable[[], object]) -> Facts:
-    """Microseconds in each kernel. One that starts early, and waits for the one before it, counts from that one's end."""
+    """Microseconds in each kernel. One that starts early, and waits for the one before, counts from that one's end."""
     with torch.profiler.profile(acc_events=True) as profile:
         wall_seconds(run)
     events = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]

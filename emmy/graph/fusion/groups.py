@@ -30,12 +30,12 @@ class Placement(NamedTuple):
     def cut(self, node: Node) -> tuple[Shape, Shape] | None:
         """Each axis as its length across the rows, and within one. None if a row would cut an axis unevenly."""
         shape, left = domain_of(node), self.width
-        across, within = list(shape), [1] * len(shape)
+        across, within = list(shape), list[Size]([1] * len(shape))
         for axis in reversed(self.order):
             inside = left if ix.exact_div(left, shape[axis]) is None else shape[axis]
             if (outside := ix.exact_div(shape[axis], inside)) is None:
                 return None
-            across[axis], within[axis], left = outside, inside, ix.exact_div(left, inside) or 1  # type: ignore[call-overload]
+            across[axis], within[axis], left = outside, inside, ix.exact_div(left, inside) or 1
         return tuple(across), tuple(within)
 
 
@@ -123,10 +123,9 @@ def _work(member: tuple[Node, Placement]) -> int:
 def _memory_order(shape: Shape, elements: list[Element]) -> tuple[int, ...]:
     """The order in which the first full operand lies in memory, with the last axis last."""
     for source, index in elements:
-        steps = ix.linear(address(source, index))[0]
-        found = [steps.get(ix.atom_of(position)) if position != 0 else 0 for position in axes(shape)[:-1]]  # type: ignore[arg-type]
-        if shape and None not in found:
-            return *sorted(range(len(found)), key=lambda axis: -nominal(found[axis])), len(found)  # type: ignore[arg-type]
+        steps = ix.steps_along(address(source, index), axes(shape)[:-1])
+        if shape and all(step != 0 or length == 1 for step, length in zip(steps, shape, strict=False)):
+            return *sorted(range(len(steps)), key=lambda axis: -nominal(steps[axis])), len(steps)
     return tuple(range(len(shape)))
 
 
@@ -200,8 +199,7 @@ class Products:
 def _sharing_key(product: Node, statements: Statements) -> tuple[object, ...]:
     """Products that agree in this load their tiles alike, and so can share a ring."""
     a, b, *ends = product.operands
-    (_, k, _), place = (index := axes(b.shape)), operand_address(b, index, statements)[1]
-    is_k_major = ix.linear(place)[0].get(ix.atom_of(k)) == 1  # type: ignore[arg-type]
+    is_k_major = ix.steps_along(operand_address(b, axes(b.shape), statements)[1], axes(b.shape))[1] == 1
     return a.shape, operand_address(a, axes(a.shape), statements), is_k_major, *ends
 
 

@@ -93,16 +93,18 @@ def _side_by_side(groups: list[Group], sources: dict[Node, list[Node]]) -> list[
     """Merges each kernel of rows with an earlier one, unless it needs that or a kernel between them."""
     merged: list[Group] = []
     for group in groups:
-        needs = {source for member in members_of(group) for source in sources[member]}
-        for earlier in reversed(merged[-_LOOKBACK:]) if isinstance(group, Rows) else ():
-            if not isinstance(earlier, Rows) or not needs.isdisjoint(earlier.placements):
-                merged.append(group)
-                break
-            if earlier.merge(group):  # type: ignore[arg-type]
-                break
-            if any(isinstance(member, Write) for member in members_of(group)):  # it must follow all that read its input
-                merged.append(group)
-                break
-        else:
+        if not (isinstance(group, Rows) and _merges(group, merged[-_LOOKBACK:], sources)):
             merged.append(group)
     return merged
+
+
+def _merges(group: Rows, before: list[Group], sources: dict[Node, list[Node]]) -> bool:
+    needs = {source for member in group.members for source in sources[member]}
+    for earlier in reversed(before):
+        if not isinstance(earlier, Rows) or not needs.isdisjoint(earlier.placements):
+            return False
+        if earlier.merge(group):
+            return True
+        if any(isinstance(member, Write) for member in group.members):  # it must follow all that read its input
+            return False
+    return False

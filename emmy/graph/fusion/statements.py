@@ -93,15 +93,13 @@ def _strided_source(operand: Node, is_matrix: bool, may_vary: bool) -> Node | No
 
 
 def _worth_keeping(order: list[Node], needed: set[Node]) -> set[Node]:
-    uses: dict[Node, set[tuple[Node, Node]]] = defaultdict(set)  # each user, with the way by which it comes
+    uses: dict[Node, set[tuple[Node, Node | None]]] = defaultdict(set)  # each user, with the way by which it comes
     repeated: set[Node] = set()
     for node in reversed(order):
         for operand in node.operands:
             is_transparent = _is_free(node) and node not in needed
             way = operand if isinstance(operand, View) else None
-            uses[operand] |= (
-                {(user, old or way) for user, old in uses[node]} if is_transparent else {(node, way)}  # type: ignore[arg-type]
-            )
+            uses[operand] |= {(user, old or way) for user, old in uses[node]} if is_transparent else {(node, way)}
             if (is_transparent and node in repeated) or (
                 isinstance(node, View) and nominal(node.size) > nominal(operand.size)
             ):

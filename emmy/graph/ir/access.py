@@ -63,21 +63,23 @@ def subscript_at(node: Indexing, index: Index) -> Index:
 def operand_address(operand: Node, index: Index, stored: Container[Node]) -> tuple[Node, Size]:
     """The buffer and the place, for an operand that only picks elements."""
     if isinstance(operand, Gather) and operand not in stored:
-        operand, index = operand.source, subscript_at(operand, index)
-    node, index = through_view(operand, index)
+        node, index = through_view(operand.source, subscript_at(operand, index))
+    else:
+        node, index = through_view(operand, index)
     return node, address(node, index)
 
 
 def parts_at(node: Concat, index: Index) -> Iterator[tuple[Node, Index, Size]]:
     """Each part that may hold this element, with the position in it, and where it ends."""
-    position, start = index[node.axis], 0
+    position = index[node.axis]
+    start: Size = 0
     low, high = ix.bounds(position)
     for part in node.operands:
         length = part.shape[node.axis]
         end = start + length
         if not (ix.is_at_most(end, low) or ix.is_at_most(high + 1, start)):
             yield part, replaced(index, node.axis, ix.guarded(position - start, length)), end
-        start = end  # type: ignore[assignment]
+        start = end
 
 
 def domain_of(node: Node) -> Shape:

@@ -81,7 +81,7 @@ class Builder:
             items = [next(positions) if item is None else ix.substitute(item, index) for item in x.index]
             return self.gather(x.source, shape, items)
         if isinstance(x, View):
-            x, index = x.source, ix.compose(x.index, index)
+            index, x = ix.compose(x.index, index), x.source
         return x if (shape, index) == (x.shape, axes(shape)) else self.add(View(shape, x.dtype, (x,), index))
 
     def reshape(self, x: Node, shape: Shape) -> Node:
@@ -129,11 +129,11 @@ class Builder:
             kept = [x for x in operands if not (isinstance(x, Constant) and x.value is _NEUTRAL[operation])]
             if len(kept) == 1 and (operation != "sub" or kept[0] is operands[0]):
                 return kept[0]
-        if dtype is emmy.i64 and operation in _ON_FORMULAS and None not in (formulas := [*map(formula_of, operands)]):
-            if operation != "mul" or not all(map(ix.variables_of, formulas)):  # type: ignore[arg-type]
+        if formulas := _formulas_of(operands):
+            is_linear = operation != "mul" or not all(map(ix.variables_of, formulas))
+            if dtype is emmy.i64 and operation in _ON_FORMULAS and is_linear:
                 return self.iota(_ON_FORMULAS[operation](*formulas), shape)
-        if operation in _COMPARISONS and None not in (formulas := [*map(formula_of, operands)]):
-            if isinstance(difference := operator.sub(*formulas), int):
+            if operation in _COMPARISONS and isinstance(difference := formulas[0] - formulas[1], int):
                 return self.constant(getattr(operator, operation)(difference, 0), dtype, shape)
         return self.add(Pointwise(shape, dtype, operands, operation, follows_source))
 
@@ -162,15 +162,17 @@ class Builder:
         return self.add(Scatter(x.shape, x.dtype, (self.copy(x), values, *positions), index, adds))
 
     def _subscript(self, x: Node, shape: Shape, subscript: Subscript) -> tuple[Any, list[Node]]:
-        index, positions = [], []
+        index, positions = list[Size | None](), list[Node]()
         for item, length in zip(subscript, x.shape, strict=True):
-            if isinstance(item, Node):
-                node = self.broadcast(item, shape)
-                item = formula_of(node)  # type: ignore[assignment]
-                if item is None or not ix.is_within(item, length):  # type: ignore[arg-type]
-                    item = None  # type: ignore[assignment]
-                    positions.append(node)
-            index.append(item)
+            if not isinstance(item, Node):
+                index.append(item)
+            elif (formula := formula_of(node := self.broadcast(item, shape))) is not None and ix.is_within(
+                formula, length
+            ):
+                index.append(formula)
+            else:
+                index.append(None)
+                positions.append(node)
         return tuple(index), positions
 
     def reduce(self, combine: str, x: Node, over: Sequence[int], identity: Any) -> Node:
@@ -234,7 +236,8 @@ class Builder:
         """Of the library. It writes results of these shapes and dtypes, or returns those that are None."""
         call = self.add(Call((), None, tuple(operands), text))
         if not call.results:
-            call.results = [self.fresh(Result(*(kind or ((), None)), (call,), kind is not None)) for kind in results]
+            for shape, dtype in (kind or ((), None) for kind in results):
+                call.results.append(self.fresh(Result(shape, dtype, (call,), is_handed=dtype is not None)))
         return list(call.results)
 
     def copy(self, x: Node) -> Node:
@@ -272,15 +275,15 @@ def _strides_for(view: View, wanted: Shape) -> Shape:
 
 def _common_formula(parts: Sequence[Node], axis: int, shape: Shape) -> Size | None:
     """Of their concatenation, if the longest part's goes on through the others."""
-    if None in (formulas := [*map(formula_of, parts)]):
+    if not (formulas := _formulas_of(parts)):
         return None
     starts = [0, *itertools.accumulate(part.shape[axis] for part in parts[:-1])]
     longest = max(range(len(parts)), key=lambda number: nominal(parts[number].shape[axis]))
 
-    def shifted(formula: Any, shape: Shape, by: Size) -> Size:
+    def shifted(formula: Size, shape: Shape, by: Size) -> Size:
         return ix.substitute(formula, replaced(axes(shape), axis, axes(shape)[axis] + by))
 
-    if not all(isinstance(part, ix.Variable) for part in ix.linear(formulas[longest] or 0)[0]):
+    if not all(isinstance(part, ix.Variable) for part in ix.linear(formulas[longest])[0]):
         return None
     whole = shifted(formulas[longest], shape, -starts[longest])
     pieces = [shifted(whole, part.shape, start) for part, start in zip(parts, starts, strict=True)]
@@ -291,6 +294,12 @@ def formula_of(x: Node) -> Size | None:
     if isinstance(x, Constant) and x.dtype is emmy.i64 and isinstance(x.value, int):
         return int(x.value)
     return x.formula if isinstance(x, Iota) else None
+
+
+def _formulas_of(nodes: Sequence[Node]) -> list[Size]:
+    """Empty unless each has one."""
+    formulas = [formula for node in nodes if (formula := formula_of(node)) is not None]
+    return formulas if len(formulas) == len(nodes) else []
 
 
 def replaced(items: Sequence[Any], axis: int, item: Any) -> tuple[Any, ...]:

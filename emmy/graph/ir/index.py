@@ -46,7 +46,7 @@ class Atom(_Interned):
 class Symbol(Atom):
     """A number that the host knows at run time. `text` is Python, and `low` its least value, if that is known."""
 
-    def _set(self, text: str, low: int | None) -> None:  # type: ignore[override]
+    def _set(self, text: str, low: int | None) -> None:
         self.text, self.low = text, low
 
 
@@ -57,32 +57,32 @@ class Position(Atom):
 
 
 class Variable(Position):
-    def _set(self, name: str, extent: Size) -> None:  # type: ignore[override]
+    def _set(self, name: str, extent: Size) -> None:
         self.name, self.extent, self.text, self.variables = name, extent, f"{name}<{extent}>", frozenset([self])
 
 
 class Quotient(Position):
-    def _set(self, x: Size, by: Size) -> None:  # type: ignore[override]
+    def _set(self, x: Size, by: Size) -> None:
         self.x, self.by, self.text, self.variables = x, by, f"(({x}) // ({by}))", variables_of(x)
         self.extent = ceil_div(bounds(x)[1] + 1, by)
 
 
 class Remainder(Position):
-    def _set(self, x: Size, by: Size) -> None:  # type: ignore[override]
+    def _set(self, x: Size, by: Size) -> None:
         self.x, self.by, self.text, self.variables, self.extent = x, by, f"(({x}) % ({by}))", variables_of(x), by
 
 
 class Guarded(Position):
     """`x`, which may leave its range where nobody uses the result. It indexes an axis of its own, so that is safe."""
 
-    def _set(self, x: Size, extent: Size) -> None:  # type: ignore[override]
+    def _set(self, x: Size, extent: Size) -> None:
         self.x, self.extent, self.text, self.variables = x, extent, f"guarded({x}, {extent})", variables_of(x)
 
 
 class Loaded(Position):
     """An element of an integer tensor. It too indexes an axis of its own."""
 
-    def _set(self, node: Any, index: tuple[Size, ...], extent: Size) -> None:  # type: ignore[override]
+    def _set(self, node: Any, index: tuple[Size, ...], extent: Size) -> None:
         self.node, self.index, self.extent = node, index, extent
         self.text, self.variables = f"loaded{node.serial:09}{index}", variables_of(*index)
 
@@ -93,7 +93,7 @@ Monomial = tuple[Atom, ...]
 class Expr(_Interned):
     """No monomial has more than one `Position`."""
 
-    def _set(self, terms: tuple[tuple[Monomial, int], ...]) -> None:  # type: ignore[override]
+    def _set(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
         self.terms = terms
         self.variables = frozenset[Variable]().union(*(atom.variables for atoms, _ in terms for atom in atoms))
 
@@ -120,13 +120,17 @@ class Expr(_Interned):
     def __mod__(self, other: Size) -> Size:
         return divide(self, other)[1]
 
+    def __rmod__(self, other: Size) -> Size:
+        return divide(other, self)[1]
+
     def __repr__(self) -> str:
         factors = ([str(n)] * (n != 1 or not atoms) + [atom.text for atom in atoms] for atoms, n in self.terms)
         return " + ".join(map(" * ".join, factors)).replace("+ -1 * ", "- ").replace("+ -", "- ")
 
 
 Size = int | Expr
-Shape = Index = tuple[Size, ...]
+Shape = tuple[Size, ...]
+Index = tuple[Size, ...]
 
 
 def terms_of(x: Size) -> tuple[tuple[Monomial, int], ...]:
@@ -152,7 +156,7 @@ def _multiply(x: Size, y: Size) -> Size:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    return math.prod(sizes)  # type: ignore[arg-type]
+    return math.prod(sizes)
 
 
 def variables_of(*xs: Size) -> frozenset[Variable]:
@@ -178,6 +182,12 @@ def linear(x: Size) -> tuple[dict[Position, Size], Size]:
     return parts, rest
 
 
+def steps_along(place: Size, index: Index) -> Shape:
+    """How far `place` moves with each of these variables. It is 0 for one that it lacks."""
+    steps = {position.value: step for position, step in linear(place)[0].items()}
+    return tuple([steps.get(position, 0) for position in index])
+
+
 def nominal(size: Size) -> int:
     """What heuristics take a length to be. It is not the first call's, or that call would set the others' speed."""
     return size if isinstance(size, int) else max(1, sum(n * _NOMINAL_LENGTH ** len(atoms) for atoms, n in size.terms))
@@ -188,10 +198,10 @@ def is_at_most(x: Size, y: Size) -> bool:
     """Whether that is sure, for two lengths."""
     margin: Size = 0
     for atoms, coefficient in terms_of(y - x):
-        lows = [getattr(atom, "low", None) for atom in atoms]
+        lows: list[Any] = [getattr(atom, "low", None) for atom in atoms]
         if None in lows:
             return False
-        margin += coefficient * product(atom.value + low for atom, low in zip(atoms, lows, strict=True))  # type: ignore[operator]
+        margin += coefficient * product(atom.value + low for atom, low in zip(atoms, lows, strict=True))
     return all(coefficient >= 0 for _, coefficient in terms_of(margin))
 
 

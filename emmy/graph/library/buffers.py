@@ -18,9 +18,9 @@ def strided(array: Any, shape: tuple[int, ...], strides: tuple[int, ...] | None 
 
 
 def takes(**layouts: tuple[Any, ...]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Refuses arrays that the code was not written for. A layout is a dtype, a shape, and any strides that are not dense.
+    """Refuses arrays that the code was not written for.
 
-    A length in quotes is a run-time one.
+    A layout is a dtype, a shape, and any strides that are not dense. A length in quotes is a run-time one.
     """
 
     def checked(function: Callable[..., Any]) -> Callable[..., Any]:

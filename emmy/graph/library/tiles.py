@@ -54,7 +54,7 @@ def tiled_by_groups(
 
 @emmy.kernel
 def _plan_groups(ends: Array, plan: Array, rows: emmy.Tile, *, BM: int) -> None:
-    """plan[t] is tile t's group, first row and end. Rows past the last group get one that is not there, and so zeros."""
+    """plan[t] is tile t's group, first row and end. Rows past the last group get one that is not there: zeros."""
     groups = emmy.arange(emmy.static(ends.shape[0]) + 1)
     begins, stops = (
         emmy.clip(emmy.load(ends, at, fill=fill), 0, rows) for at, fill in ((groups - 1, 0), (groups, rows))

@@ -1,4 +1,4 @@
-"""Turns nodes into a kernel's terms: their values at a position, and the arrays that their loads and stores go through."""
+"""Turns nodes into a kernel's terms: their values at a position, and the arrays that they load and store."""
 
 from __future__ import annotations
 
@@ -99,8 +99,8 @@ class Body:
             case Constant(value=str(text)):
                 scalar = Term(f"emmy.full((), {self.parameters.scalar(text)}, emmy.f32)", (), emmy.f32, frozenset())
                 return terms.converted(scalar, node.dtype)
-            case Constant():
-                return terms.literal(node.value, node.dtype)  # type: ignore[arg-type]
+            case Constant(value=int(number) | float(number)):
+                return terms.literal(number, node.dtype)
             case Iota():
                 return self.formula(ix.substitute(node.formula, index))
             case Pointwise():
@@ -182,10 +182,7 @@ class Body:
     def store(self, node: Node, index: Index) -> Term:
         """One element of a member's domain."""
         domain = [self.axes[variable] for variable in ix.variables_of(*index)]
-        if isinstance(node, Scatter | Write):
-            value = self.value(node.operands[1], index)
-        else:
-            value = self.value(node, index)
+        value = self.value(node.operands[1] if isinstance(node, Scatter | Write) else node, index)
         place = access.address(node, access.subscript_at(node, index) if isinstance(node, Scatter) else index)
         name, subscript, operands, axes = self.subscript(node, place, [*domain, *value.axes], is_store=True)
         tile = terms.tile_axes(axes)
@@ -209,7 +206,7 @@ class Body:
     def subscript(
         self, node: Node, place: Size, required: Sequence[Axis], is_store: bool = False
     ) -> tuple[str, str, list[Term], frozenset[Axis]]:
-        """The array's name, a format for its index, that format's operands, and the axes. The tile has `required` too."""
+        """The array's name, a format for its index, that format's operands, and the axes, with those `required`."""
         self.places.append(place)
         steps, offset = ix.linear(place)
         items = [_Item(position, position.extent, step) for position, step in steps.items()]
@@ -297,7 +294,7 @@ def _whole_rows(items: list[_Item], offset: Size, end: Size) -> Size:
         return offset
     start, reach = offset % pitch, sum((item.extent - 1) * item.step for item in others)
     is_forward = all(ix.is_at_most(0, item.step) for item in others)
-    is_a_part = start + last.extent <= pitch <= 4 * last.extent  # type: ignore[operator]
+    is_a_part = start + nominal(last.extent) <= pitch <= 4 * nominal(last.extent)
     if not (is_forward and is_a_part and ix.is_at_most(offset - start + reach + pitch, end)):
         return offset
     last.extent, last.start = pitch, start

@@ -1,7 +1,7 @@
 """Writes the module: the kernels, the functions that launch them, and `run`.
 
-The launches are cut into parts at foreign calls and between a model's layers. Parts with the same text are one function,
-and its launches are replayed.
+The launches are cut into parts at foreign calls and between a model's layers. Parts with the same text are one
+function, and its launches are replayed.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from emmy.graph.fusion.groups import Group
 from emmy.graph.fusion.schedule import Schedule, members_of, schedule
 from emmy.graph.ir import index as ix
 from emmy.graph.ir.access import address, extent_of, strides_of, through_view
@@ -85,17 +86,18 @@ class _Writer:
         self.names, self.kernels = module.names, Kernels(plan, module.names, module.kernels)
         self.shapes: dict[Node, ix.Shape] = {}  # as each buffer was allocated
 
-    def _step(self, group: object) -> Step:
-        members = members_of(group)  # type: ignore[arg-type]
-        layer = re.match(r"(.*?\b\d+\b|)", members[0].name)[0]  # type: ignore[index]
+    def _step(self, group: Group) -> Step:
+        members = members_of(group)
+        layer = "".join(re.findall(r"^.*?\b\d+\b", members[0].name))
         if not isinstance(group, Call):
-            callee, arguments = self.kernels.of(group)  # type: ignore[arg-type]
+            callee, arguments = self.kernels.of(group)
             made = [node for node in members if node in self.plan.stored and home(node) is node]
             return Step(f"{callee}({', '.join(['{}'] * len(arguments))})", arguments, made, (), layer)
-        made, returned = ([it for it in group.results if it.is_handed is is_handed] for is_handed in (True, False))
+        made = [result for result in group.results if result.is_handed]
+        returned = [result for result in group.results if not result.is_handed]
         if group.is_foreign:
             return Step(group.text, [*map(home, group.operands)], [], returned, layer, is_foreign=True)
-        return Step(group.text, [*map(_array_of, [*group.operands, *made])], [*made], returned, layer)
+        return Step(group.text, [*map(_array_of, [*group.operands, *made])], made, returned, layer)
 
     def run(self, name: str) -> list[str]:
         empty = [node for node in self.plan.statements if 0 in node.shape and not isinstance(node, Input | Result)]
@@ -190,9 +192,8 @@ def _array_of(operand: Node) -> Array | Node:
         return operand
     index = ix.axes(operand.shape)
     node, position = through_view(operand, index)
-    steps, offset = ix.linear(address(node, position))
-    strides = tuple(steps.get(ix.atom_of(axis), 0) for axis in index)  # type: ignore[arg-type]
-    return Array(home(node), operand.shape, strides, offset)
+    place = address(node, position)
+    return Array(home(node), operand.shape, ix.steps_along(place, index), ix.linear(place)[1])
 
 
 def _are_alike(shape: ix.Shape, strides: ix.Shape, others: ix.Shape) -> bool:
@@ -206,10 +207,10 @@ def is_dense(node: Node) -> bool:
 
 def _allocated_shape(node: Node, step: Step) -> ix.Shape:
     """That in which it is first written, where that serves: most who read it will want the same."""
-    for one in () if node.is_claimed else step.arguments:
-        if isinstance(one, Array) and one.buffer is node and ix.product(one.shape) == extent_of(node):
-            if _are_alike(one.shape, one.strides, ix.dense_strides(one.shape)):
-                return one.shape
+    arrays = [one for one in step.arguments if isinstance(one, Array) and one.buffer is node and not node.is_claimed]
+    for one in arrays:
+        if ix.product(one.shape) == extent_of(node) and _are_alike(one.shape, one.strides, ix.dense_strides(one.shape)):
+            return one.shape
     return node.shape if is_dense(node) else (extent_of(node),)
 
 

@@ -6,6 +6,7 @@ worked out again. The axes along which memory is contiguous then become the tile
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from emmy.graph.fusion.groups import Placement, Rows
 from emmy.graph.fusion.schedule import Schedule
 from emmy.graph.ir import index as ix
 from emmy.graph.ir.builder import replaced
-from emmy.graph.ir.index import Index, Size, Variable, nominal
+from emmy.graph.ir.index import Index, Position, Size, Variable, nominal
 from emmy.graph.ir.nodes import Concat, Node, Reduce, Scan
 from emmy.graph.writing import operations, terms
 from emmy.graph.writing.body import Body, Parameters, identity_of
@@ -30,7 +31,7 @@ _BLOCKS_TO_FILL = 64
 
 @dataclass
 class _Choices:
-    splits: dict[Variable, Size] = field(default_factory=dict)  # the extent of each one's low digit
+    splits: dict[Position, Size] = field(default_factory=dict)  # the extent of each one's low digit
     cuts: dict[tuple[Node, int], set[int]] = field(default_factory=dict)  # a store is made in pieces between these
     halved: set[Size] = field(default_factory=set)  # the lengths that are cut in the middle
     sizes: dict[Variable, int] = field(default_factory=dict)  # of the grid's tiles
@@ -59,7 +60,7 @@ class _RowsBody(Body):
         self.largest = 1  # elements in a tile
         self._depth = 0  # of reductions
         self.scanned: set[Variable] = set()
-        self._cuttable: dict[Variable, tuple[Node, int]] = {}
+        self._cuttable: dict[Size, tuple[Node, int]] = {}
         row = self._grid_axes("r", group.count)
         self.stores = []
         for node, placement in group.placements.items():
@@ -90,8 +91,8 @@ class _RowsBody(Body):
         tiled = sum(self.axes[variable].size is not None for variable in beside)
         is_whole = isinstance(extent, int) and extent * held <= _LARGEST_TILE and tiled < _MOST_AXES
         room = max(_TILE * 2 // held, 1) if tiled < _MOST_AXES else 1
-        size = extent if is_whole else min(_floor_power(room), _ceil_power(2 * nominal(extent)))
-        size = size if may_split else max(size, 2)  # type: ignore[type-var]
+        size = nominal(extent) if is_whole else min(_floor_power(room), _ceil_power(2 * nominal(extent)))
+        size = size if may_split else max(size, 2)
         kind = "s" if not may_split else "i" if is_whole else f"loop{self._depth}_"  # nested loops need their own names
         variables = (Variable(f"{kind}{n}_{size}", extent) for n in range(len(beside) + 1))
         variable = next(variable for variable in variables if variable not in beside)
@@ -99,9 +100,8 @@ class _RowsBody(Body):
             fine = self._inner(low, beside)
             return self._inner(_quotient(extent, low), beside | ix.variables_of(fine)) * low + fine
         if variable not in self.axes:
-            axis = Axis(
-                variable, "", "whole" if is_whole else "loop", size if size != 1 else None, self._rank(variable)
-            )  # type: ignore[arg-type]
+            way = "whole" if is_whole else "loop"
+            axis = Axis(variable, "", way, size if size != 1 else None, self._rank(variable))
             axis.name = "" if is_whole else self.parameters.names.new("cols" if axis.size else "col")
             self.axes[variable] = axis
         if not may_split:
@@ -110,7 +110,9 @@ class _RowsBody(Body):
         return variable.value
 
     def _pieces(self, node: Node, placement: Placement, row: Size) -> Iterator[Index]:
-        across, within = placement.cut(node)  # type: ignore[misc]
+        cut = placement.cut(node)
+        assert cut is not None
+        across, within = cut
         outer = ix.unflatten(row, tuple(across[axis] for axis in placement.order))
         index = tuple(outer[placement.order.index(axis)] * within[axis] for axis in range(len(across)))
 
@@ -120,12 +122,12 @@ class _RowsBody(Body):
                 return
             axis, is_scanned = axes[-1], isinstance(node, Scan) and axes[-1] == len(index) - 1
             edges = [0, *sorted(self.choices.cuts.get((node, axis), ())), within[axis]]
-            for start, stop in zip(edges, edges[1:], strict=False):
+            for start, stop in itertools.pairwise(edges):
                 position = self._inner(stop - start, ix.variables_of(row, *index), may_split=not is_scanned)
-                if isinstance(variable := ix.atom_of(position), Variable) and len(edges) == 2 and not is_scanned:
-                    self._cuttable[variable] = node, axis
+                if isinstance(ix.atom_of(position), Variable) and len(edges) == 2 and not is_scanned:
+                    self._cuttable[position] = node, axis
                 yield from extended(replaced(index, axis, index[axis] + start + position), axes[:-1])
-                self._cuttable.pop(variable, None)  # type: ignore[arg-type]
+                self._cuttable.pop(position, None)
 
         return extended(index, placement.order)
 
@@ -134,10 +136,8 @@ class _RowsBody(Body):
             return self._reduction(node, index)
         if isinstance(node, Scan):
             axis = self.axes[next(iter(ix.variables_of(index[-1])))]
-            values = terms.filling(
-                terms.converted(self.value(node.source, index), wide := emmy.f32 if node.dtype.is_float else emmy.i64),
-                [axis],
-            )
+            wide = emmy.f32 if node.dtype.is_float else emmy.i64
+            values = terms.filling(terms.converted(self.value(node.source, index), wide), [axis])
             if axis.kind == "loop":
                 return RunningSum("", [values], wide, values.axes)
             return Term("emmy.cumsum({}, -1)", [values], wide, values.axes)
@@ -147,14 +147,13 @@ class _RowsBody(Body):
 
     def _note_cuts(self, node: Concat, position: Size) -> None:
         """A store that is made part by part needs no choice between the parts."""
-        variable, lengths = ix.atom_of(position), [part.shape[node.axis] for part in node.operands]
-        if variable in self._cuttable and len(lengths) <= _MOST_PIECES and all(isinstance(n, int) for n in lengths):
-            edges = {sum(lengths[:count]) for count in range(1, len(lengths))}  # type: ignore[arg-type]
-            if cuts := {edge for edge in edges if ix.is_at_most(edge + 1, variable.extent)}:  # type: ignore[union-attr]
-                self.choices.cuts.setdefault(self._cuttable[variable], cuts)  # type: ignore[index]
-                self.choices.halved |= (
-                    {variable.extent} if cuts == {variable.extent // 2} and variable.extent % 2 == 0 else set()
-                )  # type: ignore[union-attr]
+        lengths = [length for part in node.operands if isinstance(length := part.shape[node.axis], int)]
+        if position in self._cuttable and len(node.operands) == len(lengths) <= _MOST_PIECES:
+            extent = ix.bounds(position)[1] + 1
+            if cuts := {edge for edge in itertools.accumulate(lengths[:-1]) if ix.is_at_most(edge + 1, extent)}:
+                self.choices.cuts.setdefault(self._cuttable[position], cuts)
+                if len(cuts) == 1 and 2 * min(cuts) == extent:
+                    self.choices.halved.add(extent)
                 self.has_new_cuts = True
 
     def _reduction(self, node: Reduce, index: Index) -> Term:
@@ -202,8 +201,9 @@ class _RowsBody(Body):
                 if isinstance(position, ix.Quotient | ix.Remainder):
                     for variable, step in ix.linear(position.x)[0].items():
                         low = ix.exact_div(position.by, step)
-                        if isinstance(variable, Variable) and variable not in self.scanned and _splits(variable, low):
-                            self.choices.splits[variable] = low  # type: ignore[assignment]
+                        is_free = isinstance(variable, Variable) and variable not in self.scanned
+                        if is_free and low is not None and _splits(variable, low):
+                            self.choices.splits[variable] = low
                             return True
                     pending.append(position.x)
                 elif isinstance(position, ix.Guarded):
@@ -267,8 +267,8 @@ def _is_contiguous(place: Size, variable: Variable) -> bool:
     return any(it is variable or (hasattr(it, "x") and _is_contiguous(it.x, variable)) for it in units)
 
 
-def _splits(variable: Variable, low: Size | None) -> bool:
-    return low not in (None, 1) and ix.is_at_most(1, low) and ix.exact_div(variable.extent, low) not in (None, 1)  # type: ignore[arg-type]
+def _splits(variable: Position, low: Size) -> bool:
+    return low != 1 and ix.is_at_most(1, low) and ix.exact_div(variable.extent, low) not in (None, 1)
 
 
 def _quotient(x: Size, by: Size) -> Size:

@@ -1,4 +1,4 @@
-"""Summarises a mask by blocks, so that attention skips those that it hides, and reads it only where a block is mixed."""
+"""Summarises a mask by blocks, so that attention skips those that it hides, and reads only the mixed ones."""
 
 from __future__ import annotations
 
@@ -56,16 +56,15 @@ def classify(mask: Array, kinds: Array, bits: Array, *, ROWS: int, KEYS: int) ->
         if mask.dtype is emmy.bool:
             for word, start in enumerate(range(0, KEYS, WORD)):
                 part = mask[batch, head, rows, emmy.span(keys.start + start, min(WORD, KEYS - start))]
-                bits[batch, head, step, word, rows] = (
-                    part.to(emmy.i32) << emmy.arange(part.shape[1], dtype=emmy.i32)
-                ).sum(1)
-            is_hidden, is_faint, is_shown = ~values.any(), False, values.all(where=inside)
+                places = emmy.arange(part.shape[1], dtype=emmy.i32)
+                bits[batch, head, step, word, rows] = (part.to(emmy.i32) << places).sum(1)
+            kind = emmy.where(values.any(), emmy.where(values.all(where=inside), SHOWN, MIXED), HIDDEN)
         else:
             values = values.to(emmy.f32)
             bits[batch, head, step, 0, rows] = (values > _CLEAR_ABOVE).any(1, where=inside)
             largest, is_shown = values.max(where=inside), (values == 0).all(where=inside)
-            is_hidden, is_faint = largest == -math.inf, largest < _FAINT_BELOW
-        kind = emmy.where(is_hidden, HIDDEN, emmy.where(is_faint, FAINT, emmy.where(is_shown, SHOWN, MIXED)))
+            kind = emmy.where(largest < _FAINT_BELOW, FAINT, emmy.where(is_shown, SHOWN, MIXED))
+            kind = emmy.where(largest == -math.inf, HIDDEN, kind)
         kinds[batch, head, rows.start // ROWS, step] = kind
 
 

@@ -59,9 +59,9 @@ def attend(
             keys, is_mixed = listed.block(step, length) if listed else (step, None)
             scores = emmy.mma(queries, k[batch, kv_head, keys, key_dims].T)
             scores = emmy.var(_modified(scores, rows, keys, scale, softcap, plan))
-            if listed:
+            if listed and is_mixed is not None:
                 with emmy.when(is_mixed):
-                    scores[...] = _masked(scores, mask[*rows.at, keys] if bits is None else listed.among(keys))
+                    scores[...] = _masked(scores, listed.among(keys) if mask is None else mask[*rows.at, keys])
             elif mask is not None:
                 scores[...] = _masked(scores, mask[*rows.at, keys])
             with emmy.when(seen.has_edge_in(keys)):

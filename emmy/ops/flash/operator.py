@@ -70,7 +70,7 @@ def mask_blocks(
     mask: Any, q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...], dtype: emmy.DType, *, causal: bool = False,
     window: int | None = None, softcap: float | None = None,
 ) -> tuple[Any, Any]:  # fmt: skip
-    """Summarises a mask once, for all calls of `attention` on arrays of these shapes and this dtype, with these options."""
+    """Summarises a mask once, for all calls of `attention` with these shapes, this dtype and these options."""
     _check_shapes(q, k, v)
     window = None if window is None else _window(window, k[2])
     scoring = Scoring(1.0, causal or window is not None, window, softcap, _mask(emmy.view(mask, "`mask`"), q, k))

@@ -78,7 +78,8 @@ class Slots(DynamicLayer):
         """The slots are those of the last of `width` positions."""
         super().__init__()
         self.is_sliding, self.is_initialized, self.was_updated = like.is_sliding, True, False
-        vars(self).update({"sliding_window": like.sliding_window} if like.is_sliding else {})
+        if like.is_sliding:
+            self.sliding_window = like.sliding_window
         self._keys, self._values, self._seen, self._first = keys, values, seen, width - keys.shape[2]
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:

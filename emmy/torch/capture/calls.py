@@ -19,7 +19,7 @@ _PLAIN = (type(None), bool, int, float, str, torch.dtype)
 
 
 class Call:
-    """Its arguments all go by name. `lengths` has one entry for each symbol, and `shapes` has each tensor's in those."""
+    """Its arguments all go by name. `lengths` has each symbol's value, and `shapes` each tensor's in symbols."""
 
     def __init__(self, arguments: dict[str, Any]) -> None:
         self.arguments = arguments
@@ -35,7 +35,7 @@ class Call:
 
     @classmethod
     def of(cls, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        arguments = dict(zip(parameters_of(type(model)), args, strict=False)) | kwargs
+        arguments = dict(zip(parameters_of(type(model).forward), args, strict=False)) | kwargs
         if len(arguments) != len(args) + len(kwargs):
             raise Unsupported("it had arguments that its forward does not take")
         return cls(arguments)
@@ -73,7 +73,7 @@ class Call:
         raise Unsupported(f"`{name}` was a {type(value).__name__}")
 
     def _length(self, tensor: Tensor, axis: int, name: str) -> int | tuple[int]:
-        """A batch and a sequence may vary. A float tensor's further axes are features, unless they are that long too."""
+        """A batch and a sequence may vary. A float tensor's further axes are features, but for a mask's."""
         length = tensor.shape[axis]
         if axis < 2 or not tensor.is_floating_point() or (("length", length) in self._symbols and name == MASK):
             return self.symbol("length" if axis else "batch", length)
@@ -96,7 +96,6 @@ class Call:
 
 
 @functools.cache
-def parameters_of(kind: type) -> list[str]:
-    forward: Callable[..., Any] = kind.forward  # type: ignore[attr-defined]
+def parameters_of(forward: Callable[..., Any]) -> list[str]:
     named = [it for it in inspect.signature(forward).parameters.values() if it.kind is it.POSITIONAL_OR_KEYWORD]
     return [parameter.name for parameter in named[1:]]

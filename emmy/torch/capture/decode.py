@@ -68,16 +68,15 @@ class Run:
         self._slots: list[Tensor] = []
         for layer, start in zip(cache.layers, self._starts, strict=True):
             # Zeros, since a hidden value still meets its weight of zero.
-            self._slots += [
-                functional.pad(one, (0, 0, 0, self._room)).contiguous() for one in (layer.keys, layer.values)
-            ]
-            caches.show(layer, *self._slots[-2:], start, step.seen)  # type: ignore[call-arg]  # frees the old ones
+            keys, values = (functional.pad(x, (0, 0, 0, self._room)).contiguous() for x in (layer.keys, layer.values))
+            self._slots += [keys, values]
+            caches.show(layer, keys, values, start, step.seen)  # frees the old ones
         self._shown = _tensors_of(cache)
         self._graph: Any = None
         self._results: list[Any] = []  # where the graph leaves them
 
     def _described(self, step: Step) -> tuple[Call, Callable[[list[Tensor]], Any]]:
-        """The call as it is recorded: with the whole mask, the count of tokens and the slots, and what stands for its cache."""
+        """The call as it is recorded, with the whole mask, the count and the slots; and what stands for its cache."""
         call, layers = Call(step.call.arguments | {MASK: self._mask}), step.cache.layers
         batch, width = call.shapes[-1]
         call.add("seen", self._seen, ())

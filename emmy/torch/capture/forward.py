@@ -110,7 +110,7 @@ def _serve(model: Any, state: _State, call: Call, is_sure: bool) -> Any:
     holds = (lambda: True) if is_sure else state.watch.holds
     find = functools.partial(_pass_for, model, state, holds)
     if call.cache is not None and caches.kind_of(call.cache) and any(map(caches.kept, call.cache.layers)):
-        if MASK not in parameters_of(type(model)):
+        if MASK not in parameters_of(type(model).forward):
             raise Unsupported("its forward takes no mask, which would hide its cache's spare slots")
         run = _run_for(step := Step(call), state, find)
         found, output = run.recorded, run.take(step, holds)
@@ -154,9 +154,9 @@ def _pass_for(
     passes = state.passes.get(key, [])
     if isinstance(passes, str):
         raise Unsupported(passes)
-    if found := next((one for one in passes if one.serves(lengths)), None):
+    if known := next((one for one in passes if one.serves(lengths)), None):
         states.starts = 0
-        return found
+        return known
     with _recording:
         if not holds():
             raise _Stale

@@ -78,15 +78,16 @@ class Lowered:
             assert source is not None
             return self._assign(source, self._values(step.args[1], local))
         if step.target is LITERAL:
-            values = self._lowering.literal(first.tensor)  # type: ignore[union-attr]
+            values = self._lowering.literal(step.args[0].tensor)
         else:
             kwargs = {key: self._values(one, local) for key, one in step.kwargs.items()}
             values = self._lowering.call(step.target, self._values(step.args, local), kwargs, step.example, scope)
         for number, name in enumerate(step.results):
             if name is not None:
                 value = values[number] if isinstance(values, tuple | list) else values
-                is_view = source is not None and (value.base is not None or step.target.is_view)
-                local[name] = _Tensor(value, (source, step, number), source.root.version) if is_view else _Tensor(value)  # type: ignore[union-attr, arg-type]
+                local[name] = _Tensor(value)
+                if source is not None and (value.base is not None or step.target.is_view):
+                    local[name] = _Tensor(value, (source, step, number), source.root.version)
 
     def _viewed(self, tensor: _Tensor, root: Value) -> Value:
         """The same view of another value."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import random
 from collections.abc import Callable
 from typing import Any
@@ -109,17 +110,20 @@ def _recorded(
     model: Any, call: Call, recorder: Recorder, fakes: list[Tensor], stand_in: StandIn | None
 ) -> tuple[Any, Any]:
     """The model's output, and the cache that it was given."""
-    chance = random.getstate(), np.random.get_state()[1:3]  # type: ignore[index]
+    chance = _random_states()
     try:
         with recorder.recording():
             cache = stand_in(fakes) if stand_in else call.cache if call.cache is None else caches.emptied(call.cache)
             output = type(model).forward(model, **call.with_stand_ins(iter(fakes), cache))
     except (DataDependentOutputException, DynamicOutputShapeException) as error:
         raise Unsupported(f"its Python depends on a tensor's values, at {error.func}") from error
-    now = np.random.get_state()[1:3]  # type: ignore[index]
-    if random.getstate() != chance[0] or not all(map(np.array_equal, now, chance[1])):
+    if _random_states() != chance:
         raise Unsupported("its Python draws random numbers")
     return output, cache
+
+
+def _random_states() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
 def _kind_of(leaf: Any, cache: Any) -> Any:

@@ -89,9 +89,11 @@ class Recorder:
         token = recording.set(True)
         try:
             # Without Python's dispatcher, some operators fix a symbolic length, or refuse it.
-            with torch.inference_mode(False), torch.no_grad(), enable_python_dispatcher():
-                with self.fake_mode, self._operators, _Functions(self):
-                    yield
+            with (
+                torch.inference_mode(False), torch.no_grad(), enable_python_dispatcher(),
+                self.fake_mode, self._operators, _Functions(self),
+            ):  # fmt: skip
+                yield
         finally:
             recording.reset(token)
 
@@ -153,7 +155,7 @@ class Recorder:
                 results.append(tensors[fragment.inputs.index(name)])
                 continue
             with no_dispatch(), in_kernel_invocation_manager(self.fake_mode):
-                results.append(FakeTensor(self.fake_mode, name.example, name.example.fake_device))  # type: ignore[attr-defined]
+                results.append(FakeTensor(self.fake_mode, name.example, name.example.fake_device))
             self.define(results[-1], like=name)
         if fragment.steps:
             self.uses.append(Use(fragment, inputs, [*map(self.name, results)], self._scope()))

@@ -69,7 +69,7 @@ def _faults(model: nn.Module) -> Iterator[str]:
         yield from (
             f"`{name}` has been replaced" for name, one in space.items() if _is_code(one) and not _is_trusted(one)
         )
-    for name in {getattr(getattr(module, "config", None), "_attn_implementation", None) for module in modules}:
+    for name in {getattr(getattr(module, "config", None), "_attn_implementation", "") for module in modules}:
         if name in ALL_ATTENTION_FUNCTIONS and not _is_trusted(ALL_ATTENTION_FUNCTIONS[name]):
             yield f"it uses {name!r} attention, which is not transformers' own"
     tensors = [*model.parameters(), *model.buffers()]

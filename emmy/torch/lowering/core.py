@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 import emmy
 from emmy.graph.ir.access import address, through_view
-from emmy.graph.ir.index import Expr, Shape, Size, atom_of, axes, linear
+from emmy.graph.ir.index import Expr, Shape, Size, atom_of, axes, linear, steps_along
 from emmy.graph.ir.nodes import Call, Graph, Input, Node, Result, Write, home, in_order
 from emmy.graph.writing.module import is_dense
 from emmy.graph.writing.terms import tuple_text
@@ -108,12 +108,11 @@ class Lowering:
         if not isinstance(value, Value) or value.obstacle or 0 in value.node.shape:
             return value
         node, index = through_view(value.node, own := axes(value.node.shape))
-        steps, offset = linear(address(node, index))
+        steps, offset = linear(place := address(node, index))
         if isinstance(home(node), Input | Result) or not steps.keys() <= {*map(atom_of, own)}:
             return value
         home(node).is_claimed = True
-        strides = tuple(steps.get(atom_of(position), 0) for position in own)  # type: ignore[arg-type]
-        return Value(value.node, strides, offset, Value(node, buffer=node))
+        return Value(value.node, steps_along(place, own), offset, Value(node, buffer=node))
 
     def finish(self, outputs: Sequence[Any]) -> Graph:
         g, nodes = self.g, list[Node]()

@@ -116,7 +116,7 @@ def _attention(
     _plainly(options)
     if kv_lengths is not None or not is_supported(q, v):
         raise Unsupported("it stays a call of Emmy's operator")
-    scale = 1 / math.sqrt(q.shape[3]) if scale is None else scale  # type: ignore[arg-type]
+    scale = 1 / math.sqrt(nominal(q.shape[3])) if scale is None else scale
     return g.permute(
         attention(g, q, k, v, mask, scale=scale, causal=causal, window=window, softcap=softcap), (0, 2, 1, 3)
     )

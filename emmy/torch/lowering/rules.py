@@ -111,7 +111,7 @@ def promoted(*operands: Any) -> DType:
         if isinstance(x, Node):
             kind = 2 if x.dtype.is_float else int(x.dtype is not emmy.bool)
             return kind, 1 + bool(x.shape), torch_library().native[x.dtype]
-        kind = {bool: 0, float: 2}.get(x.kind if isinstance(x, HostNumber) else type(x), 1)
+        kind = dict[type, int]({bool: 0, float: 2}).get(x.kind if isinstance(x, HostNumber) else type(x), 1)
         return kind, 0, (torch.bool, torch.int64, torch.get_default_dtype())[kind]
 
     first, second = sorted(map(facts, operands), key=lambda one: one[:2], reverse=True)
