@@ -9,6 +9,7 @@ from unittest import mock
 
 import torch
 import transformers
+from small_models import layer_by_layer
 from transformers.models.auto import modeling_auto
 
 import emmy.torch
@@ -38,6 +39,11 @@ _SIZES = {
     0: "num_kv_shared_layers",
 }
 SIZES = {name: size for size, names in _SIZES.items() for name in names.split()}
+# A recording takes a second or two. So of each of these lists, the fused path gets the first call that the model takes.
+_FUSED_CALLS = {
+    "sdpa": [["a picture", "plain"], ["a cache and padding", "a cache", "right padding"]],
+    "eager": [["left padding", "plain"]],
+}
 VARIANTS = [
     {"num_hidden_layers": 4},  # which gives most hybrids both of their kinds of layer
     {"num_hidden_layers": 8},
@@ -49,6 +55,7 @@ VARIANTS = [
 class Outcome(NamedTuple):
     calls: int  # that the stock model took
     is_accelerated: bool  # its attention too, and not only its linear layers
+    obstacles: set[str]  # what was not fused, or fell back
     faults: list[str]
 
 
@@ -140,48 +147,72 @@ def _run(call, model):
     return call(model).float()
 
 
-@torch.no_grad()
-def _examine(stock):
-    """Whether Emmy's attention ran; and for each call that the stock model takes, its fault, None or `_UNSTABLE`."""
-    exact, model = copy.deepcopy(stock).float(), emmy.torch.accelerate(copy.deepcopy(stock))
-    is_accelerated, faults = False, {}
+def _stable_calls(stock):
+    """For each call that the stock model takes: the call, its error and an FP32 run's result; or None if unstable."""
+    exact, found = copy.deepcopy(stock).float(), {}
     for name, call in _calls(stock).items():
-        try:
+        with contextlib.suppress(Exception):
             theirs, wanted = _run(call, stock), _run(call, exact)
-            stock_error = compare(theirs, wanted).relative
-        except Exception:
+            error = compare(theirs, wanted).relative
+            found[name] = (call, error, wanted) if error < 0.02 else None
+    return found
+
+
+def _judge(model, call, stock_error, wanted):
+    """The fault or None, and whether Emmy's attention ran."""
+    try:
+        with mock.patch.object(emmy.ops, "attention", wraps=emmy.ops.attention) as attention:
+            error = compare(_run(call, model), wanted).relative
+    except Exception as exception:
+        return f"{type(exception).__name__}: {exception}", False
+    entries, fault = emmy.torch.report(model), None
+    claims = [what == "attention" for what in entries.replaced.values()]
+    excuses = [what.startswith("attention, as") for what in entries.left.values()]
+    if not error <= max(3 * stock_error, 2e-3):
+        fault = f"off by {error:.2g}, and the stock model by {stock_error:.2g}"
+    elif not (any(claims) if attention.called else any(excuses)):
+        fault = f"Emmy's attention ran {attention.call_count} times, but the report is {entries}"
+    return fault, attention.called
+
+
+def _obstacles(model):
+    left = emmy.torch.report(model).left
+    operators = {f"{name}: {why}" for name, why in left.items() if why.startswith("operator")}
+    return {left["forward"]} if "forward" in left else operators
+
+
+@torch.no_grad()
+def _examine(stock, attention, passed):
+    """Whether Emmy's attention ran; the obstacles; and each call's fault, None or `_UNSTABLE`."""
+    model, calls = emmy.torch.accelerate(copy.deepcopy(stock)), _stable_calls(stock)
+    wanted = _FUSED_CALLS[attention if stock._supports_sdpa else "sdpa"]  # or no sweep would try its cache
+    fused = [next((name for name in names if name in calls), None) for names in wanted]
+    fused = [*filter(None, fused)] or list(calls)[:1]
+    is_accelerated, obstacles, faults = False, set(), {}
+    for name, is_fused in [*((name, False) for name in calls), *((name, True) for name in fused)]:
+        if (title := name + ", fused" * is_fused) in passed:
             continue
-        faults[name] = None if stock_error < 0.02 else _UNSTABLE
-        if faults[name]:
+        if calls[name] is None:
+            faults[title] = _UNSTABLE
             continue
-        try:
-            with mock.patch.object(emmy.ops, "attention", wraps=emmy.ops.attention) as attention:
-                error = compare(_run(call, model), wanted).relative
-        except Exception as exception:
-            faults[name] = f"{type(exception).__name__}: {exception}"
-            continue
-        entries = emmy.torch.report(model)
-        claims = [what == "attention" for what in entries.replaced.values()]
-        excuses = [what.startswith("attention, as") for what in entries.left.values()]
-        is_accelerated |= attention.called
-        if not error <= max(3 * stock_error, 2e-3):
-            faults[name] = f"off by {error:.2g}, and the stock model by {stock_error:.2g}"
-        elif not (any(claims) if attention.called else any(excuses)):
-            faults[name] = f"Emmy's attention ran {attention.call_count} times, but the report is {entries}"
-    return is_accelerated, faults
+        with contextlib.nullcontext() if is_fused else layer_by_layer():
+            faults[title], has_run = _judge(model, *calls[name])
+        is_accelerated |= has_run
+        obstacles |= _obstacles(model) if is_fused else set()
+    return is_accelerated, obstacles, faults
 
 
 def examine(kind, attention):
-    """None where it does not build or run.
+    """None where it does not build or run. Every call goes through the layers, and some through the fused path too.
 
     A rounding can tip a router's choice of expert, so a call that fails gets two more sets of weights to pass with.
     """
-    is_accelerated, faults = False, {}
+    is_accelerated, obstacles, faults = False, set(), {}
     for seed in range(3):
         if (stock := build(kind, attention, seed)) is None:
             return None
-        has_run, found = _examine(stock)
-        is_accelerated |= has_run
+        has_run, met, found = _examine(stock, attention, {name for name, fault in faults.items() if not fault})
+        is_accelerated, obstacles = is_accelerated or has_run, obstacles | met
         for name, fault in found.items():
             if faults.get(name, _UNSTABLE) is _UNSTABLE or fault is None:
                 faults[name] = fault
@@ -189,4 +220,5 @@ def examine(kind, attention):
             break
     judged = {name: fault for name, fault in faults.items() if fault is not _UNSTABLE}
     listed = [f"{kind}, {name}: {fault}" for name, fault in judged.items() if fault]
-    return Outcome(len(judged), is_accelerated, listed) if judged else None
+    obstacles |= set() if any(name.endswith(", fused") for name in judged) else {_UNSTABLE}
+    return Outcome(len(judged), is_accelerated, obstacles, listed) if judged else None

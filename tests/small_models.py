@@ -32,7 +32,9 @@ _BUILDERS = {
     "multimodal gemma": lambda: transformers.Gemma4UnifiedForConditionalGeneration(
         transformers.Gemma4UnifiedConfig(text_config=gemma_config(), image_token_id=7)
     ),
-    "llama": lambda: transformers.LlamaForCausalLM(transformers.LlamaConfig(**_COMMON, num_key_value_heads=2)),
+    "llama": lambda **changes: transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(**_COMMON | changes, num_key_value_heads=2)
+    ),
     "mistral": lambda: transformers.MistralForCausalLM(
         transformers.MistralConfig(**_COMMON, num_key_value_heads=2, sliding_window=WINDOW)
     ),
@@ -40,7 +42,7 @@ _BUILDERS = {
         transformers.Qwen3MoeConfig(**_COMMON, **_EXPERTS, num_key_value_heads=2, head_dim=16)
     ),
     "neox": lambda: transformers.GPTNeoXForCausalLM(transformers.GPTNeoXConfig(**_COMMON)),
-    "gpt2": lambda: transformers.GPT2LMHeadModel(transformers.GPT2Config(**_COMMON)),
+    "gpt2": lambda **changes: transformers.GPT2LMHeadModel(transformers.GPT2Config(**_COMMON | changes)),
 }
 
 
@@ -55,6 +57,11 @@ def build(name, dtype=torch.float16, place="cpu", **changes):
             if "q_norm" in key:  # Gemma's attention has no scale of its own
                 tensor.mul_(0.3)
     return model.to(place, dtype)
+
+
+def layer_by_layer():
+    """A block in which no model is fused, as there is a hook that fused kernels would skip."""
+    return torch.nn.modules.module.register_module_forward_hook(lambda *_: None)
 
 
 def cache_argument(model, cache):

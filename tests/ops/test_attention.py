@@ -258,3 +258,25 @@ def test_a_graph_follows_the_lengths():
         lengths.copy_(torch.tensor(values))
         graph.replay()
         assert_matches(out.cpu().numpy(), lse.cpu().numpy(), *exact(*arrays, kv_lengths=values), F16)
+
+
+@pytest.mark.parametrize("hidden", [False, -np.inf, -65504], ids=["boolean", "minus infinity", "lowest f16"])
+def test_blocks_that_a_mask_hides_are_never_read(device, hidden):
+    q, k, v = operands(queries=384, keys=640)
+    shown = np.arange(384)[:, None] // 128 * 2 == np.arange(640) // 128  # three documents, with gaps between them
+    shown[:, 5] = False
+    mask = shown if hidden is False else np.where(shown, 0, hidden).astype(F16)
+    expected, _ = check(q, k, v, mask=mask)
+    k[:, :, 128:256] = v[:, :, 128:256] = v[:, :, 384:512] = np.nan
+    np.testing.assert_array_equal(attention(q, k, v, mask=mask), expected)
+
+
+def test_a_summary_serves_many_calls_of_its_kind():
+    q, k, v = operands(queries=150, keys=300)
+    mask = np.random.default_rng(0).random((150, 300)) < np.linspace(-1, 2, 300)
+    blocks = emmy.ops.mask_blocks(mask, q.shape, k.shape, v.shape, emmy.f16, causal=True)
+    for values in (v, -v):
+        expected = attention(q, k, values, mask=mask, causal=True)
+        np.testing.assert_array_equal(attention(q, k, values, mask=mask, causal=True, blocks=blocks), expected)
+    with pytest.raises(emmy.EmmyError, match="`blocks` was made for another call"):
+        attention(q, k[:, :, :20], v[:, :, :20], mask=mask[:, :20], causal=True, blocks=blocks)

@@ -26,17 +26,16 @@ def offline_on_the_cpu(monkeypatch):
 )
 def test_models_that_do_more_with_their_masks(kind, attention):
     outcome = architectures.examine(kind, attention)
-    assert (outcome.calls, outcome.faults) == (7, [])
+    assert outcome.calls >= 8 and outcome.faults == []
 
 
-@pytest.mark.parametrize("kind", ["gemma4_unified_text", "gemma4_unified"])
-def test_fused_attention_is_reported_under_any_name(kind):
-    assert architectures.examine(kind, "eager").faults == []
+def test_fused_attention_is_reported_under_any_name():
+    assert architectures.examine("gemma4_unified_text", "eager")[1:] == (True, set(), [])
 
 
 def test_the_comparison_notices_a_dropped_mask(monkeypatch):
     monkeypatch.setattr(emmy.torch.hugging_face, "_is_band", lambda *_: True)
-    assert any("left padding: off by" in fault for fault in architectures.examine("llama", "sdpa").faults)
+    assert any("left padding: off by" in fault for fault in architectures.examine("opt", "sdpa").faults)
 
 
 SHARDS = 8  # so that the workers share the sweep
@@ -49,12 +48,14 @@ def test_every_architecture(attention, shard, capsys):
     kinds = list(architectures.classes())[shard::SHARDS]
     outcomes = [outcome for kind in kinds if (outcome := architectures.examine(kind, attention))]
     accelerated = sum(outcome.is_accelerated for outcome in outcomes)
+    whole = sum(not outcome.obstacles for outcome in outcomes)
     with capsys.disabled():
         print(
             f"\nWith {attention}, {len(outcomes)} of {len(kinds)} architectures run at a tiny size, in "
             f"{sum(outcome.calls for outcome in outcomes)} calls. Attention is Emmy's in {accelerated}, "
-            f"and left alone in {len(outcomes) - accelerated}."
+            f"and left alone in {len(outcomes) - accelerated}. {whole} are fused with no fallback."
         )
     assert not (faults := [fault for outcome in outcomes for fault in outcome.faults]), "\n".join(faults)
     assert len(outcomes) >= 200 / SHARDS
     assert accelerated >= 150 / SHARDS or attention == "eager"
+    assert whole >= len(outcomes) / 3

@@ -189,7 +189,7 @@ class Graph(NamedTuple):
     effects: list[Node]  # writes, and calls that must run although nothing uses them
     outputs: list[Node]
     returned: str  # a format for the outputs
-    imports: list[str]  # the lines that its calls need
+    imports: dict[str, list[str]]  # the modules that its calls may need, each with the names to take from it
     device: str  # Python for an array on the device
 
 

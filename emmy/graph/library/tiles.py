@@ -7,7 +7,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import emmy
 from emmy import Array
@@ -16,6 +16,7 @@ from emmy.ops.tiling import Problem, Tiling, estimate, ranked
 
 # A tile that a kernel already has is kept if it loses no more than this, or takes no longer than a launch does.
 _TOLERATED_LOSS, _LAUNCH_CLOCKS = 1.03, 6000
+_FULL_OF_F16_SUMS = 256 * 128  # a tile whose two sums leave registers for one bare product, and nothing more
 _SPREAD_OF_GROUPS = 1.25  # a tile should hold a group that is this much above the average
 
 
@@ -24,26 +25,31 @@ def side_by_side(BN: int, *widths: int) -> list[int]:
     return [0, *itertools.accumulate(emmy.cdiv(width, BN) * BN for width in widths)]
 
 
-def tiled(
-    kernel: emmy.Kernel, *, m: int, k: int, n: tuple[int, ...], layout: str, batch: int = 1, sums: int = 1
-) -> Callable[..., None]:
-    """The kernel with `BM`, `BN`, `BK` and its cluster set. Its first argument is the left operand.
+class Work(NamedTuple):
+    """What a kernel multiplies. Its first argument is the left operand."""
 
-    `n` has the width of each product that lies side by side, and `sums` counts those that share a tile of the result.
-    `layout` has a T for an operand that is transposed.
-    """
-    return lambda *arguments: _launcher(kernel, arguments[0], batch, m, k, n, layout, sums, True)(*arguments)
+    m: int
+    k: int
+    n: tuple[int, ...]  # the width of each product that lies side by side
+    layout: str  # with a T for an operand that is transposed
+    batch: int = 1
+    sums: int = 1  # that share a tile of the result
+    epilogue: bool = False
 
 
-def tiled_by_groups(
-    kernel: emmy.Kernel, *, m: int, k: int, n: tuple[int, ...], layout: str, sums: int = 1
-) -> Callable[..., None]:
+def tiled(kernel: emmy.Kernel, **facts: Any) -> Callable[..., None]:
+    """The kernel with `BM`, `BN`, `BK` and its cluster set. The facts are those of `Work`."""
+    return lambda *arguments: _launcher(kernel, arguments[0], Work(**facts), is_grouped=False)(*arguments)
+
+
+def tiled_by_groups(kernel: emmy.Kernel, **facts: Any) -> Callable[..., None]:
     """As `tiled`, where runs of rows meet matrices of their own. It takes the runs' ends, and passes on their plan."""
+    work, m = Work(**facts), facts["m"]
 
     def launch(ends: Any, *arguments: Any) -> None:
         groups = min(ends.shape[0], max(m, 1))
-        rows = int(_SPREAD_OF_GROUPS * m / groups)
-        planned = _launcher(kernel, arguments[0], groups, rows, k, n, layout, sums, False, may_tune=False)
+        typical = work._replace(batch=groups, m=int(_SPREAD_OF_GROUPS * m / groups))
+        planned = _launcher(kernel, arguments[0], typical, is_grouped=True)
         height = planned.keywords["BM"]
         plan = emmy.empty((min(m, m // height + groups + 1), 3), emmy.i32, like=ends)
         _plan_groups(ends, plan, m, BM=height)
@@ -77,28 +83,13 @@ class _Choices:
 _choices: weakref.WeakKeyDictionary[emmy.Kernel, _Choices] = weakref.WeakKeyDictionary()
 
 
-def _launcher(
-    kernel: emmy.Kernel, left: Any, batch: int, m: int, k: int, widths: tuple[int, ...], layout: str, sums: int,
-    may_cluster: bool, may_tune: bool = True,
-) -> functools.partial[None]:  # fmt: skip
-    choices, options, dtype = (
-        _choices.setdefault(kernel, _Choices()),
-        emmy.current_options(like=left),
-        emmy.view(left).dtype,
-    )
+def _launcher(kernel: emmy.Kernel, left: Any, work: Work, is_grouped: bool) -> functools.partial[None]:
+    choices, options = _choices.setdefault(kernel, _Choices()), emmy.current_options(like=left)
+    dtype, sums, widths = emmy.view(left).dtype, work.sums, work.n
+    rows = typical_rows(work.m) if work.layout[0] == "N" else work.m
+    sizes = max(rows, 1), sums * sum(widths) or 1, max(work.k, 1), work.batch
     is_tf32 = options.f32_products == "tf32" and dtype is emmy.f32
-    rows = typical_rows(m) if layout[0] == "N" else m
-    problem = Problem(
-        max(rows, 1),
-        sums * sum(widths) or 1,
-        max(k, 1),
-        batch,
-        dtype,
-        dtype,
-        layout[0] == "N",
-        layout[1] == "T",
-        is_tf32,
-    )
+    problem = Problem(*sizes, dtype, dtype, work.layout[0] == "N", work.layout[1] == "T", is_tf32)
     if (key := (problem, widths, options)) in choices.launchers:
         return choices.launchers[key]
     is_f16 = options.accumulate != "fp32" and dtype is emmy.f16
@@ -107,8 +98,9 @@ def _launcher(
         padded = dataclasses.replace(problem, n=sums * side_by_side(tiling.bn // sums, *widths)[-1] or 1)
         return estimate(padded, tiling, options.target, is_f16)
 
-    tilings = sorted(_candidates(problem, options, sums, may_cluster, len(widths) > 1), key=clocks)
-    if options.tune and may_tune:
+    every = ranked(problem, options.target, options.accumulate)
+    tilings = sorted((_clustered(it, work, is_grouped) for it in every if _suits(it, work, is_f16)), key=clocks)
+    if options.tune and not is_grouped:
         configurations = [_constants(it, sums) | {"cluster": it.cluster} for it in tilings[:TUNED_TILINGS]]
         launcher = functools.partial(emmy.autotune(configurations, key=lambda *_: problem)(emmy.kernel(kernel)))
     else:
@@ -121,17 +113,18 @@ def _launcher(
     return choices.launchers.setdefault(key, launcher)
 
 
-def _candidates(
-    problem: Problem, options: emmy.Options, sums: int, may_cluster: bool, has_panels: bool
-) -> list[Tiling]:
+def _suits(tiling: Tiling, work: Work, is_f16: bool) -> bool:
     """None splits K, so they all give the same bits."""
-    found = []
-    for tiling in ranked(problem, options.target, options.accumulate):
-        # Each of two sums reads the left operand from shared memory again, so a wide pair must be the widest.
-        if tiling.splits == 1 and (sums == 1 or tiling.bn <= 128 or tiling.bn == 256):
-            keeps_cluster = may_cluster and not (has_panels and tiling.cluster == (1, 2))
-            found.append(tiling if keeps_cluster else dataclasses.replace(tiling, cluster=None))
-    return found
+    if is_f16 and tiling.bm * tiling.bn >= _FULL_OF_F16_SUMS and (work.epilogue or len(work.n) > 1):
+        return False
+    # Each of two sums reads the left operand from shared memory again, so a wide pair must be the widest.
+    return tiling.splits == 1 and (work.sums == 1 or tiling.bn <= 128 or tiling.bn == 256)
+
+
+def _clustered(tiling: Tiling, work: Work, is_grouped: bool) -> Tiling:
+    """Blocks cannot share a load if they may belong to different groups or products."""
+    is_apart = is_grouped or (len(work.n) > 1 and tiling.cluster == (1, 2))
+    return dataclasses.replace(tiling, cluster=None) if is_apart else tiling
 
 
 def _constants(tiling: Tiling, sums: int) -> dict[str, Any]:

@@ -6,6 +6,7 @@ function, and its launches are replayed.
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -20,7 +21,9 @@ from emmy.graph.writing.kernels import Kernels
 from emmy.graph.writing.terms import Names, dtype_text, indented, tuple_text
 from emmy.graph.writing.wrapping import wrapped
 
-_HELPERS = {
+_HELPERS: dict[str, list[str]] = {
+    "math": [],
+    "emmy": [],
     "emmy.graph.library": ["functions"],
     "emmy.graph.library.buffers": ["replayed", "strided", "takes"],
     "emmy.graph.library.sorting": ["argsort"],
@@ -50,7 +53,7 @@ class Module:
         self.kernels: dict[tuple[tuple[str, ...], tuple[str, ...]], str] = {}  # names, by their parameters and lines
         self.parts: dict[tuple[str, ...], str] = {}  # names, by their lines
         self.devices: dict[str, str] = {}
-        self._imports: dict[str, None] = {}
+        self._imports = dict(_HELPERS)
         self._runs: list[list[str]] = []
 
     def add(self, graph: Graph) -> str:
@@ -58,7 +61,7 @@ class Module:
         name = self.names.new("run")
         if graph.device not in self.devices:
             self.devices[graph.device] = self.names.new("DEVICE")
-        self._imports |= dict.fromkeys(graph.imports)
+        self._imports |= graph.imports
         self._runs.append(_Writer(self, graph, schedule(graph)).run(name))
         return name
 
@@ -73,7 +76,7 @@ class Module:
         ]
         body = "\n\n\n".join("\n".join(map(wrapped, lines)) for lines in (*functions, *self._runs))
         devices = [f"{name} = {text}" for text, name in self.devices.items()]
-        return "\n".join([*_imports(body), *self._imports, "", *devices, "", "", body, ""])
+        return "\n".join([*_imports("\n".join([*devices, body]), self._imports), "", *devices, "", "", body, ""])
 
 
 class _Writer:
@@ -82,7 +85,7 @@ class _Writer:
         self.symbols = {*graph.symbols, *(line.split()[0] for node in plan.statements for line in _sequel(node))} - {
             "{0}"
         }
-        module.names.reserve([*self.symbols, *re.findall(r"\w+", " ".join(graph.imports))])
+        module.names.reserve([*self.symbols, *graph.imports, *itertools.chain(*graph.imports.values())])
         self.names, self.kernels = module.names, Kernels(plan, module.names, module.kernels)
         self.shapes: dict[Node, ix.Shape] = {}  # as each buffer was allocated
 
@@ -227,9 +230,9 @@ def _targets(names: list[str]) -> str:
     return f"{', '.join(names)} = " * bool(names)
 
 
-def _imports(body: str) -> list[str]:
+def _imports(body: str, modules: dict[str, list[str]]) -> list[str]:
     words = set(re.findall(r"(?<![\w.])\w+(?=[.(\n])", body))
-    lines = ["import math", ""] * ("math" in words) + ["import emmy"]
-    for module, names in _HELPERS.items():
+    lines = [f"import {module}" for module, names in modules.items() if not names and module in words]
+    for module, names in modules.items():
         lines += [f"from {module} import {', '.join(used)}"] if (used := [it for it in names if it in words]) else []
     return lines

@@ -47,6 +47,7 @@ def write_products(group: Products, schedule: Schedule) -> Kernel:
     layout = "".join("NT"[is_transposed] for is_transposed in first.transposes)
     facts = [f"m={m}", f"k={products[0].operands[0].shape[2]}", f"n={terms.tuple_text(widths)}", f'layout="{layout}"']
     facts += [f"batch={count}"] * (count != 1) + ["sums=2"] * (len(products) > len(bodies))
+    facts += ["epilogue=True"] * any(panel.epilogue for panel in group.panels)
     if first.ends is None:
         return kernel._replace(launch=f"tiled({{kernel}}, {', '.join(facts)})")
     launch = f"tiled_by_groups({{kernel}}, {', '.join(facts)})"

@@ -23,7 +23,7 @@ from emmy.torch.lowering import indexing, movement, pointwise, products, reducti
 from emmy.torch.lowering.rules import RULES, Context, Unsupported, dtype_of
 from emmy.torch.lowering.sizes import SYMBOLIC, HostNumber, Sizes
 
-_IMPORTS = ["from emmy.torch.running import conform, leaves, reinterpret"]
+_IMPORTS = {"torch": [], "emmy.torch.running": ["conform", "leaves", "reinterpret"]}
 _ALREADY_CHECKED = {"aten._assert_tensor_metadata.default", "aten.sym_constrain_range_for_size.default"}
 _UNMARKED_VIEWS = {"aten._unsafe_view.default"}
 _ON_THE_HOST = {"aten._assert_scalar.default", "aten._assert_async.msg", "aten._assert_async.default"}
@@ -133,7 +133,7 @@ class Lowering:
         used = set(live)
         self.constants = [thing for node, thing in self._constants.items() if node in used]
         inputs = self.inputs + [node for node in self._constants if node in used]
-        return Graph(inputs, self._symbols, self._effects, nodes, returned, ["import torch", *_IMPORTS], device)
+        return Graph(inputs, self._symbols, self._effects, nodes, returned, _IMPORTS, device)
 
     def _describe(self, tensor: Tensor) -> tuple[Any, ...]:
         """Its shape, dtype, strides and offset, and why no kernel can take it."""
