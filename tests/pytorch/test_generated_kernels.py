@@ -8,7 +8,7 @@ from small_models import build, logits_of, tokens
 
 import emmy
 import emmy.torch
-from emmy.bench.models.catalogue import GEMMA
+from emmy.bench.harness.workloads import GEMMA
 from emmy.ir.ops import Copy, Dot
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from emmy.bench.harness import weights
-from emmy.bench.models.catalogue import GEMMA
+from emmy.bench.harness.workloads import GEMMA
 from emmy.errors import EmmyError
 
 

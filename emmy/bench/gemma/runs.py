@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 import transformers
-import transformers.modeling_outputs
 
 from emmy import testing
 from emmy.bench.gemma import kernels
 from emmy.bench.gemma.config import COMPILED, EAGER, EMMY, Config
 from emmy.bench.gemma.model import configuration, fill
+from emmy.bench.harness.caches import CACHE, hold_sliding_counts
 from emmy.bench.harness.measure import interleaved, machine, peak_bytes, wall_seconds
 from emmy.bench.harness.turns import Facts
 from emmy.bench.harness.weights import prompt, shallow_copy, with_dummy_weights
@@ -20,22 +20,14 @@ from emmy.torch import accelerate, report, restore
 
 ROUNDS, STEPS = 7, 8  # a round of decode has this many tokens
 GENERATED = 256
-# transformers 5.24 renamed it.
-CACHE = (
-    "cache"
-    if "cache" in transformers.modeling_outputs.CausalLMOutputWithPast.__dataclass_fields__
-    else "past_key_values"
-)
 Contender = Callable[[], Callable[[], object]]  # it sets up, and returns what is timed
 
 
 class Measurement:
     def __init__(self, config: Config, tokens: int) -> None:
         shapes = configuration(config.checkpoint, config.layers)
-        self.config, self.stock = (
-            config,
-            with_dummy_weights(transformers.Gemma4UnifiedForCausalLM, shapes, torch.float16),
-        )
+        self.config = config
+        self.stock = with_dummy_weights(transformers.Gemma4UnifiedForCausalLM, shapes, torch.float16)
         self.ids = prompt(self.stock, tokens)
 
     def measure(self) -> Facts:
@@ -175,16 +167,6 @@ def prepare(name: str, config: Config, tokens: int) -> Facts:
 @torch.no_grad()
 def measure(name: str) -> Facts:
     return _prepared.pop(name).measure()
-
-
-def hold_sliding_counts(cache: Any, tokens: int) -> None:
-    """torch.compile's best case. A static window's count matters only as it fills up, but would recompile."""
-    if cache.is_compileable:
-        for layer in cache.layers:
-            if layer.is_sliding and layer.cumulative_length_int > layer.max_cache_len:
-                layer.cumulative_length_int = max(tokens, layer.max_cache_len)
-            elif layer.is_sliding and cache.get_max_length() <= layer.sliding_window:  # it never will
-                layer.cumulative_length_int = tokens
 
 
 def _race(contenders: Mapping[str, Contender]) -> dict[str, float]:

@@ -56,6 +56,11 @@ OTHER_LAYERS = {  # N, K
     "dit_xl.modulation": (6912, 1152),
 }
 FEWEST_TOKENS, MOST_TOKENS = 2, 6000
+GEMMA = dict(
+    hidden_size=3840, intermediate_size=15360, num_attention_heads=16, num_key_value_heads=8, head_dim=256,
+    global_head_dim=512, num_global_key_value_heads=1, attention_k_eq_v=True, sliding_window=1024,
+    final_logit_softcapping=30.0,
+)  # fmt: skip
 
 
 class Gemm(NamedTuple):

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from emmy.bench.harness.workloads import GEMMA
+
 EAGER, COMPILED, GRAPHS, EMMY, BACKEND = "eager", "torch.compile", "CUDA graphs", "accelerate", 'backend="emmy"'
 PEERS = EAGER, COMPILED, GRAPHS
 MAIN_PROMPTS, OTHER_PROMPTS, BATCHES = (512, 2048), (300, 1500), (1, 16)
@@ -22,11 +24,6 @@ def _decoder(hidden: int, mlp: int, heads: int, key_heads: int, vocabulary: int,
     return sizes | dict(num_attention_heads=heads, num_key_value_heads=key_heads) | others
 
 
-GEMMA = dict(
-    hidden_size=3840, intermediate_size=15360, num_attention_heads=16, num_key_value_heads=8, head_dim=256,
-    global_head_dim=512, num_global_key_value_heads=1, attention_k_eq_v=True, sliding_window=1024,
-    final_logit_softcapping=30.0,
-)  # fmt: skip
 _EXPERTS = dict(head_dim=128, num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768, norm_topk_prob=True)
 _VIT = dict(hidden_size=1024, intermediate_size=4096, num_attention_heads=16)
 _WHISPER = dict(d_model=1280, encoder_ffn_dim=5120, encoder_attention_heads=20, num_mel_bins=128)

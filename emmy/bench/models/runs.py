@@ -13,8 +13,8 @@ import transformers
 from torch import Tensor
 
 from emmy import testing
-from emmy.bench.gemma.runs import CACHE, hold_sliding_counts
 from emmy.bench.harness import weights
+from emmy.bench.harness.caches import CACHE, hold_sliding_counts
 from emmy.bench.harness.measure import interleaved, machine, peak_bytes, wall_seconds
 from emmy.bench.harness.turns import Facts
 from emmy.bench.models.catalogue import BACKEND, COMPILED, EAGER, EMMY, GRAPHS, LAYERS, MODELS, Case
