@@ -43,6 +43,12 @@ def test_the_architecture_page_quotes_real_ir():
         assert [line for line in unnumbered_lines(listing) if line != "..." and line not in printed] == []
 
 
+def test_the_graph_page_quotes_a_real_kernel():
+    page = ROOT / "docs/graphs.md"
+    (listing,) = re.findall(r"^```text\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
+    assert listing in run_page(page)["graph"].source
+
+
 def unnumbered_lines(ir):
     return [re.sub(r"%\d+", "%", line.strip()) for line in ir.splitlines()]
 
