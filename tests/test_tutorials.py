@@ -55,6 +55,10 @@ def run(monkeypatch, tmp_path):
                 if missing.name not in ("torch", "transformers"):
                     raise
                 pytest.skip(f"this notebook needs {missing.name}")
+            except OSError as error:
+                if "huggingface.co" not in str(error):
+                    raise
+                pytest.skip("this notebook downloads a model")
         return figures
 
     monkeypatch.setattr(plt, "show", show)

@@ -78,8 +78,7 @@ def _evaluate(args: argparse.Namespace, corpus: formats.Corpus) -> None:
             restore(model)
         elif report(accelerate(model, accumulate=mode)).left and not set(scores) - {"stock"}:
             print(report(model), flush=True)  # part of the model is not under test
-        is_fused = mode != "stock" and any(what.startswith("fused") for what in report(model).replaced.values())
-        scores[mode] = scoring.score(model, chosen, args.batch_tokens, mode, is_fused)
+        scores[mode] = scoring.score(model, chosen, args.batch_tokens, mode)
         reference = "fp32" if "fp32" in scores else next(iter(scores))
         results = _results(scores, reference, are_passages)
         if args.json:

@@ -20,26 +20,24 @@ Logits = Callable[[slice], Tensor]  # of some positions, which must be asked for
 
 
 @torch.no_grad()
-def score(model: Any, samples: Sequence[Sample], batch_tokens: int, label: str, is_fused: bool = False) -> Scores:
+def score(model: Any, samples: Sequence[Sample], batch_tokens: int, label: str) -> Scores:
     loss, correct = np.zeros(len(samples)), np.zeros(len(samples), bool)
     counts = np.array([len(sample.tokens) - 1 for sample in samples])
     rows = max(1, MOST_LOGITS // model.get_input_embeddings().weight.shape[0])
-    if is_fused:  # a larger batch would only fill a larger cache
-        batch_tokens = min(batch_tokens, rows)
     with tqdm(total=int(counts.sum()), desc=label, unit="token", mininterval=1) as progress:
         for batch in batches(samples, batch_tokens, rows):
-            loss[batch], correct[batch] = _score_batch(model, [samples[index] for index in batch], rows, is_fused)
+            loss[batch], correct[batch] = _score_batch(model, [samples[index] for index in batch], rows)
             progress.update(int(counts[batch].sum()))
     return Scores(loss, counts, correct)
 
 
-def _score_batch(model: Any, samples: Sequence[Sample], rows: int, is_fused: bool) -> tuple[list[float], list[bool]]:
+def _score_batch(model: Any, samples: Sequence[Sample], rows: int) -> tuple[list[float], list[bool]]:
     # Padding on the right needs no mask: no real token can see it.
     tokens = torch.nn.utils.rnn.pad_sequence([torch.tensor(sample.tokens) for sample in samples], batch_first=True)
     given, wanted = tokens[:, :-1].to(model.device), tokens[:, 1:].to(model.device)
     width = rows // len(samples)
     pieces = [slice(start, start + width) for start in range(0, given.shape[1], width)]
-    way = _at_once if len(pieces) == 1 else _through_the_cache if is_fused else _through_the_head
+    way = _at_once if len(pieces) == 1 else _through_the_head
     with way(model, given) as logits_of:
         judged = [_judge(logits_of(piece), wanted[:, piece]) for piece in pieces]
     losses, hits = (torch.cat(parts, 1).cpu() for parts in zip(*judged, strict=True))
@@ -58,13 +56,6 @@ def _judge(logits: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
 @contextlib.contextmanager
 def _at_once(model: Any, tokens: Tensor) -> Iterator[Logits]:
     yield lambda piece: model(input_ids=tokens, use_cache=False).logits
-
-
-@contextlib.contextmanager
-def _through_the_cache(model: Any, tokens: Tensor) -> Iterator[Logits]:
-    """For fused kernels, which a hook on the head would turn off."""
-    cache = transformers.DynamicCache(config=model.config.get_text_config())
-    yield lambda piece: model(input_ids=tokens[:, piece], past_key_values=cache, use_cache=True).logits
 
 
 @contextlib.contextmanager

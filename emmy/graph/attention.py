@@ -17,6 +17,7 @@ from emmy.ops.flash.operator import LARGEST_HEAD
 
 _HEAD_UNIT = 8
 _HIDES = -60_000.0  # a score that gets this, or less, has no weight beside one that gets nothing
+_LOWEST_F16, _SWALLOWS = -65504.0, -1e30
 # x <op> y as x - y <= bound, or as y - x <= bound
 _INEQUALITIES = {"le": (1, 0), "lt": (1, -1), "ge": (-1, 0), "gt": (-1, -1)}
 
@@ -26,7 +27,9 @@ def is_supported(q: Node, v: Node) -> bool:
     return q.dtype in (emmy.f16, emmy.bf16) and all(isinstance(n, int) and n <= LARGEST_HEAD for n in sizes)
 
 
-def attention(b: Builder, q: Node, k: Node, v: Node, mask: Node | None, **options: Any) -> Node:
+def attention(
+    b: Builder, q: Node, k: Node, v: Node, mask: Node | None, is_spelt_out: bool = False, **options: Any
+) -> Node:
     """With the shapes and options of `emmy.ops.attention`. `scale` must be among them."""
     (batch, heads, queries, _), width = q.shape, v.shape[3]
     if 0 in (*q.shape[:3], *v.shape[2:]):
@@ -35,6 +38,8 @@ def attention(b: Builder, q: Node, k: Node, v: Node, mask: Node | None, **option
     if mask is not None and not (options.get("causal") or options.get("window")):
         mask, rules = _as_rules(b, b.broadcast(mask, (batch, heads, queries, k.shape[2])))
         options |= rules
+    if is_spelt_out and mask is not None and mask.dtype is emmy.f16:
+        mask = _swallowing(b, mask)
     options = {name: value for name, value in options.items() if value is not None and value is not False}
     operands, texts = [q, k, v], [f"{name}={value}" for name, value in options.items()]
     if mask is not None:
@@ -48,6 +53,14 @@ def attention(b: Builder, q: Node, k: Node, v: Node, mask: Node | None, **option
     text = f"emmy.ops.attention({{0}}, {{1}}, {{2}}, {', '.join(texts)}, out={{{len(operands)}}})"
     (out,) = b.call(text, operands, ((batch, heads, queries, v.shape[3]), q.dtype))
     return b.slice(out, 3, 0, width)
+
+
+def _swallowing(b: Builder, mask: Node) -> Node:
+    """In f16, adding the lowest number leaves nothing of a score. The kernel adds in f32, where that takes more."""
+    wide = b.cast(beneath(mask), emmy.f32)
+    is_lowest = b.apply("eq", emmy.bool, wide, b.constant(_LOWEST_F16, emmy.f32))
+    wide = b.apply("where", emmy.f32, is_lowest, b.constant(_SWALLOWS, emmy.f32), wide)
+    return b.view(wide, mask.shape, _index_of(mask))
 
 
 def _index_of(x: Node) -> Index:
@@ -143,7 +156,7 @@ def as_attention(b: Builder, scores: Node, v: Node) -> Node | None:
     if v.shape[:2] != (x.shape[0], keys) or x.dtype is not v.dtype or not is_supported(x.source, v):
         return None
     q, k, v = (b.reshape(one, (*shape[:2], *one.shape[1:])) for one in (x.source, b.transpose(x.operands[1]), v))
-    out = attention(b, q, k, v, mask, scale=scale, softcap=softcap) if math.isfinite(scale) else None
+    out = attention(b, q, k, v, mask, True, scale=scale, softcap=softcap) if math.isfinite(scale) else None
     return out and b.reshape(out, (x.shape[0], *out.shape[2:]))
 
 

@@ -43,8 +43,8 @@ def compile_graph(
     _keep_attention_whole(graph)
     names = [_source_name(node) for node in graph.graph.find_nodes(op="placeholder")]
 
-    def compiler(aten: fx.GraphModule, _: Any) -> Callable[..., Any]:
-        program = _program(aten, names, request, module)
+    def compiler(aten: fx.GraphModule, _: Any, is_training: bool = True) -> Callable[..., Any]:
+        program = _program(aten, names, request, module, is_training)
         request.warn_if_idle(program.product_dtype)
         run = finish(program)
 
@@ -56,6 +56,7 @@ def compile_graph(
 
     return aot_autograd(
         fw_compiler=compiler,
+        inference_compiler=functools.partial(compiler, is_training=False),
         decompositions=decompositions(),
         partition_fn=min_cut_rematerialization_partition,
         keep_inference_input_mutations=True,
@@ -72,11 +73,13 @@ def _keep_attention_whole(graph: fx.GraphModule) -> None:
             module.recompile()
 
 
-def _program(aten: fx.GraphModule, names: list[str], request: Request, module: Module | None) -> Program:
+def _program(
+    aten: fx.GraphModule, names: list[str], request: Request, module: Module | None, is_training: bool
+) -> Program:
     nodes = list(aten.graph.nodes)
     tensors = [one for node in nodes for one in pytree.tree_leaves(node.meta.get("val")) if isinstance(one, Tensor)]
     devices = [tensor.device for tensor in tensors if tensor.device.type in ("cuda", "meta")]
-    lowering, values = Lowering(devices[0] if devices else torch.device("cpu")), dict[fx.Node, Any]()
+    lowering, values = Lowering(devices[0] if devices else torch.device("cpu"), is_training), dict[fx.Node, Any]()
     for node in nodes:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
         if node.op == "placeholder":
@@ -93,7 +96,8 @@ def _program(aten: fx.GraphModule, names: list[str], request: Request, module: M
             lowering.write(*args[:2])
             values[node] = args[0]
         else:
-            values[node] = lowering.call(node.target, args, kwargs, node.meta.get("val"), _scope(node))
+            example = node.meta.get("val", object() if node.users else None)  # the partitioner's own calls have none
+            values[node] = lowering.call(node.target, args, kwargs, example, _scope(node))
     raise AssertionError("a graph ends with its output")
 
 

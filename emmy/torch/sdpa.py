@@ -21,7 +21,13 @@ def scaled_dot_product_attention(
     q, k, v, mask = query, key, value, attn_mask
     if (dtype := autocast_dtype(q)) is not None:
         q, k, v, mask = (x.to(dtype) if x is not None and x.dtype in FLOATS else x for x in (q, k, v, mask))
-    if dropout_p or not _are_supported(q, k, v, enable_gqa) or (mask is not None and (is_causal or _is_learnt(mask))):
+    is_transformed = torch._C._are_functorch_transforms_active()
+    if (
+        dropout_p
+        or is_transformed
+        or not _are_supported(q, k, v, enable_gqa)
+        or (mask is not None and (is_causal or _is_learnt(mask)))
+    ):
         return stock(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
     scale = int(q.shape[-1]) ** -0.5 if scale is None else scale
     if q.ndim == 4:

@@ -29,7 +29,7 @@ def bench(pretend_gpu, tmp_path, monkeypatch):
 
 def test_the_attention_set():
     assert len(set(map(str, CASES))) == 16
-    assert [sum(map(row.covers, CASES)) for row in attention.COMPARISONS] == [4, 4, 2, 3, 1, 1, 3, 1, 3]
+    assert [sum(map(row.covers, CASES)) for row in attention.COMPARISONS] == [4, 4, 2, 3, 1, 1, 3, 2, 2, 1, 3]
 
 
 def test_every_column_checks_out_and_a_refusal_is_no_failure(bench, capsys):

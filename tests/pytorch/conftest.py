@@ -25,6 +25,14 @@ def place(request):
 
 
 @pytest.fixture
+def unfused():
+    from small_models import layer_by_layer
+
+    with layer_by_layer():
+        yield
+
+
+@pytest.fixture
 def launches(monkeypatch):
     """The number of tokens in each pass through a whole model's fused kernels. A replayed graph adds none."""
     from emmy.torch.programs import Program

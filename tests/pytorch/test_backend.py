@@ -9,6 +9,7 @@ from compiled import assert_as_good, compiled, fallbacks_of, in_f64
 from small_models import build, tokens
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import emmy
 import emmy.torch
@@ -99,7 +100,7 @@ def gradients(model, call):
     return [weight.grad for weight in model.parameters()]
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
+@pytest.mark.parametrize("name", ["llama", pytest.param("gpt2", marks=pytest.mark.long)])
 def test_the_backward_pass(place, name):
     stock, ids = build(name, torch.bfloat16, place), tokens(2, 9, place)
     model, exact = copy.deepcopy(stock), copy.deepcopy(stock).double()
@@ -111,6 +112,59 @@ def test_the_backward_pass(place, name):
     ]
     assert_as_good(*found)
     assert set(fallbacks_of(programs)) == {"emmy.scaled_dot_product_attention_backward.default"}
+
+
+def derivative(function, x):
+    return torch.autograd.grad(function(x := x.clone().requires_grad_()).square().sum(), x)
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "dtype"),
+    [
+        (lambda x: functional.scaled_dot_product_attention(x, x.flip(2), x), (1, 2, 8, 16), torch.float32),
+        (lambda x: (x * 3 / 0.01).logsumexp(-1), (64, 16), torch.bfloat16),
+    ],
+    ids=["f32 attention", "a sharp log-sum-exp"],
+)
+def test_the_backward_pass_sees_the_forward_values(place, function, shape, dtype):
+    x = normal(*shape, dtype=dtype, place=place)
+    assert_as_good(derivative(compiled(function)[0], x), derivative(function, x), derivative(function, x.double()))
+
+
+def test_a_checkpoint_repeats_its_dropout(place):
+    x = torch.ones(64, device=place, requires_grad=True)
+    result = compiled(lambda x: checkpoint(lambda x: functional.dropout(x).square(), x, use_reentrant=False))[0](x)
+    result.sum().backward()
+    assert torch.equal(x.grad, 2 * result) and 0 < result.count_nonzero() < 64
+
+
+def test_a_transform_over_attention():
+    slope = torch.func.grad(lambda q: functional.scaled_dot_product_attention(q, q, q).float().sum())
+    q = normal(1, 2, 8, 16, dtype=torch.bfloat16)
+    assert_as_good(compiled(lambda q: slope(q))[0](q), slope(q), slope(q.double()))
+
+
+def test_a_stored_maximum_is_still_one_of_its_row(place):
+    def function(x):
+        largest = (z := x / 1e-4).amax(-1, keepdim=True)
+        return z.softmax(-1), (z - largest).exp(), largest
+
+    check(function, normal(8, 16, dtype=torch.bfloat16, place=place))
+
+
+def test_integers_at_their_limits(place):
+    def function(x, i, table):
+        hashes = torch.arange(4, device=x.device) * 0x9E3779B97F4A7C1 * 0x2545F491
+        return x.fmod(3), x.div(-3, rounding_mode="trunc"), table[i.clamp(0, 200).to(torch.int8).long()], hashes ^ x
+
+    x, i = (torch.tensor([-128, -7, 7, 127], device=place).to(dtype) for dtype in (torch.int8, torch.uint8))
+    check(function, x, i, torch.arange(256, device=place))
+
+
+def test_an_input_that_no_kernel_takes_is_changed_in_place(place):
+    total, x = torch.ones(3, dtype=torch.float64, device=place), torch.ones(3, device=place)
+    before = compiled(lambda total, x: (total * 1, total.add_(x * 2))[0])[0](total, x)
+    assert (before.tolist(), total.tolist()) == ([1] * 3, [3] * 3)
 
 
 def test_adapters_train(place):
@@ -138,7 +192,7 @@ def test_attention_is_one_kernel_however_it_is_spelt(place, function):
     assert "tiled(" not in program.source and not program.fallbacks
 
 
-@pytest.mark.parametrize("length", [5, 700, 20_000])
+@pytest.mark.parametrize("length", [5, 700, pytest.param(20_000, marks=pytest.mark.long)])
 def test_sorts_are_stable(place, length):
     x = (normal(2, length, dtype=torch.float32, place=place) * 20).round()
     x[0, 1] = torch.nan

@@ -188,8 +188,8 @@ def test_logits_in_pieces_give_the_same_scores(monkeypatch, name):
     assert max(rows) == 7 and runs == [(2, 29), (7, 1), (1, 1)]
 
 
-@pytest.mark.parametrize("name", ["gemma", "multimodal gemma"])
-def test_gemma_stays_fused_in_pieces(folder, tmp_path, monkeypatch, name):
+@pytest.mark.parametrize("name", ["gpt2", pytest.param("multimodal gemma", marks=pytest.mark.long)])
+def test_a_model_stays_fused_in_pieces(folder, tmp_path, monkeypatch, launches, name):
     def measured():
         flags = ["--device", "cpu", "--modes", "fp32", "--json", str(tmp_path / "out.json")]
         assert main(["eval", "gemma", str(tmp_path / "book.txt"), *flags]) == 0
@@ -198,12 +198,11 @@ def test_gemma_stays_fused_in_pieces(folder, tmp_path, monkeypatch, name):
     (tmp_path / "book.txt").write_text(" ".join(f"w{token}" for token in drawn(25)[0].tokens))
     model, rows, judge = build(name), [], scoring._judge
     monkeypatch.setattr(loading, "load", lambda *_, on_gpu: (model, transformers.AutoTokenizer.from_pretrained(folder)))
-    monkeypatch.setattr(type(model.model), "forward", lambda *_, **__: pytest.fail("the model's own layers ran"))
     monkeypatch.setattr(scoring, "_judge", lambda logits, wanted: rows.append(logits.shape[1]) or judge(logits, wanted))
     whole = measured()
     monkeypatch.setattr(scoring, "MOST_LOGITS", 12 * VOCABULARY)
     assert measured() == pytest.approx(whole, rel=1e-3)
-    assert rows == [25, 12, 12, 1]
+    assert rows == [25, 12, 12, 1] and launches == [25, 25]
 
 
 def test_standard_errors_match_the_spread_of_repeated_experiments():

@@ -108,7 +108,7 @@ def test_generate_gives_the_same_tokens(place, launches, name, how):
     assert report(model).replaced["forward"] == "fused kernels"
 
 
-@pytest.mark.parametrize(("name", "attention"), [("multimodal gemma", "sdpa"), ("gpt2", "eager")])
+@pytest.mark.parametrize(("name", "attention"), [("llama", "sdpa"), ("gpt2", "eager")])
 def test_a_loaded_checkpoint_generates_on_the_fused_path_alone(place, launches, tmp_path, name, attention):
     stock = build(name, place=place)
     stock.save_pretrained(tmp_path)
@@ -138,6 +138,45 @@ def test_a_forward_that_the_user_replaced_is_left_to_run(launches):
     assert "has a forward that is not its own" in report(model).left["forward"]
     assert_as_accurate(model, stock, lambda one: [one(tokens(1, 5)).logits])
     assert not launches
+
+
+@torch.no_grad()
+def test_code_that_arrives_later_is_noticed(monkeypatch):
+    (model, stock), ids, gain = pair("cpu", "gpt2", torch.float32, num_hidden_layers=1), tokens(1, 5), [1.0]
+
+    def check():
+        assert_close(model(ids).logits, stock(ids).logits, 1e-5)
+
+    check()
+    monkeypatch.setattr(torch.nn.functional, "layer_norm", lambda x, *_: x)
+    check()
+    monkeypatch.undo()
+    for one in (model, stock):
+        one.transformer.h[0].mlp.act.__class__ = torch.nn.Tanh
+    check()
+    for one in (model, stock):
+        del one.transformer.h[0].mlp.act
+        one.transformer.h[0].mlp.act = lambda x: x * gain[0]
+    check()
+    gain[0] = 0.0
+    check()
+
+
+@torch.no_grad()
+def test_a_model_that_counts_its_keys_gets_no_spare_slots():
+    sizes = dict(vocab_size=200, hidden_size=32, num_heads=2, num_layers=1, bos_token_id=None, eos_token_id=None)
+    config = transformers.GPTNeoConfig(**sizes, attention_types=[[["local"], 1]], window_size=3, initializer_range=0.3)
+    stock = transformers.GPTNeoForCausalLM(config).eval()
+    model, ids = accelerate(copy.deepcopy(stock)), tokens(1, 7)
+    assert_close(*(logits_of(one, ids, [6, 1])[1] for one in (model, stock)), 1e-5)
+    assert "spare slots" in report(model).left["forward"]
+
+
+@torch.no_grad()
+def test_attention_weights_show_no_spare_slots():
+    model = pair("cpu", "llama", num_hidden_layers=1, attn_implementation="eager")[0]
+    how = dict(max_new_tokens=2, output_attentions=True, return_dict_in_generate=True)
+    assert [step[0].shape[-1] for step in model.generate(tokens(1, 6), **how).attentions] == [6, 7]
 
 
 @torch.no_grad()
@@ -300,7 +339,7 @@ def test_sampling_with_padding_draws_the_same_tokens(place):
     results = []
     for model in pair(place, "llama"):
         torch.manual_seed(0)
-        results.append(model.generate(ids, attention_mask=mask, max_new_tokens=5, do_sample=True, top_k=5).tolist())
+        results.append(model.generate(ids, attention_mask=mask, max_new_tokens=5, do_sample=True, top_k=0).tolist())
     assert results[0] == results[1]
 
 

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::F
 _OF_SPLITS = {"sum_splits", "combine"}
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma", "gpt2"])
+@pytest.mark.parametrize("name", ["llama", *(pytest.param(name, marks=pytest.mark.long) for name in ("gemma", "gpt2"))])
 def test_a_dense_layer_is_at_most_eight_launches(name, monkeypatch):
     seen, call = [], emmy.Kernel.__call__
     monkeypatch.setattr(emmy.Kernel, "__call__", lambda it, *a, **k: seen.append(it.__name__) or call(it, *a, **k))
@@ -34,7 +34,7 @@ def test_a_dense_layer_is_at_most_eight_launches(name, monkeypatch):
             assert 4 <= more - fewer <= 8
 
 
-@pytest.mark.parametrize("length", [1, 512, pytest.param(2048, marks=pytest.mark.long)])
+@pytest.mark.parametrize("length", [512, *(pytest.param(length, marks=pytest.mark.long) for length in (1, 2048))])
 @torch.no_grad()
 def test_every_product_of_gemma_has_tma_and_hybrid_sums_on_an_rtx_5090(length):
     """A layer of each kind, at the 12B model's sizes."""

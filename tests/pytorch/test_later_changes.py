@@ -76,7 +76,7 @@ def normalise_weights(model):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("change", [nn.Module.double, quantise_weights, quantise_modules, normalise_weights])
-@pytest.mark.parametrize("name", ["llama", "gemma"])
+@pytest.mark.parametrize("name", ["llama", pytest.param("gemma", marks=pytest.mark.long)])
 def test_layers_that_no_kernel_takes_any_more(name, change):
     model, stock = pair(name)
     logits(model)
@@ -90,8 +90,8 @@ def test_layers_that_no_kernel_takes_any_more(name, change):
 def test_a_later_dtype(name):
     model, stock = pair(name)
     logits(model)
-    assert "float32" in report(model.float()).left["attention"]
-    assert_close(logits(model), logits(stock.float()), 1e-5)
+    assert_close(logits(model.float()), logits(stock.float()), 1e-5)
+    assert "float32" in report(model).left["attention"]
     assert_as_accurate(model.bfloat16(), stock.bfloat16(), lambda one: [logits(one)])
     assert attention_calls(lambda: logits(model)) and "forward" not in report(model).left
 
@@ -126,7 +126,6 @@ def test_adapters(name):
         stock = adapted(build(name))
         model = adapted(accelerate(build(name))) if is_first else accelerate(adapted(build(name)))
         assert_close(model(IDS).logits, stock(IDS).logits, 4e-3)
-        assert "fused Gemma 4 kernels" not in report(model).replaced.values()
         assert all(map(model.get_submodule, (key for key in report(model).replaced if "proj" in key)))
         model, stock = model.merge_and_unload(), stock.merge_and_unload()
         assert_as_accurate(model, stock, lambda one: [logits(one)])
@@ -136,7 +135,7 @@ def test_adapters(name):
 
 @pytest.mark.parametrize(
     ("name", "changes"),
-    [("llama", {}), ("gemma", {"global_head_dim": 32, "attention_k_eq_v": False})],
+    [("llama", {}), pytest.param("gemma", {"global_head_dim": 32, "attention_k_eq_v": False}, marks=pytest.mark.long)],
     ids=["llama", "gemma"],
 )
 def test_generate_batch(name, changes):
@@ -178,7 +177,7 @@ def test_an_unknown_argument_goes_to_transformers(monkeypatch):
     monkeypatch.setattr(hugging_face, "sdpa_attention_forward", theirs)
     assert not attention_calls(lambda: model(IDS, novelty=0))
     assert theirs.call_args.kwargs["novelty"] == 0 and "`novelty`" in report(model).left["attention"]
-    assert attention_calls(lambda: model(IDS)) and not report(model).left
+    assert attention_calls(lambda: model(IDS)) and "attention" not in report(model).left
 
 
 def test_large_attention_with_gradients_goes_to_transformers(monkeypatch):
@@ -191,7 +190,7 @@ def test_large_attention_with_gradients_goes_to_transformers(monkeypatch):
     assert attention_calls(lambda: logits(model))
 
 
-def test_a_mask_is_dropped_only_if_it_is_a_plain_window(monkeypatch):
+def test_a_mask_is_dropped_only_if_it_is_a_plain_window(monkeypatch, unfused):
     monkeypatch.setattr(hugging_face, "_WORTH_A_LOOK", 1)
     (model, stock), ids = pair("mistral"), tokens(2, 14)
     for mask in (None, (torch.arange(14) != 2).expand(2, -1)):

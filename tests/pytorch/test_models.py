@@ -24,7 +24,7 @@ def pair(name, place="cpu"):
 @pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.parametrize("padding", ["none", "left and right"])
 @pytest.mark.parametrize("kind", ["dynamic", "static"])
-def test_logits(place, name, padding, kind):
+def test_logits(place, name, padding, kind, unfused):
     ids, mask = tokens(2, sum(PIECES), place), None
     if padding != "none":
         mask = torch.ones_like(ids)
@@ -39,7 +39,7 @@ def test_logits(place, name, padding, kind):
 
 @pytest.mark.parametrize("name", ["llama", "gemma"])
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-def test_generate(place, name, cache):
+def test_generate(place, name, cache, unfused):
     ids = tokens(2, 5, place)
     mask = torch.ones_like(ids)
     mask[0, :2] = 0
@@ -57,7 +57,7 @@ def test_generate_compiles_itself_with_a_static_cache(name):
 
 
 @pytest.mark.parametrize("name", ["neox", "gpt2", "gemma"])
-def test_no_product_is_left_to_pytorch(name):
+def test_no_product_is_left_to_pytorch(name, unfused):
     class Operators(TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
             # RoPE's angles are an outer product.
@@ -72,7 +72,7 @@ def test_no_product_is_left_to_pytorch(name):
         assert any("mm." in one or "scaled_dot" in one for one in seen) == expected
 
 
-@pytest.mark.parametrize("name", ["mistral", "gemma"])
+@pytest.mark.parametrize("name", ["mistral", pytest.param("gemma", marks=pytest.mark.long)])
 @torch.no_grad()
 def test_the_whole_model_compiles_to_one_graph(place, name):
     model, stock = pair(name, place)

@@ -1,4 +1,4 @@
-"""Published checkpoints give the stock answers on the CPU device. They come from the Hugging Face hub, 1.6 GB in all."""
+"""Published checkpoints give the stock answers on the CPU device. They come from the Hugging Face hub: 1.6 GB."""
 
 import copy
 

@@ -7,7 +7,22 @@ from emmy.graph.fusion.narrowing import narrow
 from emmy.graph.fusion.statements import choose_statements, update_in_place
 from emmy.graph.ir.access import domain_of, reads
 from emmy.graph.ir.index import axes
-from emmy.graph.ir.nodes import Call, Graph, Input, Node, Product, Reduce, Result, Scatter, Write, beneath
+from emmy.graph.ir.nodes import (
+    Call,
+    Concat,
+    Copy,
+    Gather,
+    Graph,
+    Input,
+    Node,
+    Product,
+    Reduce,
+    Result,
+    Scatter,
+    View,
+    Write,
+    beneath,
+)
 
 _LOOKBACK = 8  # kernels. A product that moved further up would hold its memory for long.
 
@@ -16,6 +31,7 @@ class Schedule(NamedTuple):
     groups: list[Group]
     statements: Statements
     stored: set[Node]  # the statements that something outside their own kernel needs
+    rounded: set[Node]  # to their dtypes, for every reader
     sources: dict[Node, list[Node]]  # the statements that each one reads
 
 
@@ -40,7 +56,18 @@ def schedule(graph: Graph) -> Schedule:
     groups = _side_by_side(groups, sources)
     owners = {member: group for group in groups for member in members_of(group)}
     stored = {source for node in sources for source in sources[node] if owners.get(source) is not owners.get(node)}
-    return Schedule(groups, statements, stored | set(roots), sources)
+    stored |= set(roots)
+    return Schedule(groups, statements, stored, stored | _compared(work), sources)
+
+
+def _compared(work: list[Node]) -> set[Node]:
+    """What a maximum or a minimum picks from. That may be stored, and must still equal one of them."""
+    found, pending = set(), [node.source for node in work if isinstance(node, Reduce) and node.combine != "sum"]
+    while pending:
+        if (node := pending.pop()) not in found and node.dtype.bits == 16:
+            found.add(node)
+            pending += node.operands * isinstance(node, View | Concat | Gather | Copy)
+    return found
 
 
 def members_of(group: Group) -> list[Node]:

@@ -40,6 +40,7 @@ _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _NEUTRAL = {"and": True, "or": False, "add": 0, "sub": 0}
 _BLOCKS_TO_FILL, _LONGEST_FOR_A_BLOCK = 256, 32768
 _COLUMNS_IN_A_BLOCK = 64
+_SAFE_FROM_WRAPPING = 1 << 31
 _SHORTEST_PRODUCT, _FEWEST_COLUMNS = 4, 8
 
 
@@ -132,7 +133,9 @@ class Builder:
         if formulas := _formulas_of(operands):
             is_linear = operation != "mul" or not all(map(ix.variables_of, formulas))
             if dtype is emmy.i64 and operation in _ON_FORMULAS and is_linear:
-                return self.iota(_ON_FORMULAS[operation](*formulas), shape)
+                formula = _ON_FORMULAS[operation](*formulas)
+                if all(abs(coefficient) < _SAFE_FROM_WRAPPING for _, coefficient in ix.terms_of(formula)):
+                    return self.iota(formula, shape)
             if operation in _COMPARISONS and isinstance(difference := formulas[0] - formulas[1], int):
                 return self.constant(getattr(operator, operation)(difference, 0), dtype, shape)
         return self.add(Pointwise(shape, dtype, operands, operation, follows_source))

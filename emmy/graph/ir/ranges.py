@@ -32,7 +32,7 @@ def _of_operation(node: Pointwise) -> Range | None:
     match node.operation:
         case "where":
             return _union(node.operands[1:])
-        case "cast" if node.dtype.bits >= node.source.dtype.bits and node.dtype.kind == "int":
+        case "cast" if node.dtype.kind == "int" and node.dtype.bits > node.source.dtype.bits:
             return first
         case "floor_divide" if first and last and last[0] == last[1] and is_at_most(1, last[0]):
             return divide(first[0], last[0])[0], divide(first[1], last[0])[0]

@@ -147,5 +147,6 @@ def round(x: Tile) -> Tile:
 
 def fmod(x: Tile, y: Tile) -> Tile:
     """With the sign of `x`. Integers too."""
-    rest = emmy.abs(x) % emmy.abs(y)
-    return copysign(rest, x) if rest.dtype.is_float else emmy.where(x < 0, -rest, rest)
+    if (rest := x % y).dtype.is_float:
+        return copysign(emmy.abs(x) % emmy.abs(y), x)
+    return emmy.where((rest != 0) & ((x < 0) != (y < 0)), rest - y, rest)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import emmy
 from emmy import DType
+from emmy.graph.fusion.schedule import Schedule
 from emmy.graph.ir import access
 from emmy.graph.ir import index as ix
 from emmy.graph.ir.index import Index, Position, Size, Variable, nominal
@@ -68,10 +69,9 @@ def short_name(node: Node) -> str:
 class Body:
     """`members` are worked out here, and other `statements` are loaded."""
 
-    def __init__(
-        self, parameters: Parameters, members: Iterable[Node], statements: Container[Node], stored: Container[Node]
-    ) -> None:
-        self.parameters, self.members, self.statements, self.stored = parameters, set(members), statements, stored
+    def __init__(self, parameters: Parameters, members: Iterable[Node], schedule: Schedule) -> None:
+        self.parameters, self.members = parameters, set(members)
+        self.statements, self.stored, self.rounded = schedule.statements, schedule.stored, schedule.rounded
         self.axes: dict[Variable, Axis] = {}
         self.values: dict[access.Element, Term] = {}
         self.places: list[Size] = []  # every address and formula, for those who choose the axes
@@ -87,9 +87,9 @@ class Body:
         return term
 
     def define(self, node: Node, index: Index, term: Term) -> Term:
+        if node in self.rounded and not term.is_literal:
+            term = terms.converted(term, node.dtype)
         if node in self.members and not term.is_literal:
-            if node in self.stored and term.dtype is not node.dtype:  # so that every reader gets the same number
-                term = terms.converted(term, node.dtype)
             term.hint = short_name(node) if term.hint == "t" else term.hint
         self.values[node, index] = term
         return term

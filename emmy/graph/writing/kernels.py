@@ -47,7 +47,7 @@ class Kernels:
                 memory = (
                     (strides_of(node), home(node) is node or number(home(node))) if is_loaded or node in stored else ()
                 )
-                facts.append((node.shape, node.dtype, work, memory))
+                facts.append((node.shape, node.dtype, work, memory, node in self._schedule.rounded))
                 numbers[node] = len(numbers)
             return numbers[node]
 

@@ -56,7 +56,7 @@ def write_products(group: Products, schedule: Schedule) -> Kernel:
 
 class _PanelBody(Body):
     def __init__(self, parameters: Parameters, panel: Panel, schedule: Schedule) -> None:
-        super().__init__(parameters, [*panel.products, *panel.epilogue], schedule.statements, schedule.stored)
+        super().__init__(parameters, [*panel.products, *panel.epilogue], schedule)
         self.panel, self.transposes, self.ends = panel, [False, False], None
         a, b, *ends = panel.products[0].operands
         batch, rows, cols, ks = (

@@ -54,7 +54,7 @@ def write_rows(group: Rows, schedule: Schedule) -> Kernel:
 
 class _RowsBody(Body):
     def __init__(self, group: Rows, schedule: Schedule, choices: _Choices) -> None:
-        super().__init__(Parameters(Names()), group.placements, schedule.statements, schedule.stored)
+        super().__init__(Parameters(Names()), group.placements, schedule)
         self.group, self.choices, self.has_new_cuts = group, choices, False
         self.grid: list[Axis] = []
         self.largest = 1  # elements in a tile

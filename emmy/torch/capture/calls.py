@@ -28,6 +28,7 @@ class Call:
         self.titles: list[str] = []
         self.shapes: list[tuple[int | tuple[int], ...]] = []  # a symbol is its number in a tuple
         self.extra: Any = None  # what else the key must tell apart
+        self.slots: set[int] = set()  # the symbols that count a cache's slots
         self._symbols: dict[tuple[Any, int], tuple[int]] = {}
         self._structure = tuple(
             [(name, self._describe(name, value, is_outermost=True)) for name, value in arguments.items()]

@@ -82,6 +82,7 @@ class Run:
         call.add("seen", self._seen, ())
         for number, (layer, start) in enumerate(zip(layers, self._starts, strict=True)):
             slots = call.symbol(layer.sliding_window, start + self._room) if layer.is_sliding else width
+            call.slots |= {length[0] for length in (slots, width) if isinstance(length, tuple)}
             for name, held in (("keys", layer.keys), ("values", layer.values)):
                 call.add(f"slots.{number}.{name}", held, (batch, held.shape[1], slots, held.shape[3]))
         call.extra = tuple([(layer.keys.dtype, layer.values.dtype, layer.keys.device) for layer in layers])

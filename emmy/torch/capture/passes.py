@@ -21,6 +21,7 @@ from emmy.torch.capture import caches
 from emmy.torch.capture.calls import Call
 from emmy.torch.capture.lowering import Lowered
 from emmy.torch.capture.recorder import Recorder
+from emmy.torch.capture.slots import require_indifference
 from emmy.torch.lowering.core import Lowering
 from emmy.torch.lowering.rules import Unsupported
 from emmy.torch.lowering.sizes import SYMBOLIC
@@ -70,6 +71,10 @@ class Pass:
         self.program = Program(
             lowering, [*values[: self.count], *map(lowering.as_it_lies, values[self.count :])], options
         )
+        if stand_in is not None:
+            titles = [str(lowering.sizes.number(symbol)) for symbol in symbols]
+            slots = {titles[number] for number in call.slots}
+            require_indifference(model, lowering, values, dict(zip(titles, call.lengths, strict=True)), slots)
         self._environment, self._guards = environment, environment.produce_guards_expression(symbols) or "True"
         self._verdicts: Memo[tuple[int, ...], bool] = Memo(1024)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import operator
 import sys
@@ -12,11 +13,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, masking_utils
+from transformers.integrations import sdpa_attention
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from emmy.torch.lowering.rules import dtype_of
-from emmy.torch.marks import Forward, mark_of
+from emmy.torch.marks import mark_of
 from emmy.torch.tensors import REAL, fault
 
 # A record repeats what Python did to tensors, and nothing else. These libraries' layers do nothing else.
@@ -41,6 +43,7 @@ _UNREAD = set(vars(nn.Module())) - {
     "_forward_pre_hooks",
 }
 _GLOBAL_HOOKS = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
+_HELPERS = nn.functional, masking_utils, sdpa_attention
 _PLAIN = (int, float, str, bool, tuple)
 
 
@@ -53,11 +56,12 @@ def _faults(model: nn.Module) -> Iterator[str]:
         yield "there is a global hook, which they would skip"
     modules = list(model.modules())
     for module in modules:
-        name, forward = type(module).__name__, vars(module).get("forward")
+        name = type(module).__name__
         if not type(module).__module__.startswith(_LAYERS):
             yield f'it holds a {name}, whose Python may do more than they would. Use torch.compile(backend="emmy")'
-        if not (forward is None or isinstance(forward, Forward) or _is_trusted(forward)):
-            yield f"a {name} has a forward that is not its own"
+        for key, value in vars(module).items():
+            if _is_code(value) and not _is_trusted(value):
+                yield f"a {name} has a {key} that is not its own"
         if isinstance(module, nn.Linear) and type(module) is nn.Linear and mark_of(module) is None:
             yield "a part was added or restored after accelerate. Call accelerate again"
         # transformers leaves hooks of its own behind once it has been asked for hidden states.
@@ -92,16 +96,19 @@ def _is_code(value: Any) -> bool:
 
 def _is_trusted(function: Any) -> bool:
     """By where its code was written, which `functools.wraps` does not hide."""
+    if isinstance(function, functools.partial):
+        parts = function.func, *function.args, *function.keywords.values()
+        return all(map(_is_trusted, filter(_is_code, parts)))
     function = getattr(function, "__func__", function)
     origin = function.__globals__.get("__name__", "") if inspect.isfunction(function) else type(function).__module__
     return origin.partition(".")[0] in _PACKAGES and not origin.startswith("unittest")
 
 
 def _namespaces(modules: list[nn.Module]) -> list[Any]:
-    """Their classes', and those classes' files'."""
+    """Their classes', those classes' files', and the helpers'."""
     kinds = {type(module) for module in modules}
     return [
-        *map(vars, kinds),
+        *map(vars, (*kinds, *_HELPERS)),
         *(vars(sys.modules[name]) for name in {kind.__module__ for kind in kinds} if name in sys.modules),
     ]
 
@@ -120,11 +127,13 @@ class Watch:
         self._settings: list[dict[str, Any]] = []
         self.tensors: list[Tensor] = []
         seen: set[int] = set()
+        self._model, self._parts = weakref.ref(model), modules[1:]
         for module in modules:
             self._follow(vars(module), seen)
+        self._own = self._tables.pop(next(n for n, table in enumerate(self._tables) if table is vars(model)))
         code = [(space, name) for space in _namespaces(modules) for name, value in space.items() if _is_code(value)]
         self._spaces, self._names = zip(*code, strict=True)
-        self._copies = [dict(table) for table in self._tables]
+        self._copies = [(table, dict(table)) for table in (self._own, *self._tables)]
         self._values, self._places = list(self._look()), self._locate()
         self._seen_settings = list(_values_of(self._settings))
         # Reports that memory has been freed. While there are none, it is safe to launch first and look afterwards.
@@ -150,7 +159,9 @@ class Watch:
 
     def _look(self) -> Iterator[Any]:
         code = map(lambda space, name: space.get(name), self._spaces, self._names)
-        return chain(_values_of(self._tables), chain.from_iterable(self._lists), code)
+        # A wrapper around the model's own forward runs before any of this, and so may come and go.
+        own = [type(self._model()), *[value for key, value in self._own.items() if key != "forward"]]
+        return chain(own, map(type, self._parts), _values_of(self._tables), chain.from_iterable(self._lists), code)
 
     def _locate(self) -> list[Any]:
         # A subclass, such as a quantised weight, may have no address, or the same one with another meaning.
@@ -161,10 +172,9 @@ class Watch:
         return _are_same(list(_values_of(self._settings)), self._seen_settings)
 
     def has_same_tensors(self) -> bool:
-        kept = [(table, copy) for table, copy in zip(self._tables, self._copies, strict=True) if copy]
         held = (
             table.get(key) is one
-            for table, copy in kept
+            for table, copy in self._copies
             for key, one in copy.items()
             if isinstance(one, Tensor | nn.Module)
         )
@@ -175,7 +185,7 @@ class Watch:
 
     def undo(self) -> None:
         """Puts the attributes back, where a recording has left its fake tensors among them."""
-        for table, copy in zip(self._tables, self._copies, strict=True):
+        for table, copy in self._copies:
             if not _are_same(list(table.values()), list(copy.values())):
                 table.clear()
                 table.update(copy)

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 import emmy
 from emmy.graph.ir.access import address, through_view
 from emmy.graph.ir.index import Expr, Shape, Size, atom_of, axes, linear, steps_along
-from emmy.graph.ir.nodes import Call, Graph, Input, Node, Result, Write, home, in_order
+from emmy.graph.ir.nodes import Call, Graph, Input, Node, Pointwise, Result, Write, home, in_order
 from emmy.graph.writing.module import is_dense
 from emmy.graph.writing.terms import tuple_text
 from emmy.torch.lowering import indexing, movement, pointwise, products, reductions  # noqa: F401  (for their rules)
@@ -47,8 +47,8 @@ class Value:
 
 
 class Lowering:
-    def __init__(self, device: torch.device) -> None:
-        self.device, self.g, self.sizes = device, Context(), Sizes()
+    def __init__(self, device: torch.device, is_training: bool = False) -> None:
+        self.device, self.g, self.sizes, self._is_training = device, Context(), Sizes(), is_training
         self.inputs: list[Node] = []
         self.constants: list[Any] = []  # the last inputs: weights, and objects that have no Python literal
         self._constants: dict[Node, Any] = {}
@@ -98,8 +98,9 @@ class Lowering:
 
     def write(self, target: Value, value: Value) -> None:
         """Overwrites an input, once all else is done."""
-        if target.obstacle or value.obstacle:
-            raise Unsupported(target.obstacle or value.obstacle)
+        if obstacle := target.obstacle or value.obstacle:
+            self._foreign(torch.ops.aten.copy_.default, "aten.copy_.default", (target, value), {}, None, obstacle)
+            return
         node = self.g.broadcast(self.g.cast(value.node, target.node.dtype), target.node.shape)
         self._writes[target.node] = node
 
@@ -189,6 +190,9 @@ class Lowering:
         for node, (shape, dtype, strides, offset, _) in zip(
             nodes if isinstance(nodes, list) else [nodes], facts, strict=True
         ):
+            # A backward pass works some values out again. They must be the forward pass's, whichever that stored.
+            if self._is_training and isinstance(node, Pointwise) and node.dtype.is_float and node.operation != "cast":
+                node = g.cast(node, emmy.f32)
             node = g.cast(node, dtype)
             assert len(node.shape) <= len(shape), f"{name} gave {node} for {shape}"
             node = node if node.shape == shape else g.broadcast(node, shape)  # lengths may be equal, but spelt apart

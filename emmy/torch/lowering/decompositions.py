@@ -21,4 +21,6 @@ _MORE = """
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     table = {**core_aten_decompositions(), **get_decompositions([getattr(torch.ops.aten, it) for it in _MORE.split()])}
+    # This one is for inference alone: it gives the backward pass the weights, in the place of their log-sum-exp.
+    table.pop(torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default, None)
     return {operator: function for operator, function in table.items() if str(operator) not in RULES}
