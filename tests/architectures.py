@@ -186,7 +186,7 @@ def _examine(stock, attention, passed):
     """Whether Emmy's attention ran; the obstacles; and each call's fault, None or `_UNSTABLE`."""
     model, calls = emmy.torch.accelerate(copy.deepcopy(stock)), _stable_calls(stock)
     wanted = _FUSED_CALLS[attention if stock._supports_sdpa else "sdpa"]  # or no sweep would try its cache
-    fused = [next((name for name in names if name in calls), None) for names in wanted]
+    fused = [next((name for name in names if calls.get(name)), None) for names in wanted]
     fused = [*filter(None, fused)] or list(calls)[:1]
     is_accelerated, obstacles, faults = False, set(), {}
     for name, is_fused in [*((name, False) for name in calls), *((name, True) for name in fused)]:

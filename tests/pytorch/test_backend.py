@@ -152,6 +152,17 @@ def test_a_stored_maximum_is_still_one_of_its_row(place):
     check(function, normal(8, 16, dtype=torch.bfloat16, place=place))
 
 
+@pytest.mark.parametrize("has_values", [False, True])
+def test_the_lowest_f16_swallows_a_score(place, has_values):
+    """So a padded query weighs all keys alike, as it does in every other dtype."""
+
+    def function(q, k, v, is_shown):
+        weights = (q @ k.mT / 8 + torch.where(is_shown, 0, torch.finfo(q.dtype).min).to(q.dtype)).softmax(-1)
+        return weights @ v if has_values else weights
+
+    check(function, *normal(3, 1, 2, 8, 16, place=place), torch.ones(8, 8, device=place).tril(-1).bool())
+
+
 def test_integers_at_their_limits(place):
     def function(x, i, table):
         hashes = torch.arange(4, device=x.device) * 0x9E3779B97F4A7C1 * 0x2545F491

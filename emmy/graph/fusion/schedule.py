@@ -61,13 +61,17 @@ def schedule(graph: Graph) -> Schedule:
 
 
 def _compared(work: list[Node]) -> set[Node]:
-    """What a maximum or a minimum picks from. That may be stored, and must still equal one of them."""
+    """What a maximum or a minimum picks from. That may be stored, and must still equal one of them.
+
+    A softmax's operand is among these. It too needs its rounding, by which an added mask swallows a score.
+    """
     found, pending = set(), [node.source for node in work if isinstance(node, Reduce) and node.combine != "sum"]
     while pending:
-        if (node := pending.pop()) not in found and node.dtype.bits == 16:
+        if (node := pending.pop()) not in found and node.dtype.is_float:
             found.add(node)
-            pending += node.operands * isinstance(node, View | Concat | Gather | Copy)
-    return found
+            is_cast = isinstance(node, Pointwise) and node.operation == "cast"
+            pending += node.operands * (is_cast or isinstance(node, View | Concat | Gather | Copy))
+    return {node for node in found if node.dtype.bits == 16}
 
 
 def members_of(group: Group) -> list[Node]:
