@@ -157,7 +157,7 @@ def test_the_lowest_f16_swallows_a_score(place, has_values):
     """So a padded query weighs all keys alike, as it does in every other dtype."""
 
     def function(q, k, v, is_shown):
-        weights = (q @ k.mT / 8 + torch.where(is_shown, 0, torch.finfo(q.dtype).min).to(q.dtype)).softmax(-1)
+        weights = (q @ k.mT / 8 + torch.where(is_shown, q.new_zeros(()), torch.finfo(q.dtype).min)).softmax(-1)
         return weights @ v if has_values else weights
 
     check(function, *normal(3, 1, 2, 8, 16, place=place), torch.ones(8, 8, device=place).tril(-1).bool())

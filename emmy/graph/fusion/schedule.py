@@ -15,6 +15,7 @@ from emmy.graph.ir.nodes import (
     Graph,
     Input,
     Node,
+    Pointwise,
     Product,
     Reduce,
     Result,
