@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 export TORCH := torch==2.13.0
-PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8
+PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 NOX := $(BIN)/python -m nox --envdir $(VENV)/versions
 # The tests take the newest releases, as a user does, and look for them once a day. Offline, run `make test NEWEST=`.
 NEWEST := $(VENV)/.newest-$(shell date +%F)

@@ -48,7 +48,7 @@ def lowest(requirements: list[str], *names: str) -> list[str]:
 
 
 def pytest(session: nox.Session, *arguments: str) -> None:
-    options = ["--quiet", "--numprocesses=auto", "--maxprocesses=8", "--devices=cpu,cuda"]
+    options = ["--quiet", "--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal", "--devices=cpu,cuda"]
     session.run("python", "-m", "pytest", *options, *arguments)
 
 

@@ -21,9 +21,10 @@ Values = dict[Value, Any]
 def prepare(op: ArrayOp) -> Callable[[Values], None]:
     access = op.access
     if isinstance(op, Store):
-        return partial(_store_box if _is_box(access) else _scatter, access)
-    read = partial(_atomic, op.combine) if isinstance(op, Atomic) else _load_box if _is_box(access) else _gather
-    result = op.result
+        is_in_order = _tile_axes(access) == sorted(_tile_axes(access))
+        return partial(_store_box if _is_box(access) and is_in_order else _scatter, access)
+    read = partial(_load_box, np.argsort(_tile_axes(access)).tolist()) if _is_box(access) else _gather
+    read, result = partial(_atomic, op.combine) if isinstance(op, Atomic) else read, op.result
 
     def step(values: Values) -> None:
         values[result] = read(access, values)
@@ -39,38 +40,43 @@ def _to_memory(dtype: DType, tile: np.ndarray) -> np.ndarray:
     return to_bits(dtype, tile) if dtype is bf16 else tile
 
 
+def _tile_axes(access: Access) -> list[int]:
+    """In the array's order. That of a transposed load is not the tile's."""
+    return [index.tile_axis for index in access.indices if index.tile_axis is not None]
+
+
 def _is_box(access: Access) -> bool:
-    tile_axes = [index.tile_axis for index in access.indices if index.tile_axis is not None]
-    return tile_axes == list(range(len(access.shape))) and not any(index.is_gather for index in access.indices)
+    is_gather = any(index.is_gather for index in access.indices)
+    return sorted(_tile_axes(access)) == list(range(len(access.shape))) and not is_gather
 
 
 def _clip_box(access: Access, values: Values) -> tuple[np.ndarray, tuple[slice, ...]] | None:
     """The part of the array that the box covers, and where that lies in the tile. None if there is none."""
     array = values[access.array]
     in_array: list[int | slice] = []
-    in_tile: list[slice] = []
+    in_tile = [slice(None)] * len(access.shape)
     for index, length in zip(access.indices, array.shape, strict=True):
         start = int(values[index.start])  # Python's integers cannot wrap
-        if index.limit is None:
+        if index.limit is None or index.tile_axis is None:
             if not 0 <= start < length:
                 return None
             in_array.append(start)
         else:
-            begin, end = max(start, 0), min(start + access.shape[len(in_tile)], int(values[index.limit]), length)
+            begin, end = max(start, 0), min(start + access.shape[index.tile_axis], int(values[index.limit]), length)
             if begin >= end:
                 return None
             in_array.append(slice(begin, end))
-            in_tile.append(slice(begin - start, end - start))
+            in_tile[index.tile_axis] = slice(begin - start, end - start)
     return array[(*in_array, ...)], tuple(in_tile)
 
 
-def _load_box(access: Access, values: Values) -> np.ndarray:
+def _load_box(order: list[int], access: Access, values: Values) -> np.ndarray:
     dtype, fill, mask = access.array.dtype, values[access.value], values[access.mask]
     box = _clip_box(access, values)
     if box is None:
         return np.broadcast_to(fill, access.shape)
     memory, window = box
-    tile = _from_memory(dtype, memory.copy(order="K"))
+    tile = _from_memory(dtype, memory.transpose(order).copy(order="K"))
     if tile.shape != access.shape:
         inside, tile = tile, np.full(access.shape, fill, dtype.carrier)
         tile[window] = inside
