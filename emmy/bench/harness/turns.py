@@ -20,15 +20,19 @@ class Job(NamedTuple):
 def in_turn(
     module: str, jobs: Mapping[str, Job], timeout: float, at_once: int | None = None
 ) -> Iterator[tuple[Facts, str, Facts]]:
-    """The machine's facts, and each job's name and result. The module has `prepare(name, ...)` and `measure(name)`."""
+    """The machine's facts, and each job's name and result. The module has `prepare(name, ...)` and `measure(name)`.
+
+    Put the largest jobs last. They then start to compile first, and run when the others have left the card.
+    """
     with contextlib.ExitStack() as stack:
         pool = stack.enter_context(ThreadPoolExecutor(at_once or len(jobs)))
         workers = {name: Worker(timeout, job.environment) for name, job in jobs.items()}
         for worker in workers.values():
             stack.callback(worker.close)
-        prepared = list(
-            pool.map(lambda name: _call(workers[name], module, "prepare", name, *jobs[name].arguments), jobs)
-        )
+        started = [
+            pool.submit(_call, workers[it], module, "prepare", it, *jobs[it].arguments) for it in reversed([*jobs])
+        ]
+        prepared = [future.result() for future in reversed(started)]
         facts = next((one for one in prepared if "failure" not in one), None)
         if facts is None:
             raise EmmyError(f"the benchmark could not start: {prepared[0]['failure']}")

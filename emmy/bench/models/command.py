@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
     if args.jobs < 1:
         raise EmmyError("--jobs must be 1 or more.")
     every = cases()
-    chosen = sorted(runner.select(every, args.only), key=lambda name: not name.startswith("Gemma"))  # the slowest first
+    chosen = sorted(runner.select(every, args.only), key=lambda name: name.startswith("Gemma"))
     baseline = files.load(args.baseline, "models", ("facts", "results")) if args.baseline else None
     names = (EAGER, EMMY) if baseline or args.no_compile else (*PEERS, BACKEND, EMMY)
     results: dict[str, Facts] = {}

@@ -24,6 +24,7 @@ from emmy.torch import accelerate, report, restore
 ROUNDS, GENERATE_ROUNDS = 7, 3
 CONTEXT, GENERATED = 256, 64  # tokens
 _COMPARED = 32  # rows of a result
+_MOST_LAYERS = 12  # for the back end, as each pass of Dynamo over a whole decoder takes minutes
 _COPY_BYTES = 1 << 30
 
 
@@ -87,6 +88,7 @@ class Forward(Measurement):
             BACKEND: compiled(backend="emmy"),
             EMMY: self.ours,
         }
+        names = tuple(name for name in names if name != BACKEND or self.stock.config.num_hidden_layers <= _MOST_LAYERS)
         return {name: functools.partial(models[name], self.input, **self.options) for name in names}
 
     def result(self, name: str) -> Tensor:
