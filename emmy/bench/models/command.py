@@ -55,7 +55,7 @@ def _failure(result: Facts) -> str | None:
     wrong = [name for name in (EMMY, BACKEND) if name in errors and not errors[name] <= 2 * errors[EAGER]]
     if wrong:
         return f"{wrong[0]} is {errors[wrong[0]]:.2e} from an FP32 run, and {EAGER} {errors[EAGER]:.2e}"
-    return result.get("failure")
+    return result.get("failure") or result.get("failures", {}).get(BACKEND)
 
 
 def _speedup(result: Facts, name: str) -> float | None:
@@ -70,6 +70,7 @@ def _describe(result: Facts) -> str:
     for name, milliseconds in result["ms"].items():
         speedup = None if name in PEERS else _speedup(result, name)
         cells.append(f"{name} {milliseconds:.2f}" + (f" ({speedup:.2f}×)" if speedup else ""))
+    cells += [f"{name} failed ({why})" for name, why in result["failures"].items()]
     if "copy rate" in result:
         rate = 1000 * result["weights"] / result["ms"][EMMY]
         cells.append(f"weights at {rate / 1e12:.2f} TB/s, {rate / result['copy rate']:.0%} of a copy's rate")

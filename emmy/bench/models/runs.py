@@ -17,6 +17,7 @@ from emmy.bench.harness import weights
 from emmy.bench.harness.caches import CACHE, hold_sliding_counts
 from emmy.bench.harness.measure import interleaved, machine, peak_bytes, wall_seconds
 from emmy.bench.harness.turns import Facts
+from emmy.bench.harness.worker import describe
 from emmy.bench.models.catalogue import BACKEND, COMPILED, EAGER, EMMY, GRAPHS, LAYERS, MODELS, Case
 from emmy.runtime.cuda import driver
 from emmy.torch import accelerate, report, restore
@@ -39,6 +40,7 @@ class Measurement:
         self.case, self.stock = case, weights.with_dummy_weights(kind, config, getattr(torch, described.dtype))
         self.ours = accelerate(weights.shallow_copy(self.stock))
         self.contenders = self.set_up(names)
+        self.failures: dict[str, str] = {}  # of those that could not be compiled
 
     def set_up(self, names: tuple[str, ...]) -> dict[str, Callable[[], Any]]:
         raise NotImplementedError
@@ -59,6 +61,7 @@ class Measurement:
             raise RuntimeError(f"the model was not fused: {left['forward']}")
         timed = [name for name in self.contenders if name != EAGER or self.case.task not in ("generate", "bandwidth")]
         facts: Facts = {"ms": interleaved(timed, self.milliseconds, self.rounds, warmup=2), "left": left}
+        facts["failures"] = self.failures
         facts["bytes"] = {name: peak_bytes(self.contenders[name], self.stock) for name in (EAGER, EMMY)}
         facts |= _profile(self.contenders[EMMY])
         self.contenders.clear()
@@ -205,9 +208,14 @@ _prepared: dict[str, Measurement] = {}
 def prepare(name: str, case: Case, names: tuple[str, ...]) -> Facts:
     facts = machine() | {"transformers": transformers.__version__}
     measurement = _prepared[name] = _KINDS[case.task](case, names)
-    for contender, run in measurement.contenders.items():
-        if contender != EAGER:
-            run()
+    for contender in [contender for contender in measurement.contenders if contender != EAGER]:
+        try:
+            measurement.contenders[contender]()
+        except Exception as error:
+            if contender == EMMY:
+                raise
+            measurement.failures[contender] = describe(error)
+            del measurement.contenders[contender]
     weights.drop_matrices(measurement.stock)
     testing.torch_on_gpu().cuda.empty_cache()
     return facts
