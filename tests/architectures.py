@@ -41,7 +41,7 @@ _SIZES = {
 SIZES = {name: size for size, names in _SIZES.items() for name in names.split()}
 # A recording takes a second or two. So of each of these lists, the fused path gets the first call that the model takes.
 _FUSED_CALLS = {
-    "sdpa": [["a picture", "plain"], ["a cache and padding", "a cache", "right padding"]],
+    "sdpa": [["a picture", "a mask of ones", "plain"], ["a cache and padding", "a cache", "right padding"]],
     "eager": [["left padding", "plain"]],
 }
 VARIANTS = [
@@ -124,6 +124,7 @@ def _text_calls(model):
     with_picture = {"a picture": lambda model: model(**given(), pixel_values=picture.to(model.dtype))[0]}
     return (with_picture if "pixel_values" in inspect.signature(model.forward).parameters else {}) | {
         "plain": lambda model: model(**given())[0],
+        "a mask of ones": lambda model: model(**given(), attention_mask=torch.ones_like(ids))[0],
         "left padding": lambda model: model(**given(), attention_mask=left)[0],
         "right padding": lambda model: model(**given(), attention_mask=right)[0],
         "is_causal=False": lambda model: model(**given(), is_causal=False)[0],

@@ -11,12 +11,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, sdpa_mask
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from emmy.ops.flash.operator import LARGEST_HEAD
 from emmy.torch.autodiff import is_transformed
+from emmy.torch.lowering.rules import Unsupported
 from emmy.torch.marks import Mark, is_recorded, mark_of
 from emmy.torch.operators import attention_with, is_traced
 from emmy.torch.tensors import FLOATS, HALVES, autocast_dtype, fault
@@ -79,10 +81,32 @@ def refusal(model: Any) -> str | None:
 
 
 def _attention(module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
-    mark = None if is_recorded() else mark_of(module)
-    if isinstance(mark, AttentionMark) and (result := _on_emmy(mark, module, *args, **kwargs)) is not None:
-        return result, None
+    if is_recorded():
+        _require_agreement(module, *args, **kwargs)
+    elif isinstance(mark := mark_of(module), AttentionMark):
+        if (result := _on_emmy(mark, module, *args, **kwargs)) is not None:
+            return result, None
     return sdpa_attention_forward(module, *args, **kwargs)
+
+
+@functools.wraps(sdpa_mask)
+def _mask(*args: Any, **kwargs: Any) -> Tensor | None:
+    """With no padding, transformers may build no mask. A recording has no values, so it builds one: note its kind."""
+    mask: Any = sdpa_mask(*args, **kwargs)
+    if mask is not None and is_recorded():
+        if "allow_is_bidirectional_skip" in kwargs:
+            mask.stands_for_causal = False if kwargs["allow_is_bidirectional_skip"] else None
+        elif kwargs.get("allow_is_causal_skip", True) or kwargs.get("attention_mask") is None:  # the latter if packed
+            mask.stands_for_causal = True
+    return mask
+
+
+def _require_agreement(*args: Any, **kwargs: Any) -> None:
+    """Without the mask, `is_causal` decides. PaliGemma's says otherwise, so the mask's values choose its answer."""
+    given = inspect.signature(sdpa_attention_forward).bind(*args, **kwargs).arguments
+    is_causal = getattr(given["module"], "is_causal", True) if given.get("is_causal") is None else given["is_causal"]
+    if getattr(given["attention_mask"], "stands_for_causal", None) is (not is_causal) and given["query"].shape[2] > 1:
+        raise Unsupported("whether its attention is causal depends on whether transformers builds a mask")
 
 
 def _on_emmy(
@@ -178,3 +202,5 @@ def _is_band(mask: Tensor, queries: int, keys: int, window: Any) -> bool:
 
 if ALL_ATTENTION_FUNCTIONS["sdpa"] is sdpa_attention_forward:
     AttentionInterface.register("sdpa", _attention)
+if ALL_MASK_ATTENTION_FUNCTIONS["sdpa"] is sdpa_mask:
+    AttentionMaskInterface.register("sdpa", _mask)

@@ -173,6 +173,19 @@ def test_a_model_that_counts_its_keys_gets_no_spare_slots():
 
 
 @torch.no_grad()
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_attention_that_is_causal_only_with_or_without_a_mask(is_causal):
+    kind, sizes = transformers.BertModel, dict(hidden_size=32, num_attention_heads=2, num_hidden_layers=1)
+    stock = kind(kind.config_class(**sizes, intermediate_size=32, is_decoder=not is_causal)).half().eval()
+    stock.encoder.layer[0].attention.self.is_causal = is_causal
+    stock.encoder.layer[0].attention.self.value.weight.data *= 50
+    model, ids = accelerate(copy.deepcopy(stock)), torch.arange(6)[None]
+    with torch.no_grad(), emmy.options(device="cpu"):
+        ours, theirs = (one(ids, attention_mask=torch.ones_like(ids), use_cache=False)[0] for one in (model, stock))
+    assert_close(ours, theirs, 3e-3)
+    assert "whether transformers builds a mask" in report(model).left["forward"]
+
+
 def test_attention_weights_show_no_spare_slots():
     model = pair("cpu", "llama", num_hidden_layers=1, attn_implementation="eager")[0]
     how = dict(max_new_tokens=2, output_attentions=True, return_dict_in_generate=True)
