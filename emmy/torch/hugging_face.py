@@ -83,9 +83,9 @@ def refusal(model: Any) -> str | None:
 def _attention(module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
     if is_recorded():
         _require_agreement(module, *args, **kwargs)
-    elif isinstance(mark := mark_of(module), AttentionMark):
-        if (result := _on_emmy(mark, module, *args, **kwargs)) is not None:
-            return result, None
+    mark = None if is_recorded() else mark_of(module)
+    if isinstance(mark, AttentionMark) and (result := _on_emmy(mark, module, *args, **kwargs)) is not None:
+        return result, None
     return sdpa_attention_forward(module, *args, **kwargs)
 
 
