@@ -14,5 +14,5 @@ def hold_sliding_counts(cache: Any, tokens: int) -> None:
         for layer in cache.layers:
             if layer.is_sliding and layer.cumulative_length_int > layer.max_cache_len:
                 layer.cumulative_length_int = max(tokens, layer.max_cache_len)
-            elif layer.is_sliding and cache.get_max_length() <= layer.sliding_window:  # it never will
+            elif layer.is_sliding and cache.get_max_length() <= layer.max_cache_len:  # it never will
                 layer.cumulative_length_int = tokens

@@ -40,6 +40,7 @@ class Pass:
         symbols = [_symbol(environment, number, length) for number, length in enumerate(call.lengths)]
         scopes = {id(module): name for name, module in model.named_modules()}
         recorder = Recorder(FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True), scopes)
+        recorder.fake_mode.cache_enabled = False  # the recorder reuses whole calls, and filling this doubles the time
         with torch.inference_mode(False), recorder.fake_mode:
             shapes = [[symbols[n[0]] if isinstance(n, tuple) else n for n in shape] for shape in call.shapes]
             fakes = [
