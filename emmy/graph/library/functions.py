@@ -92,8 +92,8 @@ def sinh(x: Tile) -> Tile:
 
 
 def cosh(x: Tile) -> Tile:
-    root = emmy.exp(0.5 * abs(x))  # exp(x) itself would overflow a little too soon
-    return emmy.where(abs(x) < 20, 0.5 * (emmy.exp(x) + emmy.exp(-x)), 0.5 * root * root)
+    far = emmy.exp(abs(x) - 1) * (math.e / 2)  # exp(x) itself would overflow a little too soon
+    return emmy.where(abs(x) < 20, 0.5 * (emmy.exp(x) + emmy.exp(-x)), far)
 
 
 def asinh(x: Tile) -> Tile:
