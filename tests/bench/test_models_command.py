@@ -46,6 +46,15 @@ def test_each_kind_of_case_then_a_saved_baseline(bench, tmp_path, capsys):
     assert f"CUDA graphs {results['BERT encoder']['ms'][catalogue.GRAPHS]:.2f}" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("window", [64, 4])
+def test_a_static_window_is_held_still(window):
+    config = runs.transformers.MistralConfig(**TINY, num_hidden_layers=1, sliding_window=window)
+    (layer,) = (cache := runs.transformers.StaticCache(config, max_cache_len=16)).layers
+    layer.cumulative_length_int = 9
+    runs.hold_sliding_counts(cache, 6)
+    assert layer.cumulative_length_int == 6
+
+
 def test_a_wrong_answer_gets_no_time(bench, monkeypatch, capsys):
     monkeypatch.setattr("emmy.graph.library.functions.gelu16", lambda x: 30 * x)
     assert bench("--only", "BERT", "--no-compile") == 1
