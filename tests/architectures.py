@@ -17,6 +17,7 @@ from emmy.testing import compare
 
 TOKENS, PROMPT, MOST_PARAMETERS = 12, 9, 20_000_000
 _UNSTABLE = "the stock model itself is far from its FP32 copy"
+_NOISE = 0.15
 _ENDLESS = {"vits"}  # on random weights, the stock model predicts hours of speech
 _SIZES = {
     96: "vocab_size vocab_size_per_layer_input src_vocab_size tgt_vocab_size decoder_vocab_size",
@@ -79,8 +80,11 @@ def shrunk(config, sizes, fills):
     return settings
 
 
-def build(kind, attention, seed):
-    """The first of the variants that takes a call, or None."""
+def build(kind, attention, seed, noise=_NOISE):
+    """The first of the variants that takes a call, or None.
+
+    A model with no norms may blow up, so that a rounding picks another key for a query. That one gets less noise.
+    """
     for changes, fills in itertools.product(VARIANTS, (False, True)):
         with contextlib.suppress(Exception):
             model_class = getattr(transformers, classes()[kind])
@@ -92,11 +96,11 @@ def build(kind, attention, seed):
             torch.manual_seed(seed)
             model = model_class(config).eval().requires_grad_(False)
             for weight in model.parameters():  # so that scores are of unit size, and no gate is shut
-                weight.add_(torch.randn_like(weight), alpha=0.15 * (32 / (SIZES | changes)["hidden_size"]) ** 0.5)
+                weight.add_(torch.randn_like(weight), alpha=noise * (32 / (SIZES | changes)["hidden_size"]) ** 0.5)
             for call in _calls(model.half()).values():
                 with contextlib.suppress(Exception):
-                    _run(call, model)
-                    return model
+                    has_blown_up = _run(call, model).abs().median() > 100 and noise == _NOISE
+                    return build(kind, attention, seed, noise / 3) if has_blown_up else model
     return None
 
 
