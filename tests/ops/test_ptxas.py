@@ -84,9 +84,10 @@ def attention_options():
 
 FAMILIES = [gemma, gemma_hybrid, layouts, dtypes, epilogues, split_k, norms]
 FAMILIES += [attention_heads, attention_hybrid, attention_options]
+LIKE_SM_89 = ("sm_80", "sm_86")
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", [pytest.param(it, marks=[pytest.mark.long] * (it in LIKE_SM_89)) for it in TARGETS])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_library_kernels_assemble_cleanly(family, target):
     with emmy.options(device="cpu", target=target):
