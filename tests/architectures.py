@@ -164,10 +164,16 @@ def _stable_calls(stock):
 
 
 def _judge(model, call, stock_error, wanted):
-    """The fault or None, and whether Emmy's attention ran."""
+    """The fault or None, and whether Emmy's attention ran in the last step, which is what the report tells of."""
+
+    def step(*args, **kwargs):
+        attention.reset_mock()
+        return model(*args, **kwargs)
+
+    step.dtype = model.dtype
     try:
         with mock.patch.object(emmy.ops, "attention", wraps=emmy.ops.attention) as attention:
-            error = compare(_run(call, model), wanted).relative
+            error = compare(_run(call, step), wanted).relative
     except Exception as exception:
         return f"{type(exception).__name__}: {exception}", False
     entries, fault = emmy.torch.report(model), None
