@@ -145,10 +145,11 @@ class Writer:
             return
         is_small = all(not one.numel() or one.double().abs().max() <= LARGEST for one in values.values())
         result = values[name]
-        sharing = [
-            one for one in values.values() if one.untyped_storage().data_ptr() == result.untyped_storage().data_ptr()
-        ]
-        is_defined = way != self.mutation or not any(map(has_repeats, sharing))
+        start = result.untyped_storage().data_ptr()
+        sharing = {key: one for key, one in values.items() if one.untyped_storage().data_ptr() == start}
+        # torch.compile refuses a write through `unfold` even where a single window leaves nothing to overlap.
+        is_unfolded = any(".unfold(" in text and text.split()[0] in sharing for text in self.lines)
+        is_defined = way != self.mutation or not (is_unfolded or any(map(has_repeats, sharing.values())))
         if is_small and is_defined and result.numel() <= MOST_ELEMENTS and result.ndim <= 5:
             self.lines, self.values = [*self.lines, line], values
 
