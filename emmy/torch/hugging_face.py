@@ -94,18 +94,26 @@ def _mask(*args: Any, **kwargs: Any) -> Tensor | None:
     """With no padding, transformers may build no mask. A recording has no values, so it builds one: note its kind."""
     mask: Any = sdpa_mask(*args, **kwargs)
     if mask is not None and is_recorded():
-        if "allow_is_bidirectional_skip" in kwargs:
-            mask.stands_for_causal = False if kwargs["allow_is_bidirectional_skip"] else None
-        elif kwargs.get("allow_is_causal_skip", True) or kwargs.get("attention_mask") is None:  # the latter if packed
-            mask.stands_for_causal = True
+        mask.stands_for_causal = None  # it is built whatever the values are
+        if kwargs.get("allow_is_bidirectional_skip"):
+            mask.stands_for_causal = False
+        elif "allow_is_bidirectional_skip" not in kwargs and (
+            kwargs.get("allow_is_causal_skip", True) or kwargs.get("attention_mask") is None  # the latter if packed
+        ):
+            mask.stands_for_causal = mask.fake_mode.may_lack_causal_mask = True  # each recording has its own mode
     return mask
 
 
 def _require_agreement(*args: Any, **kwargs: Any) -> None:
-    """Without the mask, `is_causal` decides. PaliGemma's says otherwise, so the mask's values choose its answer."""
+    """Without the mask, `is_causal` decides. PaliGemma's says otherwise, and Doge's own mask switches it off."""
     given = inspect.signature(sdpa_attention_forward).bind(*args, **kwargs).arguments
     is_causal = getattr(given["module"], "is_causal", True) if given.get("is_causal") is None else given["is_causal"]
-    if getattr(given["attention_mask"], "stands_for_causal", None) is (not is_causal) and given["query"].shape[2] > 1:
+    mask = given["attention_mask"]
+    if hasattr(mask, "stands_for_causal"):
+        differs = mask.stands_for_causal is (not is_causal)
+    else:
+        differs = is_causal and hasattr(getattr(mask, "fake_mode", None), "may_lack_causal_mask")
+    if differs and given["query"].shape[2] > 1:
         raise Unsupported("whether its attention is causal depends on whether transformers builds a mask")
 
 

@@ -21,6 +21,7 @@ def offline_on_the_cpu(monkeypatch):
     [
         ("deepseek_v32", "sdpa"),  # it hides all but its top keys only under the names "sdpa" and "eager"
         ("doge", "eager"),  # it merges the mask into one of its own
+        ("doge", "sdpa"),  # and on transformers 5.17 it is not causal without one
         ("paligemma", "sdpa"),  # it is causal where transformers builds a mask, and not otherwise
         ("t5", "sdpa"),  # it has a position bias, and attends to an encoder
     ],
