@@ -28,7 +28,7 @@ def offline_on_the_cpu(monkeypatch):
 )
 def test_models_that_do_more_with_their_masks(kind, attention):
     outcome = architectures.examine(kind, attention)
-    assert outcome.calls >= 4 and outcome.faults == []  # which calls are stable depends on the CPU
+    assert outcome.calls >= 4 and outcome.faults == []  # DeepSeek's stock model is unstable in some calls
 
 
 def test_fused_attention_is_reported_under_any_name():

@@ -172,7 +172,6 @@ def test_a_model_that_counts_its_keys_gets_no_spare_slots():
     assert "spare slots" in report(model).left["forward"]
 
 
-@torch.no_grad()
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_attention_that_is_causal_only_with_or_without_a_mask(is_causal):
     kind, sizes = transformers.BertModel, dict(hidden_size=32, num_attention_heads=2, num_hidden_layers=1)
@@ -186,6 +185,7 @@ def test_attention_that_is_causal_only_with_or_without_a_mask(is_causal):
     assert "whether transformers builds a mask" in report(model).left["forward"]
 
 
+@torch.no_grad()
 def test_attention_weights_show_no_spare_slots():
     model = pair("cpu", "llama", num_hidden_layers=1, attn_implementation="eager")[0]
     how = dict(max_new_tokens=2, output_attentions=True, return_dict_in_generate=True)
