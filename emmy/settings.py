@@ -15,3 +15,4 @@ class Settings:
     stages: int | None = None
     cluster: int | tuple[int, ...] | None = None  # blocks in all, or blocks along each of the grid's last axes
     f32_products: str = "exact"  # or "tf32"
+    split: int | None = None  # blocks of a cluster that share each tile's loops

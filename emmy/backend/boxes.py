@@ -8,21 +8,21 @@ from emmy.ir.types import SHORT_AXIS, i32, i64
 
 
 class Boxes:
-    """Axes run: contiguous span, other span, scalars."""
+    """Axes run: contiguous span, other spans from the tile's last axis back, scalars."""
 
     def __init__(self, b: Lowering, op: Boxed) -> None:
         self.b, self.op, self.access = b, op, op.access
         array, indices = self.access.array, self.access.indices
-        self.axes = sorted(
-            reversed(range(len(indices))),
-            key=lambda axis: (axis != array.type.contiguous_axis, indices[axis].tile_axis is None),
-        )
+        spans = sorted((index.tile_axis, axis) for axis, index in enumerate(indices) if index.tile_axis is not None)
+        order = [array.type.contiguous_axis, *(axis for _, axis in reversed(spans)), *reversed(range(len(indices)))]
+        self.axes: list[int] = list(dict.fromkeys(order))
         self.origin = [self._coordinate(indices[axis].start) for axis in self.axes]
         ends = [b.scalar(index.limit) if index.limit else b.length(array, axis) for axis, index in enumerate(indices)]
         self.ends = [ends[axis] for axis in self.axes]
         # A map cannot be empty. The host gives it a length of 1 instead, and then no box may touch it.
         filled = b.all(*(b.apply("lt", 0, end) for end in ends))
-        self.origin[1] = b.apply("select", filled, self.origin[1], 2 * SHORT_AXIS)
+        outer = min(1, len(indices) - 1)
+        self.origin[outer] = b.apply("select", filled, self.origin[outer], 2 * SHORT_AXIS)
 
     def _coordinate(self, start: Value) -> Value:
         b, fact, far = self.b, self.b.facts[start], 2 * SHORT_AXIS
@@ -32,7 +32,8 @@ class Boxes:
 
     def map(self, rows: int, width: int) -> Value:
         array = self.access.array
-        box = [array.dtype.count_in(width), rows] + [1] * (len(self.axes) - 2)
+        outer = [1 if (axis := self.op.spans[it]) is None else self.op.shape[axis] for it in self.axes[1:]]
+        box = [array.dtype.count_in(width), *([rows, *outer[1:]] if len(self.op.shape) == 2 else outer)]
         assert self.op.extents is not None
         extents = [self.op.extents[axis] for axis in self.axes]
         return self.b.parameter(
@@ -46,7 +47,7 @@ class Boxes:
         )
 
     def at(self, row: Value | int, column: Value | int) -> list[Value]:
-        return [self.b.add(self.origin[0], column), self.b.add(self.origin[1], row), *self.origin[2:]]
+        return [*map(self.b.add, self.origin, (column, row)), *self.origin[2:]]
 
     def room(self, axis: int) -> Value:
         """How far the map reaches past the origin."""

@@ -95,9 +95,9 @@ class _Tiles:
 
 
 def _block_number(b: Lowering) -> Value:
-    """In a grid with a block for each tile."""
+    """Or its cluster's, in a grid with a block for each tile."""
     x, y, width = (b.cast(it, i64) for it in (b.special("ctaid.x"), b.special("ctaid.y"), b.special("nctaid.x")))
-    return b.add(b.mul(y, width), x)
+    return b.apply("udiv", b.add(b.mul(y, width), x), math.prod(b.schedule.cluster))
 
 
 def _ahead(b: Lowering, op: Ahead) -> None:

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import product
 
+import numpy as np
+
+from emmy.backend.cluster import owns_warp
 from emmy.backend.state import Lowering, Position, Rules
 from emmy.ir.access import Access, Index
 from emmy.ir.core import Value
-from emmy.ir.layout import Layout, WarpTiling, uniform_layout
-from emmy.ir.ops import Atomic, Block, Load, Prefetch, Store, ThreadAccess
+from emmy.ir.layout import Digit, Layout, uniform_layout
+from emmy.ir.ops import Atomic, Block, Broadcast, Load, Prefetch, Store, ThreadAccess
 from emmy.ir.ops.thread import Atom, PrefetchL2
 from emmy.ir.types import Memory, bf16, bool_, i32, i64
 
@@ -141,8 +143,9 @@ def _prefetch(b: Lowering, op: Prefetch) -> None:
 
 def store_from_registers(b: Lowering, op: Store) -> None:
     tile, layout, values, positions = _prepare(b, op)
-    if (tiling := WarpTiling.of(layout)) and _gains_from_trading(tile.access, tiling):
-        layout, values = _trade_within_quads(b, tiling, values)
+    held = {value: b.lowered[value] for value in op.positions}
+    if (traded := _traded_layout(tile.access, layout)) and _move_indices(b, tile.access, layout, traded):
+        layout, values = traded, _trade_within_quads(b, layout, traded, values)
         positions = b.positions(layout)
     writer = b.is_first_copy(layout)
 
@@ -153,20 +156,48 @@ def store_from_registers(b: Lowering, op: Store) -> None:
         return []
 
     tile.in_vectors(layout, store)
+    b.lowered.update(held)
 
 
-def _gains_from_trading(access: Access, tiling: WarpTiling) -> bool:
+def _traded_layout(access: Access, layout: Layout) -> Layout | None:
+    """Where four lanes hold neighbouring words, as in a product's result: one with 16 bytes in each lane instead."""
     index, array = access.contiguous_index, access.array
-    plain = not access.mask.shape and not any(index.is_gather for index in access.indices)
-    along_rows = index is not None and index.tile_axis == 1 and array.type.alignment == 16
-    return plain and along_rows and array.dtype.bits == 16 and tiling.fragments_n % 4 == 0
+    if index is None or index.tile_axis is None or array.type.alignment != 16 or array.dtype.bits != 16:
+        return None
+    pair, quad = Digit("register", 2, index.tile_axis, 1), Digit("lane", 4, index.tile_axis, 2)
+    words = next((it for it in layout.unit("register") if it[2:] == (index.tile_axis, 8) and it.size % 4 == 0), None)
+    if words is None or layout.digits[0] != pair or layout.unit("lane")[0] != quad or access.mask.shape:
+        return None
+    new = {
+        pair: pair._replace(size=8),
+        quad: quad._replace(stride=8),
+        words: words._replace(size=words.size // 4, stride=32),
+    }
+    return Layout.of(layout.rank, [new.get(digit, digit) for digit in layout.digits])
 
 
-def _trade_within_quads(b: Lowering, tiling: WarpTiling, values: list[Value]) -> tuple[Layout, list[Value]]:
+def _move_indices(b: Lowering, access: Access, layout: Layout, new: Layout) -> bool:
+    """Brings a scatter's indices into the new layout, if they are the same along each row."""
+    axis = new.digits[0].axis
+    assert axis is not None
+    scattered = {index.start for index in access.indices if index.is_gather}
+    if not all(
+        (op := value.made_by(Broadcast)) and op.source.shape[axis : axis + 1] in ((), (1,)) for value in scattered
+    ):
+        return False
+    rows = [list(map(tuple, np.delete(it.register_positions, axis, 1).tolist())) for it in (layout, new)]
+    for value in scattered:
+        by_row = dict(zip(rows[0], b.lowered[value], strict=True))
+        b.lowered[value] = [by_row[row] for row in rows[1]]
+    return True
+
+
+def _trade_within_quads(b: Lowering, layout: Layout, new: Layout, values: list[Value]) -> list[Value]:
     """Four lanes hold a word each of four fragments' rows. Transposed, each stores 16 bytes, and sectors are whole."""
-    traded = []
-    for m, n, half in product(range(tiling.fragments_m), range(0, tiling.fragments_n, 4), range(2)):
-        words = [b.pack(values[tiling.fragment(m, n + step)])[half] for step in range(4)]
+    numbers = {tuple(position): number for number, position in enumerate(layout.register_positions.tolist())}
+    traded, along = [], new.register_positions[1]
+    for first in new.register_positions[::8]:
+        words = [b.pack(values[(n := numbers[tuple(first + 8 * step * along)]) : n + 2])[0] for step in range(4)]
         for bit, low in ((1, 0), (1, 2), (2, 0), (2, 1)):
             upper = b.apply("ne", b.apply("and", b.lane, bit), 0)
             pair = words[low], words[low + bit]
@@ -174,12 +205,12 @@ def _trade_within_quads(b: Lowering, tiling: WarpTiling, values: list[Value]) ->
             words[low] = b.apply("select", upper, received, pair[0])
             words[low + bit] = b.apply("select", upper, pair[1], received)
         traded += b.unpack(words, values[0].dtype, 8)
-    return tiling.layout_in_vectors, traded
+    return traded
 
 
 def _atomic(b: Lowering, op: Atomic) -> list[list[Value]]:
     tile, layout, values, positions = _prepare(b, op)
-    dtype, writer, old = op.result.dtype, b.is_first_copy(layout), []
+    dtype, writer, old = op.result.dtype, b.all(b.is_first_copy(layout), *[owns_warp(b)] * op.by_owner), []
     adds_floats = op.combine == "add" and (dtype is not bf16 or b.target.has("atomic_bf16"))
     native = adds_floats if dtype.is_float else dtype.bits >= 32
     for n, value in enumerate(values):

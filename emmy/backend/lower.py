@@ -2,8 +2,9 @@
 
 import math
 import re
+from contextlib import nullcontext
 
-from emmy.backend import control, global_memory, rings, shared_memory, tiles, tma_stores
+from emmy.backend import control, cp_async, global_memory, parts, rings, shared_memory, tiles, tma_stores
 from emmy.backend.order import order_depth_first
 from emmy.backend.products import WarpProduct
 from emmy.backend.state import Lowering, Rules
@@ -13,7 +14,7 @@ from emmy.ir.core import Level, Region, Value
 from emmy.ir.dead_code import remove_dead_code
 from emmy.ir.formula import formula_of
 from emmy.ir.launch import MAP_ALIGNMENT, MAP_BYTES, MAX_PARAMETER_BYTES, Launch
-from emmy.ir.ops import Barrier, Boxed, Check, Dot, DotWait, Fill, RingOp, Roles, Store
+from emmy.ir.ops import Barrier, Boxed, Check, Dot, DotWait, Fill, PerRow, RingOp, Roles, Store
 from emmy.ir.ops.thread import (
     BarrierSync,
     ClusterSync,
@@ -38,7 +39,7 @@ def lower(program: Program, settings: Settings) -> tuple[Program, Launch]:
             b.lowered[value] = [b.parameter("scalar", value, value.dtype)]
     b.cursors = {(type(op), op.ring): rings.first_cursor(b, op) for op in program.ops(RingOp)}
 
-    setup = _set_up_barriers(b, threads, blocks)
+    setup = _set_up_barriers(b, threads, blocks // schedule.parts)
     if b.target.has("dependent_launch"):
         # All above overlaps the end of the kernel before. Nothing below may: any argument could be its output.
         b.emit(WaitForPreviousGrid())
@@ -116,12 +117,14 @@ def _roles(b: Lowering, op: Roles) -> None:
         if producer.registers:
             b.emit(SetMaxRegisters(change="dec", count=producer.registers))
         b.in_producer = True
-        with b.when(b.apply("eq", b.warp, b.warps)), b.in_one_lane():
+        is_lone = not op.producer.find(PerRow)
+        with rings.in_one_thread(b) if is_lone else nullcontext():
+            b.is_lone_thread = is_lone
             b.run(op.producer)
             for ring in b.program.rings:
                 if ring.multicast:
                     rings.await_peers(b, ring)
-        b.in_producer = False
+        b.in_producer = b.is_lone_thread = False
         return []
 
     def consume() -> list[Value]:
@@ -140,7 +143,9 @@ def _dot(b: Lowering, op: Dot) -> list[list[Value]]:
 
 RULES: Rules = {
     **control.RULES,
+    **cp_async.RULES,
     **global_memory.RULES,
+    **parts.RULES,
     **rings.RULES,
     **shared_memory.RULES,
     **tiles.RULES,

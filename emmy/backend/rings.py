@@ -1,6 +1,7 @@
 """Lowers rings: mbarriers around TMA, and groups and barriers around `cp.async`."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial, reduce
 
 from emmy.backend.cluster import first_blocks_peers, peer_mask
@@ -11,6 +12,7 @@ from emmy.backend.tma_loads import load_by_tma
 from emmy.ir.core import Op, Value
 from emmy.ir.ops import CommitCopies, Dot, Fill, RingOp, RingRelease, RingWait
 from emmy.ir.ops.thread import (
+    CpAsyncArrive,
     CpAsyncCommit,
     CpAsyncWait,
     MbarrierArrive,
@@ -60,26 +62,37 @@ def initialise_barriers(b: Lowering, ring: Ring) -> None:
     blocks = len({0}.union(*(first_blocks_peers(b, axes) for axes in ring.multicast)))
     for stage in range(ring.stages):
         slot = b.const(stage, i32)
-        b.emit(MbarrierInit(count=1), [_full(b, ring, slot)])
+        b.emit(
+            MbarrierInit(count=1 if ring.instruction.has_tensor_map else b.schedule.threads - b.threads),
+            [_full(b, ring, slot)],
+        )
         b.emit(MbarrierInit(count=b.warps * blocks), [_empty(b, ring, slot)])
+
+
+@contextmanager
+def in_one_thread(b: Lowering) -> Iterator[None]:
+    if b.is_lone_thread:
+        yield
+    else:
+        with b.when(b.apply("eq", b.copying_warps[0], 0)), b.in_one_lane():
+            yield
 
 
 def _fill(b: Lowering, op: Fill) -> None:
     ring, copies = op.ring, op.copies
     slot, phase = _advance(b, op)
-    if not ring.instruction.has_tensor_map:
-        copy_asynchronously(b, copies, _tiles(b, ring, slot))
-        return
-    with ExitStack() as one_thread:
-        if not b.in_producer:
-            one_thread.enter_context(b.when(b.apply("eq", b.warp, 0)))
-            one_thread.enter_context(b.in_one_lane())
-        if not op.first_use:
+    with in_one_thread(b) if ring.instruction.has_tensor_map else nullcontext():
+        if ring.instruction.has_mbarrier and not op.first_use:
             b.emit(MbarrierWait(), [_empty(b, ring, slot), phase])
-        # A box counts in full even where it hangs over the array, and so do the parts that other blocks send.
-        expected = sum(type.dtype.bytes_for(type.shape[0] * type.shape[1]) for type in ring.tiles)
-        b.emit(MbarrierExpect(bytes=expected), [_full(b, ring, slot)])
-        load_by_tma(b, copies, _tiles(b, ring, slot), _full(b, ring, slot))
+        if ring.instruction.has_tensor_map:
+            # A box counts in full even where it hangs over the array, and so do the parts that other blocks send.
+            expected = sum(type.dtype.bytes_for(type.shape[0] * type.shape[1]) for type in ring.tiles)
+            b.emit(MbarrierExpect(bytes=expected), [_full(b, ring, slot)])
+            load_by_tma(b, copies, _tiles(b, ring, slot), _full(b, ring, slot))
+        else:
+            copy_asynchronously(b, copies, _tiles(b, ring, slot))
+            if ring.instruction.has_mbarrier:
+                b.emit(CpAsyncArrive(), [_full(b, ring, slot)])
 
 
 def await_peers(b: Lowering, ring: Ring) -> None:
@@ -89,7 +102,8 @@ def await_peers(b: Lowering, ring: Ring) -> None:
         b.emit(MbarrierWait(), [_empty(b, ring, cursor[0]), cursor[1]])
         return _following(b, ring, *cursor)
 
-    b.loop(0, ring.stages, 1, b.cursors[Fill, ring], wait)
+    with in_one_thread(b):
+        b.loop(0, ring.stages, 1, b.cursors[Fill, ring], wait)
 
 
 def _wait(b: Lowering, op: RingWait) -> list[SharedTile]:
@@ -100,8 +114,9 @@ def _wait(b: Lowering, op: RingWait) -> list[SharedTile]:
         b.emit(MbarrierWait(), b.last_waits[ring])
     else:
         b.emit(CpAsyncWait(pending=max(ring.stages - 2, 0)))
-        if any(dot.instruction.is_asynchronous for dot in b.program.ops(Dot)):
-            b.emit(ProxyFence())
+    if not ring.instruction.has_tensor_map and any(dot.instruction.is_asynchronous for dot in b.program.ops(Dot)):
+        b.emit(ProxyFence())
+    if not ring.instruction.has_mbarrier:
         b.barrier()
     return _tiles(b, ring, slot)
 

@@ -57,6 +57,7 @@ class Lowering(ThreadBuilder):
         self.last_waits: dict[Ring, list[Value]] = {}  # the mbarrier and parity of the slot that is held
         self.tile_starts: list[Value] = []  # the grid's, inside it
         self.in_producer = False
+        self.is_lone_thread = False  # a producer that only TMA keeps busy
         self.thread = self.special("tid.x")
         self.lane = self.apply("urem", self.thread, LANES)
         self.warp = self.apply("udiv", self.thread, LANES)
@@ -87,6 +88,15 @@ class Lowering(ThreadBuilder):
         lane, self.lane = self.lane, self.pin(self.lane)
         yield
         self.lane = lane
+
+    @property
+    def copying_warps(self) -> tuple[Value, int]:
+        """This warp's number among those that run the same code, and how many they are."""
+        return (
+            (self.add(self.warp, -self.warps), self.schedule.roles[1].warps)
+            if self.in_producer
+            else (self.warp, self.warps)
+        )
 
     def scalar(self, value: Value, dtype: DType | None = None) -> Value:
         return self.cast(self.lowered[value][0], dtype or value.dtype)

@@ -178,8 +178,8 @@ class ThreadBuilder(FoldingBuilder):
     def pin(self, value: Value) -> Value:
         return self.unpack([self.emit(Pin(), [word], [i32])[0] for word in self.pack([value])], value.dtype, 1)[0]
 
-    def shuffle(self, value: Value, mode: Literal["bfly", "idx"], lane: int) -> Value:
-        words = [self.emit(Shuffle(mode=mode, lane=lane), [word], [i32])[0] for word in self.pack([value])]
+    def shuffle(self, value: Value, mode: Literal["bfly", "idx"], lane: Operand) -> Value:
+        words = [self.emit(Shuffle(mode=mode), [word, lane], [i32])[0] for word in self.pack([value])]
         return self.unpack(words, value.dtype, 1)[0]
 
     @contextmanager

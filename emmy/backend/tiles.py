@@ -10,7 +10,7 @@ from emmy.backend.thread import LARGEST_OFFSET, split_offset
 from emmy.ir.core import Op, Value
 from emmy.ir.exchange import Exchange, Placement
 from emmy.ir.layout import Layout, uniform_layout
-from emmy.ir.ops import AllFinite, Const, Dim, Elementwise, Iota, Move, Print, Reduce
+from emmy.ir.ops import AllFinite, Const, Dim, Elementwise, Iota, Move, Print, Reduce, fold_identity
 from emmy.ir.ops.thread import Printf
 from emmy.ir.types import DType, Memory, SharedType, f32, i32, i64
 
@@ -115,12 +115,6 @@ def _widest_run(side: Placement, width: int) -> int:
     return width
 
 
-def _identity(combine: str, dtype: DType) -> float:
-    if combine == "add":
-        return -0.0 if dtype.is_float else 0
-    return ((-math.inf, math.inf) if dtype.is_float else dtype.limits)[combine == "min"]
-
-
 def _live_registers(b: Lowering, tile: Value, axes: list[int], filler: float) -> list[Value]:
     """With `filler` wherever a position is dead along one of these axes."""
     return [
@@ -142,7 +136,7 @@ def _reduce(b: Lowering, op: Reduce) -> list[list[Value]]:
     layout: Layout = tile.type.layout
     kept = layout.without_axis(axis)
     groups: dict[tuple[int, ...], list[Value]] = {tuple(row): [] for row in kept.register_positions.tolist()}
-    registers = _live_registers(b, tile, [axis], _identity(combine, tile.dtype))
+    registers = _live_registers(b, tile, [axis], fold_identity(combine, tile.dtype))
     for register, row in zip(registers, layout.register_positions.tolist(), strict=True):
         groups[(*row[:axis], *row[axis + 1 :])].append(register)
     results = [_tree(b, combine, group) for group in groups.values()]

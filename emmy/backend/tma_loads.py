@@ -51,12 +51,13 @@ class _Load:
             op.instruction.most_rows or self.rows, self.rows // (8 * _STRIPS) * 8
         )  # whole swizzle patterns
         # Warps that also compute have no registers for a second path, and their slower products hide the delay.
-        steady = op.steady if b.in_producer and self.strip else ()
-        self.steady_columns, self.steady_rows = (axis in steady for axis in self.boxes.axes[:2])
+        is_matrix = len(op.shape) == 2
+        steady = op.steady if b.in_producer and self.strip and is_matrix else ()
+        self.steady_columns, self.steady_rows = (bool(steady) and self.boxes.axes[n] in steady for n in range(2))
         self.receivers = [peer_mask(b, op.multicast)] if op.multicast else []
         # On sm_120 .shared::cluster silently calls into the driver. On sm_90a it is the form that old drivers know.
         self.space: Literal["cta", "cluster"] = "cluster" if b.target.has("multicast") else "cta"
-        self.height = op.instruction.box_rows(self.rows) or self.rows
+        self.height = (is_matrix and op.instruction.box_rows(self.rows)) or self.rows
 
     def whole(self, panel: int) -> list[Value]:
         for row in range(0, self.rows, self.height):

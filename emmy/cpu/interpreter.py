@@ -20,6 +20,7 @@ from emmy.ir.ops import (
     Atomic,
     Broadcast,
     Check,
+    CombineParts,
     Concat,
     Const,
     Dim,
@@ -29,12 +30,14 @@ from emmy.ir.ops import (
     Grid,
     If,
     Iota,
+    Parts,
     Print,
     Reduce,
     Reshape,
     Slice,
     Transpose,
     evaluate,
+    fold_identity,
 )
 from emmy.ir.program import Program
 from emmy.ir.scalar import round_to
@@ -73,6 +76,8 @@ def _prepare(op: Op) -> Step:
         return _CONTROL[type(op)](op, *map(_prepare_region, op.regions))
     if isinstance(op, ArrayOp):
         return interpreter_memory.prepare(op)
+    if isinstance(op, CombineParts):
+        return partial(_combine_parts, op)
     if isinstance(op, Print):
         return lambda values: _print(op.labels, [values[operand] for operand in op.operands])
 
@@ -182,6 +187,24 @@ def _if(op: Op, then: Callable[[Values], list[Any]], otherwise: Callable[[Values
     return step
 
 
+def _parts(op: Parts, body: Callable[[Values], list[Any]]) -> Step:
+    def step(values: Values) -> None:
+        results = [body(values | {op.body.arguments[0]: np.int64(part)}) for part in range(op.count)]
+        values.update(zip(op.results, zip(*results, strict=True), strict=True))
+
+    return step
+
+
+def _combine_parts(op: CombineParts, values: Values) -> None:
+    part = int(values[op.part])
+    among = {"all": slice(None), "before": slice(part), "after": slice(part + 1, None), "own": slice(part, part + 1)}
+    for combine, value, result in zip(op.combines, op.values, op.results, strict=True):
+        total = np.full(value.shape, fold_identity(combine, value.dtype), value.dtype.carrier)
+        for tile in values[value][among[op.among]]:
+            total = evaluate(combine, value.dtype, value.dtype, [total, tile])
+        values[result] = total
+
+
 def _grid(op: Grid, body: Callable[[Values], list[Any]]) -> Step:
     arguments, uses_threads = op.starts, _is_worth_threads(op)
 
@@ -210,4 +233,4 @@ def _is_worth_threads(grid: Op) -> bool:
     return max(sizes, default=0) >= _PRODUCT_WORTH_THREADS
 
 
-_CONTROL: dict[type[Op], Callable[..., Step]] = {For: _for, If: _if, Grid: _grid}
+_CONTROL: dict[type[Op], Callable[..., Step]] = {For: _for, If: _if, Grid: _grid, Parts: _parts}

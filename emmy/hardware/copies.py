@@ -6,6 +6,7 @@ from emmy.ir.types import Memory
 _GLOBAL, _SHARED = Memory.GLOBAL, Memory.SHARED
 
 CP_ASYNC = CopyInstruction("cp.async", _GLOBAL, _SHARED, alignment=4, completion="groups")
+CP_ASYNC_BY_PRODUCER = CopyInstruction("cp.async", _GLOBAL, _SHARED, 4, "mbarrier", needs="warp_roles")
 TMA_LOAD = CopyInstruction(
     "TMA", _GLOBAL, _SHARED, 16, "mbarrier", has_tensor_map=True, most_axes=5, most_rows=256, rounding="rn", needs="tma"
 )

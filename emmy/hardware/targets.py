@@ -47,6 +47,9 @@ CAPABILITIES = {
     "tma": "bulk tensor copies, with the mbarrier byte counts, elect and stmatrix that came with them",
     "dependent_launch": "a grid may start its set-up before the previous one has ended",
     "atomic_bf16": "atom.add on bf16",
+    "clusters": "blocks run in clusters, and can read each other's shared memory",
+    "packed_bf16": "add, sub and mul on pairs of bf16",
+    "vector_atomics": "red.add on 8 or 16 bytes of floats",
     "mixed_add": "add.f32.f16",
     "wgmma": "asynchronous warpgroup products",
     "warp_roles": "a producer warp pays off, and setmaxnreg hands its registers to the others",
@@ -57,7 +60,7 @@ _WITHOUT_FALLBACK = frozenset({"tma", "wgmma"})
 _AMPERE_CORE = TensorCore(products=8, fraction_bits=24, lowest_exponent_f32=-132, lowest_exponent_f16=-20)
 _HOPPER_CORE = TensorCore(products=16, fraction_bits=25, lowest_exponent_f32=-133, lowest_exponent_f16=-21)
 _AMPERE: frozenset[str] = frozenset()
-_SINCE_HOPPER = frozenset({"tma", "dependent_launch", "atomic_bf16"})
+_SINCE_HOPPER = frozenset({"tma", "dependent_launch", "atomic_bf16", "clusters", "packed_bf16", "vector_atomics"})
 _HOPPER = _SINCE_HOPPER | {"wgmma", "warp_roles", "multicast"}
 _BLACKWELL = _SINCE_HOPPER | {"mixed_add"}
 _MB = 1 << 20

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from emmy.ir.core import Op, Region, Value
-from emmy.ir.ops import Const, Dim, Elementwise, For, Iota, Move, OverTiles
+from emmy.ir.ops import Const, Dim, Elementwise, For, Iota, Move, OverTiles, Parts, PerRow
 from emmy.ir.program import Program
 from emmy.ir.types import SHORT_AXIS, DType, TileType, i64
 
@@ -68,6 +68,10 @@ class Facts:
                     self._record(start, Fact(0, max(self[extent].high, 0) + 8 * step, step))
                 self._visit(op.regions[0])
             elif op.regions:
+                if isinstance(op, Parts | PerRow):
+                    self._record(
+                        op.regions[0].arguments[0], Fact(0, (op.count if isinstance(op, Parts) else op.rows) - 1)
+                    )
                 for inner in op.regions:
                     self._visit(inner)
                 for number, result in enumerate(op.results):

@@ -61,7 +61,7 @@ class Launch:
     shared_bytes: int  # dynamic, aligned to 1024
     extents: list[Formula]  # of the grid
     steps: list[int]  # how much of each extent one cluster covers
-    cluster: int = 1  # blocks in a cluster of a persistent grid, along x; the PTX declares it
+    cluster: int = 1  # blocks in a cluster, along x; the PTX declares it
     persistent: bool = False  # blocks loop over the tiles, so any number of whole clusters will do
     dependent: bool = False  # launch with programmatic stream serialization
     registers: int | None = None  # for each thread at entry, where the program uses setmaxnreg
@@ -81,7 +81,8 @@ class Launch:
             if clusters * self.cluster > MAX_BLOCKS_X:
                 raise EmmyError(f"this grid has over {MAX_BLOCKS_X:,} tiles, the limit with TMA. Use larger tiles.")
             return min(clusters, max(1, resident_blocks // self.cluster)) * self.cluster, 1
-        return min(clusters, MAX_BLOCKS_X), max(1, -(-clusters // MAX_BLOCKS_X))
+        widest = MAX_BLOCKS_X // self.cluster
+        return min(clusters, widest) * self.cluster, max(1, -(-clusters // widest))
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

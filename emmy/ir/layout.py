@@ -115,6 +115,30 @@ class Layout:
     def without_axis(self, gone: int) -> Layout:
         return self.with_axes(self.rank - 1, lambda axis: None if axis == gone else axis - (axis > gone))
 
+    def reshaped(self, old: Sequence[int], new: Sequence[int]) -> Layout | None:
+        """The same elements in the same registers, unless a digit would straddle two axes unevenly."""
+        if self.extents != tuple(old):
+            return None
+        digits: list[Digit] = []
+        for unit, size, axis, stride in self.digits:
+            if axis is None:
+                digits.append(Digit(unit, size, axis, stride))
+                continue
+            step = stride * math.prod(old[axis + 1 :])
+            while size > 1:
+                axis = next(axis for axis in range(len(new)) if math.prod(new[axis + 1 :]) <= step)
+                stride, rest = divmod(step, math.prod(new[axis + 1 :]))
+                part = min(size, new[axis] // stride)
+                if rest or new[axis] % (stride * part) or size % part:
+                    return None
+                last = digits[-1] if digits else None
+                if last and (last.unit, last.axis, last.size * last.stride) == (unit, axis, stride):
+                    digits[-1] = last._replace(size=last.size * part)
+                else:
+                    digits.append(Digit(unit, part, axis, stride))
+                size, step = size // part, step * part
+        return Layout.of(len(new), digits)
+
     def resized(self, shape: Sequence[int]) -> Layout | None:
         """The same threads over another shape, if only the number of registers has to change."""
         digits = [digit for digit in self.digits if digit.axis is None]
@@ -208,22 +232,14 @@ class WarpTiling:
 
     @cached_property
     def layout(self) -> Layout:
-        return self._with_runs_of(2)
-
-    @cached_property
-    def layout_in_vectors(self) -> Layout:
-        """The same rows in each thread, with eight neighbours along them in place of two."""
-        return self._with_runs_of(8)
-
-    def _with_runs_of(self, run: int) -> Layout:
         return Layout.of(
             2,
             [
-                Digit("register", run, 1, 1),
+                Digit("register", 2, 1, 1),
                 Digit("register", 2, 0, 8),
-                Digit("register", 2 * self.fragments_n // run, 1, 4 * run),
+                Digit("register", self.fragments_n, 1, 8),
                 Digit("register", self.fragments_m, 0, 16 * self.warps_m),
-                Digit("lane", 4, 1, run),
+                Digit("lane", 4, 1, 2),
                 Digit("lane", 8, 0, 1),
                 Digit("warp", self.warps_m, 0, 16),
                 Digit("warp", self.warps_n, 1, 8 * self.fragments_n),

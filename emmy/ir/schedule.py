@@ -31,6 +31,7 @@ class Schedule:
     entry_registers: int | None = None  # for each thread, where the roles change them
     order: TileOrder = TileOrder()
     cluster: tuple[int, ...] = ()  # blocks along each of the grid's axes
+    parts: int = 1  # blocks that share each tile's loops, along the grid's first axis
     has_products: bool = False
     sums_in_f16: bool = False  # in some product. Then all are made by single warps, as on the cards that it is for.
     tiled_for: ProductInstruction | None = None  # sums are tiled so that a warpgroup can make them with this

@@ -10,6 +10,7 @@ from emmy.passes.numerics.chunks import split_chunks
 from emmy.passes.numerics.expand_math import expand_math
 from emmy.passes.numerics.products import select_products
 from emmy.passes.numerics.rescue import rescue_overflow
+from emmy.passes.numerics.splitting import split_loops
 from emmy.passes.pipeline.allocate import allocate_shared
 from emmy.passes.pipeline.copies import pipeline
 from emmy.passes.pipeline.expansion import overlap_products
@@ -22,6 +23,8 @@ from emmy.passes.select.checks import trust_checks
 from emmy.passes.select.loop_ends import lower_high_loops
 from emmy.passes.select.masks import skip_masks
 from emmy.passes.select.narrow import narrow
+from emmy.passes.select.orientation import swap_operands
+from emmy.passes.select.parts import spread_parts
 from emmy.passes.select.transport import select_transport
 from emmy.passes.simplify import simplify
 from emmy.passes.size import refuse_long_kernel
@@ -32,6 +35,7 @@ from emmy.settings import Settings
 
 # These fix a kernel's arithmetic. Every device runs their result, so all agree on it.
 TILE_PASSES = PassTable(
+    split_loops=split_loops,
     expand_math=expand_math,
     simplify=simplify,
     select_products=select_products,
@@ -42,6 +46,8 @@ TILE_PASSES = PassTable(
 # These decide how a GPU does the work, and change no bit of it but for the order within a reduction.
 SCHEDULE_PASSES = PassTable(
     trust_checks=trust_checks,
+    spread_parts=spread_parts,
+    swap_operands=swap_operands,
     select_transport=select_transport,
     skip_masks=skip_masks,
     narrow=narrow,

@@ -81,7 +81,7 @@ def _check_limits(launch: Launch, grid: tuple[int, int], ops: list[Op], target: 
         (0 < launch.threads <= 1024 and launch.threads % WARP == 0, "a block must be 1 to 32 whole warps"),
         (launch.shared_bytes <= target.shared_bytes, f"a block has at most {target.shared_bytes} shared bytes"),
         (launch.threads * (launch.registers or 0) <= 1 << 16, "a block has at most 65,536 registers"),
-        (launch.cluster <= (8 if target.has("multicast") else 1), "the cluster is too large"),
+        (launch.cluster <= (8 if target.has("clusters") else 1), "the cluster is too large"),
         (grid[0] % launch.cluster == 0, "the grid must be whole clusters"),
         (not launch.dependent or target.has("dependent_launch"), "there are no dependent launches"),
     ):

@@ -3,8 +3,21 @@
 The machine instructions of the thread level are in `thread/`.
 """
 
-from emmy.ir.ops.control import Ahead, Carried, ControlFlow, For, Grid, If, Loop, OverTiles, Repeating, Roles, is_rare
-from emmy.ir.ops.elementwise import FUNCTIONS, Elementwise, evaluate
+from emmy.ir.ops.control import (
+    Ahead,
+    Carried,
+    ControlFlow,
+    For,
+    Grid,
+    If,
+    Loop,
+    OverTiles,
+    PerRow,
+    Repeating,
+    Roles,
+    is_rare,
+)
+from emmy.ir.ops.elementwise import FUNCTIONS, Elementwise, evaluate, fold_identity
 from emmy.ir.ops.memory import (
     ArrayOp,
     AsyncLoad,
@@ -23,6 +36,7 @@ from emmy.ir.ops.memory import (
     Write,
 )
 from emmy.ir.ops.movement import Broadcast, Concat, Convert, Move, Rearrange, Reshape, Slice, Transpose
+from emmy.ir.ops.parts import CombineParts, Parts
 from emmy.ir.ops.products import Accumulation, Dot, DotWait
 from emmy.ir.ops.shared_memory import (
     Barrier,
@@ -56,6 +70,7 @@ __all__ = [
     "Broadcast",
     "Carried",
     "Check",
+    "CombineParts",
     "CommitCopies",
     "Concat",
     "Const",
@@ -76,7 +91,9 @@ __all__ = [
     "Loop",
     "Move",
     "OverTiles",
+    "Parts",
     "Patch",
+    "PerRow",
     "Prefetch",
     "Print",
     "Read",
@@ -96,6 +113,7 @@ __all__ = [
     "Transpose",
     "Write",
     "evaluate",
+    "fold_identity",
     "is_rare",
     "memories_read",
     "reuses_a_ring",

@@ -112,6 +112,20 @@ def is_rare(owner: Op, region: Region) -> bool:
     return isinstance(owner, If) and owner.rare is not None and owner.regions[owner.rare] is region
 
 
+class PerRow(ControlFlow):
+    """Its region takes the number of a row of a gathered tile. Only that tile's copy reads the results, row by row."""
+
+    kind, level, region_count = "per_row", Level.SCHEDULED, 1
+    rows: int
+
+    @property
+    def controls(self) -> list[Value]:
+        return []
+
+    def flows(self) -> Iterator[tuple[Value, Value]]:
+        return zip(self.regions[0].results, self.results, strict=True)
+
+
 class OverTiles(Op):
     """Its region's arguments are where a tile starts: 0, step, ... below the extent, along each axis."""
 

@@ -144,6 +144,12 @@ class Elementwise(Op):
 DEFINITIONS.update(dict.fromkeys(FUNCTIONS, Elementwise))
 
 
+def fold_identity(combine: str, dtype: DType) -> float:
+    if combine in ("add", "mul"):
+        return 1 if combine == "mul" else -0.0 if dtype.is_float else 0
+    return ((-np.inf, np.inf) if dtype.is_float else dtype.limits)[combine == "min"]
+
+
 def evaluate(kind: str, dtype: DType, source: DType, operands: Sequence[Any]) -> np.ndarray:
     """`dtype` is the result's type, and `source` that of the first operand."""
     arrays = [np.asarray(operand) for operand in operands]

@@ -39,7 +39,8 @@ class ArrayOp(Op):
         self.require(all(value.dtype.is_integer for value in self.positions), "an index is no integer")
         self.require(all(value.shape in ((), access.shape) for value in self.operands[1:]), "wrong shape")
         self.require(not any(index.is_gather for index in access.indices if index.limit), "a span starts at a tile")
-        self.require(all(value.shape == access.shape for value in self.results), "wrong result shape")
+        tiles = [value for value in self.results if value.is_register_tile]
+        self.require(all(value.shape == access.shape for value in tiles), "wrong result shape")
 
 
 class ThreadAccess(ArrayOp):
@@ -54,6 +55,8 @@ class Read(ArrayOp):
 
 class Write(ThreadAccess):
     """It stands inside the grid."""
+
+    by_owner: bool = False  # all blocks of a cluster come to it, and each warp's share is written by one of them
 
 
 class Boxed(ArrayOp):
@@ -109,6 +112,7 @@ class AsyncLoad(Read, Boxed):
     piece_bytes: int | None = None  # that one thread copies at a time
     multicast: tuple[int, ...] = ()  # the grid's axes along which blocks share it
     to_tf32: bool = False
+    gathers: bool = False  # its mask and some positions come from `per_row`
 
 
 class Stream(AsyncLoad):

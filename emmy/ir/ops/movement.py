@@ -66,14 +66,16 @@ class Reshape(Rearrange):
     kind = "reshape"
 
     def source_layout(self, result: Layout) -> Layout | None:
-        return _across_unit_axes(result, self.result.shape, self.source.shape)
+        shapes = self.result.shape, self.source.shape
+        return _across_unit_axes(result, *shapes) or result.reshaped(*shapes)
 
     def result_layout(self, source: Layout) -> Layout | None:
-        return _across_unit_axes(source, self.source.shape, self.result.shape)
+        shapes = self.source.shape, self.result.shape
+        return _across_unit_axes(source, *shapes) or source.reshaped(*shapes)
 
     @property
     def keeps_axes(self) -> bool:
-        return self.source_layout(Layout(0, ())) is not None
+        return _across_unit_axes(Layout(0, ()), self.source.shape, self.result.shape) is not None
 
     def fits(self) -> bool:
         return bool(self.source.type.size == self.result.type.size)

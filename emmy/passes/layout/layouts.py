@@ -14,6 +14,7 @@ from emmy.ir.access import Access
 from emmy.ir.core import Op, Value
 from emmy.ir.layout import LANES, Layout, WarpTiling, coalesced_layout, power_of_two_above
 from emmy.ir.ops import (
+    CombineParts,
     Dot,
     Elementwise,
     FromShared,
@@ -110,6 +111,8 @@ class Layouts:
             yield [op.acc, op.result]
         elif isinstance(op, Loop):
             yield from op.carried
+        elif isinstance(op, CombineParts):
+            yield from zip(op.values, op.results, strict=True)
         elif isinstance(op, If):
             for number, result in enumerate(op.results):
                 yield [result, *(region.results[number] for region in op.regions)]

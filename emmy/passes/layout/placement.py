@@ -11,6 +11,7 @@ from emmy.ir.layout import Layout, WarpTiling
 from emmy.ir.machine import ProductInstruction
 from emmy.ir.ops import (
     Atomic,
+    CombineParts,
     Concat,
     Convert,
     Dot,
@@ -20,6 +21,7 @@ from emmy.ir.ops import (
     Move,
     Print,
     Reduce,
+    Store,
     ThreadAccess,
     ToShared,
     is_rare,
@@ -47,6 +49,22 @@ def assign_layouts(program: Program, context: Context) -> None:
             op.exchanges = op.renaming is None
             if op.exchanges:
                 context.note(op.location, f"a {list(op.result.shape)} tile changes threads through shared memory")
+    for combine in program.ops(CombineParts):
+        combine.is_scattered = _is_only_stored(combine.results, program.users())
+
+
+def _is_only_stored(values: list[Value], users: dict[Value, list[Op]]) -> bool:
+    """Whether each warp needs only its own share of these."""
+    seen, pending = set(values), list(values)
+    while pending:
+        if not (value := pending.pop()).shape:
+            return False
+        for op in users[value]:
+            if not (isinstance(op, Elementwise | Store) or (isinstance(op, Move) and not op.exchanges)):
+                return False
+            pending += set(op.results) - seen
+            seen.update(op.results)
+    return True
 
 
 class _Placer(Builder):
@@ -88,6 +106,8 @@ class _Placer(Builder):
             return
         if isinstance(op, For):
             op.initial = self.like(op.initial, op.results)
+        elif isinstance(op, CombineParts):
+            op.values = self.like(op.values, op.results)
         elif isinstance(op, Dot):
             self.product(op)
         elif isinstance(op, Elementwise):

@@ -5,8 +5,8 @@ import math
 from emmy.errors import EmmyError
 from emmy.ir.core import Op
 from emmy.ir.exchange import Exchange
-from emmy.ir.layout import WarpTiling
-from emmy.ir.ops import Dot, Fill, Move, Reduce, Repeating, RingWait, Store, ToShared, shared_source
+from emmy.ir.layout import LANES, WarpTiling
+from emmy.ir.ops import CombineParts, Dot, Fill, Move, Reduce, Repeating, RingWait, Store, ToShared, shared_source
 from emmy.ir.program import Program
 from emmy.ir.shared import BARRIER_BYTES, SLAB_ROWS, SLABS_PER_WARP, Buffer, aligned
 from emmy.passes.context import Context
@@ -33,15 +33,13 @@ def scratch_bytes(op: Op, warps: int) -> int:
 def allocate_shared(program: Program, context: Context) -> None:
     warps, available = program.schedule.warps, context.target.shared_bytes
     rings = program.rings
-    staged = _pack_staged_tiles(program)
+    staged, meeting = _pack_staged_tiles(program), _meeting_buffer(program)
 
     def size(stages: int, extra: int) -> int:
-        total = staged + extra
-        for ring in rings:
-            slots = stages if ring.runs_ahead else 1
-            total += aligned(slots * ring.slot_bytes, _ALIGNMENT)
-            total += 2 * slots * BARRIER_BYTES if ring.instruction.has_mbarrier else 0
-        return total
+        slots = {ring: stages if ring.runs_ahead else 1 for ring in rings}
+        tiles = sum(aligned(count * ring.slot_bytes, _ALIGNMENT) for ring, count in slots.items())
+        barriers = sum(2 * count * BARRIER_BYTES for ring, count in slots.items() if ring.instruction.has_mbarrier)
+        return staged + extra + max(tiles, meeting.bytes) + barriers
 
     wanted = context.settings.stages
     most = wanted or (_STAGES_WITH_PRODUCER if program.schedule.producer else _STAGES)
@@ -52,7 +50,9 @@ def allocate_shared(program: Program, context: Context) -> None:
 
     stages = deepest(0)
     if stages < (wanted or 1):
-        culprit = max(program.ops(RingWait, ToShared), key=lambda op: sum(v.type.bytes for v in op.results))
+        culprit = max(
+            program.ops(RingWait, ToShared, CombineParts), key=lambda op: sum(v.type.bytes for v in op.results)
+        )
         raise EmmyError(
             f"these tiles need {size(wanted or 1, scratch):,} bytes of shared memory"
             + (f" with stages={wanted}" if wanted else "")
@@ -69,16 +69,28 @@ def allocate_shared(program: Program, context: Context) -> None:
         op.staging = staging
         context.note(op.location, f"store to `{op.array.name}`: through shared memory, by TMA")
     staging.offset = staged
-    _place_rings(program, stages, scratch, staged + staging.bytes)
+    meeting.offset = staged + staging.bytes
+    _place_rings(program, stages, scratch, meeting)
     _explain_rings(program, context)
 
 
-def _place_rings(program: Program, stages: int, scratch: int, end: int) -> None:
+def _meeting_buffer(program: Program) -> Buffer:
+    """Where the parts of a shared loop leave their results. The rings are idle by then, so it lies over them."""
+    buffer = Buffer(0)
+    for op in program.ops(CombineParts):
+        sizes = [value.dtype.bytes_for(value.type.layout.registers if value.shape else 1) for value in op.values]
+        size = LANES * program.schedule.warps * sum(aligned(size, 16) for size in sizes)
+        op.buffer, buffer.bytes = buffer, max(buffer.bytes, size)
+    return buffer
+
+
+def _place_rings(program: Program, stages: int, scratch: int, meeting: Buffer) -> None:
     """Behind them come the scratch area and the mbarriers, which need less alignment."""
-    rings = program.rings
+    rings, end = program.rings, meeting.offset
     for ring in rings:
         ring.stages, ring.offset = stages if ring.runs_ahead else 1, end
         end += aligned(ring.stages * ring.slot_bytes, _ALIGNMENT)
+    end = max(end, meeting.offset + meeting.bytes)
     program.schedule.scratch = Buffer(scratch, end)
     end += scratch
     for ring in rings:
@@ -91,7 +103,7 @@ def _explain_rings(program: Program, context: Context) -> None:
     for fill in program.ops(Fill):
         ring = fill.ring
         names = " and ".join(f"`{copy.array.name}`" for copy in fill.copies)
-        by_producer = ring.instruction.has_tensor_map and program.schedule.producer
+        by_producer = ring.instruction.has_mbarrier and program.schedule.producer
         issuer = "a producer warp" if by_producer else "the warps that compute"
         depth = f"{ring.stages} stages" if ring.stages > 1 else "one stage"
         context.note(fill.location, f"ring for {names}: {depth} of {ring.slot_bytes:,} bytes, filled by {issuer}")
@@ -111,15 +123,9 @@ def _suits_tma(store: Store) -> bool:
         return False
     access, layout = store.access, store.layout
     tiling, inner, size = WarpTiling.of(layout), inner_span(access), access.array.dtype.bytes
-    return (
-        tiling is not None
-        and inner is not None
-        and inner.tile_axis == 1
-        and layout.extents == access.shape
-        and size in (2, 4)
-        and tiling.columns * size % 32 == 0
-        and layout.registers >= 16
-    )
+    if tiling is None or inner is None or layout.extents != access.shape or layout.registers < 16:
+        return False
+    return size in (2, 4) and tiling.columns * size % 32 == 0 if inner.tile_axis == 1 else size == 2
 
 
 def _pack_staged_tiles(program: Program) -> int:

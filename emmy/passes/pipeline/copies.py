@@ -21,7 +21,7 @@ def pipeline(program: Program, context: Context) -> None:
 
 
 def _is_producers(program: Program, op: Op) -> bool:
-    return isinstance(op, Fill) and op.ring.instruction.has_tensor_map and bool(program.schedule.producer)
+    return isinstance(op, Fill) and op.ring.instruction.has_mbarrier and bool(program.schedule.producer)
 
 
 def _split_roles(program: Program) -> None:

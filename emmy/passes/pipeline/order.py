@@ -9,7 +9,9 @@ from emmy.passes.context import Context
 
 def order_tiles(program: Program, context: Context) -> None:
     """With a producer the kernel is persistent, so that the next tile's copies start during this one's epilogue."""
-    program.schedule.order = TileOrder(program.schedule.producer is not None, _group_rows(program, context))
+    schedule = program.schedule
+    is_persistent = schedule.producer is not None and schedule.parts == 1  # parts meet in the rings' memory
+    schedule.order = TileOrder(is_persistent, _group_rows(program, context))
 
 
 def _group_rows(program: Program, context: Context) -> int:

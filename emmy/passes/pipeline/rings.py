@@ -10,6 +10,7 @@ from emmy.ir.ops import (
     Copy,
     Dot,
     Fill,
+    For,
     FromShared,
     Loop,
     Patch,
@@ -26,7 +27,7 @@ from emmy.passes.pipeline.roles import can_run_early
 
 
 def form_rings(program: Program, context: Context) -> None:
-    loops = {op.body: op for op in program.ops(Loop)}
+    loops = {op.body: op for op in program.ops(For)}
     served: dict[Ring, list[Op]] = {}  # the loops whose steps each ring serves
     for region in list(program.body.regions()):
         loop, is_crowded = loops.get(region), _is_crowded(region, context.target.shared_bytes)
@@ -98,7 +99,7 @@ def _new_ring(
     program: Program, region: Region, in_loop: bool, is_crowded: bool, streams: list[Stream], name: str
 ) -> Ring:
     instruction = streams[0].instruction
-    if instruction.has_tensor_map and program.schedule.producer:
+    if instruction.has_mbarrier and program.schedule.producer:
         runs_ahead = is_crowded or any(streams[0] in loop.walk() for loop in program.ops(Loop))
     else:
         needed = [value for stream in streams for value in stream.operands]

@@ -4,11 +4,12 @@ import math
 from dataclasses import replace
 
 from emmy.errors import EmmyError
+from emmy.hardware.copies import CP_ASYNC_BY_PRODUCER
 from emmy.hardware.registers import SPARE_REGISTERS, fits_instruction, launch_registers
 from emmy.ir.core import Effect, Op, Value
 from emmy.ir.dead_code import needed_by
 from emmy.ir.facts import minimum_terms
-from emmy.ir.layout import WarpTiling
+from emmy.ir.layout import LANES, WarpTiling
 from emmy.ir.ops import (
     AsyncLoad,
     ControlFlow,
@@ -29,35 +30,41 @@ from emmy.passes.layout.warps import FULL_WARPS
 
 _WARPGROUP, _MOST_WARPS = 4, 32
 _PRODUCER_REGISTERS = {8: 40, 12: 32}  # by the warps that compute. With others, all keep what they had at entry.
-_PRODUCER_REGISTERS_BESIDE_SMALL_SUMS, _SMALL_SUMS = 56, 32
+_ROOMY_PRODUCER_REGISTERS, _SMALL_SUMS = 56, 32
 _LARGEST_CLUSTER = 8
 
 
 def choose_roles(program: Program, context: Context) -> None:
     streams = [stream for stream in program.ops(Stream) if stream.instruction.has_tensor_map]
+    gathers = [stream for stream in program.ops(Stream) if stream.gathers]
     if streams and context.target.has("warp_roles"):
-        needed, _ = needed_by(program.body, streams)
+        needed, _ = needed_by(program.body, streams + gathers)
         obstacle = next((op for op in program.body.walk() if op in needed and not can_run_early(op, program)), None)
         if obstacle is not None:
             context.note(obstacle.location, "no producer warp, as a TMA load depends on this tile or on written memory")
         elif program.schedule.warps < _MOST_WARPS:
-            alone, program.schedule = program.schedule, _with_producer(program)
+            alone, program.schedule = program.schedule, _with_producer(program, bool(gathers))
             if crowded := _crowded_by_producer(program):
                 program.schedule = alone
                 context.note(
                     crowded.location, "no producer warp, as this product needs its registers. Use a smaller tile"
                 )
+    for gather in gathers if program.schedule.producer else ():
+        gather.instruction = CP_ASYNC_BY_PRODUCER
     note_spills(program, context)
     _choose_cluster(program, streams, context)
+    if program.schedule.parts > 1:
+        program.schedule.cluster = (program.schedule.parts, *program.schedule.cluster[1:])
 
 
-def _with_producer(program: Program) -> Schedule:
+def _with_producer(program: Program, gathers: bool) -> Schedule:
     """setmaxnreg works on whole warpgroups. What they hold must fit what they had at entry, or it waits for ever."""
     schedule, warps = program.schedule, program.schedule.warps
     if (kept := _PRODUCER_REGISTERS.get(warps)) is None:
-        return replace(schedule, roles=[*schedule.roles, Role("producer", 1)])
-    if warps == FULL_WARPS and all(dot.result.type.layout.registers < _SMALL_SUMS for dot in program.ops(Dot)):
-        kept = _PRODUCER_REGISTERS_BESIDE_SMALL_SUMS
+        return replace(schedule, roles=[*schedule.roles, Role("producer", _WARPGROUP if gathers else 1)])
+    has_small_sums = all(dot.result.type.layout.registers < _SMALL_SUMS for dot in program.ops(Dot))
+    if warps == FULL_WARPS and (gathers or has_small_sums):
+        kept = _ROOMY_PRODUCER_REGISTERS
     entry = launch_registers(warps + _WARPGROUP)
     consumer = Role("consumer", warps, (entry * (warps + _WARPGROUP) - kept * _WARPGROUP) // warps // 8 * 8)
     return replace(schedule, roles=[consumer, Role("producer", _WARPGROUP, kept)], entry_registers=entry)
@@ -68,7 +75,7 @@ def _crowded_by_producer(program: Program) -> Dot | None:
     warps = program.schedule.warps
     for dot in program.ops(Dot):
         tiling = WarpTiling.of(dot.result.type.layout) if dot.instruction.warps > 1 else None
-        if tiling and not fits_instruction(tiling.columns, dot.x.is_register_tile, warps + 1):
+        if tiling and not fits_instruction(tiling.columns, dot.x.is_register_tile, program.schedule.threads // LANES):
             return dot
     peak = peak_pressure(program, warps)
     if peak and compute_registers(program) < peak.registers + SPARE_REGISTERS <= launch_registers(warps):
@@ -93,10 +100,13 @@ def _choose_cluster(program: Program, streams: list[Stream], context: Context) -
     blocks = math.prod(wanted) if isinstance(wanted, tuple) else wanted or 1
     if blocks == 1 or grid is None:
         return
-    if blocks > _LARGEST_CLUSTER or (isinstance(wanted, tuple) and len(wanted) > len(starts)):
+    parts = program.schedule.parts
+    own_axes = len(starts) - (parts > 1)
+    if blocks * parts > _LARGEST_CLUSTER or (isinstance(wanted, tuple) and len(wanted) > own_axes):
         raise EmmyError(
             f"cluster={wanted} does not fit: a cluster has at most {_LARGEST_CLUSTER} blocks, "
-            f"and this grid has {len(starts)} axes.",
+            + f"split={parts} among them, " * (parts > 1)
+            + f"and this grid has {own_axes} axes.",
             grid.location,
         )
     if not (context.target.has("multicast") and program.schedule.producer):
@@ -110,6 +120,7 @@ def _choose_cluster(program: Program, streams: list[Stream], context: Context) -
         sum(op.result.type.bytes for op in reads if start not in reads[op]) * _may_cluster(grid, start, size)
         for start, size in zip(starts, sizes, strict=True)
     ]
+    shared_bytes[0] *= parts == 1
     if not isinstance(wanted, tuple):
         best = shared_bytes.index(max(shared_bytes))
         sizes = tuple(blocks if axis == best else 1 for axis in range(len(starts)))
@@ -126,6 +137,7 @@ def _choose_cluster(program: Program, streams: list[Stream], context: Context) -
         rows = type.shape[1 - type.inner_axis]
         if (
             axes
+            and len(op.shape) == 2
             and rows % (8 * peers) == 0
             and op.instruction.box_rows(rows // peers)
             and _in_step(program, op, sizes, starts)

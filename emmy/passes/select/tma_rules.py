@@ -1,5 +1,8 @@
 """When an access can be an asynchronous copy. Each rule returns its reason for refusing, for `.explain()`."""
 
+import math
+
+from emmy.hardware.copies import TMA_LOAD
 from emmy.hardware.targets import Target
 from emmy.ir.access import Access, Index
 from emmy.ir.facts import Facts
@@ -7,7 +10,7 @@ from emmy.ir.machine import CopyInstruction
 
 
 def block_refusal(access: Access) -> str | None:
-    """Any copy moves a plain 2-D block."""
+    """A plain 2-D block, which any copy can move."""
     if any(index.is_gather for index in access.indices):
         return "it is indexed by a tile"
     if len(access.shape) != 2 or sum(index.tile_axis is not None for index in access.indices) != 2:
@@ -17,12 +20,43 @@ def block_refusal(access: Access) -> str | None:
     return None
 
 
+def box_refusal(access: Access) -> str | None:
+    """TMA moves a box of spans."""
+    if any(index.is_gather for index in access.indices):
+        return "it is indexed by a tile"
+    if access.mask.constant is not True:
+        return "it has a mask"
+    if len(access.shape) > 2 and max(_outer_lengths(access)) > (TMA_LOAD.most_rows or math.inf):
+        return f"one of its outer spans is longer than {TMA_LOAD.most_rows}"
+    return None
+
+
+def _outer_lengths(access: Access) -> list[int]:
+    inner = inner_span(access)
+    return [length for axis, length in enumerate(access.shape) if inner is None or axis != inner.tile_axis]
+
+
 def load_refusal(access: Access, written_groups: set[int]) -> str | None:
     if access.array.type.alias_group in written_groups:
         return "the kernel writes this memory"
     if repr(access.value.constant) not in ("0", "0.0", "False"):
         return "its fill is not zero"
-    return block_refusal(access)
+    if not access.shape:
+        return "it has no span"
+    if inner_span(access) and as_matrix(access) is None:
+        return "the span along the array's contiguous axis is neither the tile's first nor its last"
+    return None
+
+
+def as_matrix(access: Access) -> tuple[tuple[int, int], int] | None:
+    """The tile's shape with all axes but the contiguous one merged, and which of the two that one is."""
+    inner = inner_span(access)
+    if inner is None or inner.tile_axis is None:
+        return None
+    rows, columns = math.prod(_outer_lengths(access)), access.shape[inner.tile_axis]
+    if inner.tile_axis == len(access.shape) - 1:
+        return (rows, columns), 1
+    return ((columns, rows), 0) if math.prod(access.shape[: inner.tile_axis]) == 1 else None
 
 
 def inner_span(access: Access) -> Index | None:
@@ -49,7 +83,7 @@ def copy_refusal(access: Access, facts: Facts, row: CopyInstruction, target: Tar
     if row.needs is not None and not target.has(row.needs):
         return f"{target.name} has no {row.name}"
     if index is None or index.tile_axis is None:
-        return f"neither span runs along an axis of `{array.name}` whose stride is one element"
+        return f"no span runs along an axis of `{array.name}` whose stride is one element"
     if array.type.alignment < row.alignment:
         return (
             f"the address and row pitch of `{array.name}` must be multiples of {row.alignment} bytes, "
@@ -63,6 +97,6 @@ def copy_refusal(access: Access, facts: Facts, row: CopyInstruction, target: Tar
         return f"`{array.name}` has a stride that is zero, negative or too large"
     if row.most_axes is not None and (array.type.long_axes or len(array.shape) > row.most_axes):
         return f"`{array.name}` has more than {row.most_axes} axes, or one longer than 2**29"
-    if row.box_rows(access.shape[1 - index.tile_axis]) is None:
+    if len(access.shape) == 2 and row.box_rows(access.shape[1 - index.tile_axis]) is None:
         return f"the tile has more than {row.most_rows} rows, and they are no multiple of 8"
     return None

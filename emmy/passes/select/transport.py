@@ -24,6 +24,7 @@ from emmy.ir.ops import (
     Loop,
     Move,
     Patch,
+    Reshape,
     Store,
     Stream,
     Transpose,
@@ -34,6 +35,7 @@ from emmy.ir.shared import SLAB_ROWS, shared_type
 from emmy.ir.types import SHORT_AXIS, GlobalTileType, SharedType, TileType, i64
 from emmy.passes.context import Context
 from emmy.passes.select import tma_rules
+from emmy.passes.select.gathers import NoRows, by_rows
 from emmy.passes.simplify import simplify
 
 _SMALLEST_INDIRECT_STREAM = 1024  # elements; below this a slot's barriers cost more than they hide
@@ -53,10 +55,13 @@ class _Selector(Builder):
         self.facts, self.users, self.written = Facts(program), program.users(), program.written_groups()
         self.accesses = Counter(op.alias_group for op in program.ops(ArrayOp))
         self.operand: dict[Value, Value] = {}  # a tile's stand-in for products: shared, or a block
+        self.merged: dict[Value, Value] = {}  # a box of other than two spans, as a matrix in shared memory
+        self.open_regions: list[Region] = []
         self.room = _room_for_other_streams(program, context)
 
     def visit(self, region: Region, in_loop: bool, rare: bool) -> None:
         ops, region.ops = region.ops, []
+        self.open_regions.append(region)
         with self.inside(region):
             for op in ops:
                 self.location = op.location
@@ -72,7 +77,10 @@ class _Selector(Builder):
                     self.operand[op.result] = self.transposed(self.operand[op.source])
                 elif isinstance(op, Dot):
                     self.product(op)
+                elif isinstance(op, Reshape) and (box := self.merged.get(op.source)) and box.shape == op.result.shape:
+                    self.operand[op.result] = box
                 region.ops.append(op)
+        self.open_regions.pop()
 
     def leave_in_place(self, load: Load) -> None:
         """The rings have moved on when work is redone, and shared memory has no room for a second set of tiles."""
@@ -82,9 +90,9 @@ class _Selector(Builder):
 
     def load(self, load: Load, in_loop: bool) -> Op:
         """Returns what gives its tile from now on."""
-        access, demanded, size = load.access, load.demands_tma, load.result.type.bytes
-        products = self.products_fed(load.result, (Transpose,))
-        indirect = in_loop and load.result.type.size >= _SMALLEST_INDIRECT_STREAM
+        demanded, size, rank = load.demands_tma, load.result.type.bytes, len(load.shape)
+        products = self.products_fed(load.result, (Transpose, Reshape) if rank > 2 else (Transpose,))
+        indirect = in_loop and rank == 2 and load.result.type.size >= _SMALLEST_INDIRECT_STREAM
         if not (demanded or products or (indirect and self.products_fed(load.result, (Elementwise, Move)))):
             self.note(load, "into registers, as it feeds no product directly")
             return load
@@ -92,29 +100,58 @@ class _Selector(Builder):
             self.note(load, "into registers, as shared memory has no room for it")
             return load
         row, why = self.choose(load, products)
-        self.room -= size if row and not products else 0
+        try:
+            shared = row and self.stream(load, row)
+        except NoRows as reason:
+            shared, why = None, f"through registers; no TMA or cp.async, as {reason}"
         self.note(load, why)
-        if row is None:
+        if shared is None:
             return load
-        inner = tma_rules.inner_span(access)
-        assert inner is not None and inner.tile_axis is not None
-        stream = Stream(spans=load.spans, shape=load.shape, instruction=row)
+        self.room -= 0 if products else size
+        if rank == 2:
+            self.operand[load.result] = shared
+            return FromShared().bind([shared], location=load.location).take_results(load)
+        self.merged[load.result] = shared
+        matrix = self.value(FromShared(), [shared], TileType(shared.dtype, shared.shape))
+        return Reshape().bind([matrix], location=load.location).take_results(load)
+
+    def stream(self, load: Load, row: CopyInstruction) -> Value:
+        access, stream = load.access, Stream(instruction=row)
+        matrix = tma_rules.as_matrix(access)
+        assert matrix is not None
         patches: list[tuple[int, Value]] = []
         if row.has_tensor_map:
             access, stream.extents, patches = self.fold_limits(access)
         else:
             stream.piece_bytes = tma_rules.vector_bytes(access, self.facts)
-        shared = self.value(stream, access.operands(), shared_type(load.result, inner.tile_axis))
+            stream.gathers = tma_rules.block_refusal(access) is not None
+        if stream.gathers:
+            if access.array.dtype.bytes_for(matrix[0][matrix[1]]).bit_count() > 1:
+                raise NoRows("it gathers rows whose length is no power of two")
+            access, places = by_rows(access, matrix[0], self.written, self)
+            self.outermost_region_for(places).ops.append(places)
+        stream.spans, stream.shape = access.spans, access.shape
+        like = Value(TileType(access.array.dtype, matrix[0]))
+        shared = self.value(stream, access.operands(), shared_type(like, matrix[1]))
         for axis, count in patches:
             self.op(Patch(axis=axis), [shared, count])
             self.note(load, "a span can end inside the array, so its last step is zeroed in shared memory")
-        self.operand[load.result] = shared
-        return FromShared().bind([shared], location=load.location).take_results(load)
+        return shared
+
+    def outermost_region_for(self, op: Op) -> Region:
+        """Of those that are being rebuilt, whose ends are where their inner ones will stand."""
+        inputs = set(op.inputs())
+        for region in reversed(self.open_regions[1:]):
+            if not inputs.isdisjoint(region.arguments) or any(value.op in region.ops for value in inputs):
+                return region
+        return self.open_regions[0]
 
     def choose(self, load: Load, products: list[Dot]) -> tuple[CopyInstruction | None, str]:
         access, target, wanted = load.access, self.context.target, self.context.settings.transport
         never = tma_rules.load_refusal(access, self.written)
-        no_tma = never or tma_rules.copy_refusal(access, self.facts, TMA_LOAD, target)
+        no_tma = never or tma_rules.box_refusal(access) or tma_rules.copy_refusal(access, self.facts, TMA_LOAD, target)
+        if not no_tma and len(access.shape) != 2 and self.fold_limits(access)[2]:
+            no_tma = "a span can end inside the array, at a place that the host does not know"
         if load.demands_tma and no_tma:
             raise EmmyError(
                 f"emmy.tma_load cannot load `{access.array.name}`: {no_tma}. "
@@ -222,7 +259,7 @@ def _room_for_other_streams(program: Program, context: Context) -> int:
     """The bytes of one stage that the products' own operands leave over."""
     stages, room = context.settings.stages or 1, context.target.shared_bytes - _RESERVED_BYTES
     for tile in _operands(program.body):
-        room -= tile.type.bytes * (stages if tile.made_by(Load, Transpose) else 1)
+        room -= tile.type.bytes * (stages if tile.made_by(Load, Transpose, Reshape) else 1)
     return room // stages
 
 

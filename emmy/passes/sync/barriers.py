@@ -7,6 +7,7 @@ from emmy.ir.ops import (
     AllFinite,
     Barrier,
     Block,
+    CombineParts,
     Dot,
     DotWait,
     Fill,
@@ -86,7 +87,8 @@ class _Placer:
             return self.loop(op, unordered)
         if isinstance(op, Grid):
             return self.visit(op.regions[0], unordered)
-        if isinstance(op, Barrier | AllFinite) or (isinstance(op, RingWait) and not op.ring.instruction.has_mbarrier):
+        waits_for_group = isinstance(op, RingWait) and not op.ring.instruction.has_mbarrier
+        if isinstance(op, Barrier | AllFinite | CombineParts) or waits_for_group:
             return frozenset()
         if isinstance(op, Fill):  # its wait orders the write
             return unordered

@@ -54,6 +54,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "warps": (lambda value: _is_count(value) and value <= 32, "an integer from 1 to 32"),
     "stages": (_is_count, "a positive integer"),
     "cluster": (_is_cluster, "a positive integer, or a tuple of them for the grid's last axes"),
+    "split": (lambda value: _is_count(value) and value <= 8, "an integer from 1 to 8"),
     "tune": (lambda value: isinstance(value, bool), "True or False"),
     "cache_dir": (lambda value: isinstance(value, str | os.PathLike), "a folder's path"),
 }
@@ -90,8 +91,8 @@ def _plain(value: Any) -> Any:
 def options(*unnamed: Any, **requests: Any) -> Block:
     """Sets options for everything that this thread calls inside the `with` block.
 
-    They are device, target, accumulate, promote_every, f32_products, transport, warps, stages, cluster, tune and
-    cache_dir.
+    They are device, target, accumulate, promote_every, f32_products, transport, warps, stages, cluster, split,
+    tune and cache_dir.
     """
     if unnamed:
         raise EmmyError(f"options go by keyword, as in emmy.options(device='cpu'), and {unnamed[0]!r} has none.")

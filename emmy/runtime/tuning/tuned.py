@@ -27,7 +27,7 @@ from emmy.runtime.tuning.results import Configuration, Trial, Tuning, detached, 
 if TYPE_CHECKING:
     from emmy.runtime.tuning.search import Search
 
-TUNABLE_OPTIONS = ("accumulate", "promote_every", "transport", "warps", "stages", "cluster")
+TUNABLE_OPTIONS = ("accumulate", "promote_every", "transport", "warps", "stages", "cluster", "split")
 _ONE_AT_A_TIME = threading.RLock()  # two searches would time each other
 
 

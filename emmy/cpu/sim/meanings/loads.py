@@ -11,6 +11,7 @@ from emmy.cpu.sim.clocks import UNFINISHED, stamp
 from emmy.cpu.sim.events import Event
 from emmy.cpu.sim.global_memory import require_writable
 from emmy.cpu.sim.machine import Block, Issue
+from emmy.cpu.sim.meanings import mbarriers
 from emmy.cpu.sim.meanings.addresses import locate
 from emmy.cpu.sim.meanings.table import meaning
 from emmy.cpu.sim.shared_memory import BASE, CHUNK, Pattern
@@ -18,10 +19,12 @@ from emmy.cpu.sim.threads import WARP, Register, Threads
 from emmy.ir.ops.thread import (
     Atom,
     CpAsync,
+    CpAsyncArrive,
     CpAsyncCommit,
     CpAsyncWait,
     LoadGlobal,
     LoadMatrix,
+    LoadRemote,
     LoadShared,
     PrefetchL2,
     StoreGlobal,
@@ -127,6 +130,21 @@ def _load_shared(event: Issue[LoadShared], address: Register) -> list[Register]:
     return _to_words(threads, _read_shared(event, _pattern(event, threads, address, size), threads.ids, size))
 
 
+@meaning(LoadRemote)
+def _load_remote(event: Issue[LoadRemote], address: Register, ranks: Register) -> list[Register]:
+    size, blocks = event.op.bytes, event.block.cluster.blocks
+    data = np.zeros((event.block.size, size), np.uint8)
+    for threads, (rank,) in event.threads.by_value(ranks):
+        if not 0 <= rank < len(blocks):
+            raise event.finding("out of bounds", f"a cluster of {len(blocks)} has no block of rank {rank}")
+        pattern, shared = _pattern(event, threads, address, size), blocks[rank].shared
+        shared.shadow.read(event, pattern.cells, threads.ids[:, None])
+        data[threads.index] = shared.units(size).take(pattern.units, axis=0)
+        blocks[rank].must_outlive.update(dict.fromkeys(threads.ids.tolist(), event.time))
+    event.counts.shared_read += size * event.threads.count
+    return _to_words(event.threads, data[event.threads.index])
+
+
 @meaning(StoreShared)
 def _store_shared(event: Issue[StoreShared], address: Register, *words: Register) -> None:
     threads, size = event.threads, event.op.bytes
@@ -202,8 +220,20 @@ def _commit_copies(event: Issue[CpAsyncCommit]) -> None:
 @meaning(CpAsyncWait)
 def _wait_for_copies(event: Issue[CpAsyncWait]) -> None:
     """A copy that has landed counts as a store that its thread made at this wait."""
+    _land(event, event.op.pending)
+
+
+@meaning(CpAsyncArrive)
+def _arrive_when_landed(event: Issue[CpAsyncArrive], addresses: Register) -> None:
+    _land(event, -1)  # those in no group yet too
+    for threads, (address,) in event.threads.by_value(addresses):
+        arrival = Event(event.op, event.block, threads)
+        mbarriers.find(arrival, address).signal(arrival, arrivals=threads.count)
+
+
+def _land(event: Issue, pending: int) -> None:
     copies = event.block.unit(_Copies)
-    complete = np.where(event.threads.mask, copies.committed - event.op.pending, 0)
+    complete = np.where(event.threads.mask, copies.committed - pending, 0)
     for _ in range(len(copies.in_flight)):
         copy = copies.in_flight.popleft()
         threads = copy.event.threads

@@ -58,11 +58,11 @@ def _printf(event: Issue[Printf], *values: Register) -> None:
 
 
 @meaning(Shuffle)
-def _shuffle(event: Issue[Shuffle], word: Register) -> list[Register]:
+def _shuffle(event: Issue[Shuffle], word: Register, lane: Register) -> list[Register]:
     event.require_whole_warps()
     if not word.ndim:
         return [word]
-    threads, lane = np.arange(len(word)), event.op.lane % WARP
+    threads, lane = np.arange(len(word)), lane % WARP
     return [word[{"bfly": threads ^ lane, "idx": threads & -WARP | lane}[event.op.mode]]]
 
 

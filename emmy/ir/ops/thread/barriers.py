@@ -31,6 +31,12 @@ class ClusterSync(Instruction):
     kind, ptx, needs = "cluster.sync", "barrier.cluster.arrive.relaxed; barrier.cluster.wait;", "multicast"
 
 
+class ClusterBarrier(Instruction):
+    """It orders all memory accesses, among the cluster's threads that have not exited."""
+
+    kind, ptx, needs = "cluster.barrier", "barrier.cluster.arrive; barrier.cluster.wait;", "clusters"
+
+
 class ProxyFence(Instruction):
     kind, ptx, needs = "fence.proxy.async", "fence.proxy.async.shared::cta;", "tma"
 
@@ -59,6 +65,12 @@ class MbarrierInit(MbarrierOp):
 
 class MbarrierArrive(MbarrierOp):
     kind, ptx = "mbarrier.arrive", "mbarrier.arrive.shared::cta.b64 _, [{x[0]}];"
+
+
+class CpAsyncArrive(MbarrierOp):
+    """The thread arrives once all its copies so far have landed."""
+
+    kind, ptx, needs = "cp.async.arrive", "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [{x[0]}];", "warp_roles"
 
 
 class MbarrierExpect(MbarrierOp):

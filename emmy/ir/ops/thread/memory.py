@@ -51,6 +51,16 @@ class LoadShared(WordLoad):
     address = Operand(i32)
 
 
+class LoadRemote(WordLoad):
+    """From the shared memory of the cluster's block with that rank."""
+
+    kind, space, needs = "ld.remote", "shared::cluster", "clusters"
+    address, rank = Operand(i32), Operand(i32)
+
+    def spell(self, r: list[str], x: list[str]) -> str:
+        return f"{{ .reg .b32 far; mapa.shared::cluster.u32 far, {x[0]}, {x[1]}; <guard>{super().spell(r, ['far'])} }}"
+
+
 class StoreShared(WordStore):
     kind, space = "st.shared", "shared"
     address, values = Operand(i32), Operands(i32)

@@ -81,10 +81,9 @@ class MixedAdd(Instruction):
 
 
 class Shuffle(Instruction):
-    kind, effect, result_count, ptx = "shfl", Effect.ORDERED, 1, "shfl.sync.{mode}.b32 {r[0]}, {x[0]}, {lane}, 31, -1;"
-    word = Operand(i32)
+    kind, effect, result_count, ptx = "shfl", Effect.ORDERED, 1, "shfl.sync.{mode}.b32 {r[0]}, {x[0]}, {x[1]}, 31, -1;"
+    word, lane = Operand(i32), Operand(i32)
     mode: Literal["bfly", "idx"]
-    lane: int
 
 
 class Elect(Instruction):

@@ -1,0 +1,83 @@
+"""Gathers, boxes and plain loads in loops all run ahead of their steps."""
+
+import numpy as np
+import pytest
+from products import modelled
+
+import emmy
+
+RANDOM = np.random.default_rng(1)
+
+
+def normal(*shape, dtype=np.float16):
+    return RANDOM.standard_normal(shape).astype(dtype)
+
+
+@emmy.kernel
+def gathered(a, ids, b, c, *, BM, BK):
+    for rows, cols in emmy.grid(c.shape, tile=(BM, 64)):
+        acc = emmy.zeros((BM, 64))
+        for ks in emmy.tiles(a.shape[1], BK):
+            acc += a[ids[rows], ks] @ b[ks, cols]
+        c[rows, cols] = acc
+
+
+@pytest.mark.parametrize(("BM", "BK", "k"), [(64, 64, 200), (256, 32, 72), (40, 16, 52), (16, 512, 600)])
+def test_gathered_rows_stream(device, BM, BK, k):
+    a, ids, b = normal(50, k), RANDOM.integers(-3, 53, 150).astype(np.int32), normal(k, 72)
+    c, rows = np.zeros((150, 72), np.float32), np.where(((ids >= 0) & (ids < 50))[:, None], a[ids % 50], 0)
+    gathered(a, ids, b, c, BM=BM, BK=BK)
+    np.testing.assert_array_equal(c, modelled(rows, b, "fp32"))
+    assert "load of `a` " in (text := gathered.compile(a, ids, b, c, BM=BM, BK=BK).explain())
+    assert "through registers" not in text
+
+
+@emmy.kernel
+def convolve_boxes(x, w, out):
+    for n, ys, xs in emmy.grid(out.shape[:3], tile=(None, 4, 16)):
+        acc = emmy.zeros((64, 64))
+        for tap in emmy.range(9):
+            for cs in emmy.tiles(x.shape[3], 32):
+                box = x[n, emmy.span(ys.start + tap // 3 - 1, 4), emmy.span(xs.start + tap % 3 - 1, 16), cs]
+                acc += box.reshape(64, 32) @ w[tap, cs, :]
+        out[n, ys, xs, :] = acc.reshape(4, 16, 64).to(out.dtype)
+
+
+@emmy.kernel
+def convolve_gathers(x, w, out):
+    count, height, width, _ = x.shape
+    for pixels in emmy.grid(count * height * width, tile=64):
+        n, y, column = pixels.index // (height * width), pixels.index // width % height, pixels.index % width
+        acc = emmy.zeros((64, 64))
+        for tap in emmy.range(9):
+            for cs in emmy.tiles(x.shape[3], 32):
+                acc += x[n, y + tap // 3 - 1, column + tap % 3 - 1, cs] @ w[tap, cs, :]
+        out[n, y, column, :] = acc.to(out.dtype)
+
+
+@pytest.mark.parametrize("kernel", [convolve_boxes, convolve_gathers])
+def test_a_convolution_streams_its_windows(device, kernel):
+    x, w, out = normal(2, 5, 18, 32), normal(9, 32, 64), np.zeros((2, 5, 18, 64), np.float16)
+    padded = np.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)])
+    windows = np.concatenate([padded[:, r : r + 5, s : s + 18] for r in range(3) for s in range(3)], 3)
+    kernel(x, w, out)
+    expected = modelled(windows.reshape(-1, 288), w.reshape(288, 64), "fp32").astype(np.float16)
+    np.testing.assert_array_equal(out.reshape(-1, 64), expected)
+    text = kernel.compile(x, w, out).explain()
+    assert "through registers" not in text and "changes threads" not in text
+
+
+@pytest.mark.parametrize("shape", [(72,), (3, 5, 24), (2, 3, 2, 8), (2, 2, 3, 2, 16)])
+def test_tma_loads_boxes_of_one_to_five_spans(device, shape):
+    if not emmy.target().has("tma"):
+        pytest.skip("no TMA")
+
+    @emmy.kernel
+    def shift(x, out):
+        for _ in emmy.grid(1):
+            out[...] = emmy.tma_load(x, *(emmy.span(-1, n) for n in shape[:-1]), emmy.span(8, shape[-1]))
+
+    x, out = normal(*shape), np.ones(shape, np.float16)
+    shift(x, out)
+    padded = np.pad(x, [*[(1, 0)] * (len(shape) - 1), (0, 8)])
+    np.testing.assert_array_equal(out, padded[(*map(slice, shape[:-1]), slice(8, None))])
