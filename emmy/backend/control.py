@@ -7,7 +7,7 @@ from functools import partial, reduce
 from emmy.backend.cluster import cluster_place
 from emmy.backend.state import Lowering, Rules
 from emmy.ir.core import Op, Region, Value
-from emmy.ir.ops import Ahead, For, Grid, If, OverTiles, RingOp
+from emmy.ir.ops import Ahead, For, Grid, If, OverTiles, RingOp, While
 from emmy.ir.ops.thread import BeginTile
 from emmy.ir.types import i32, i64
 
@@ -41,7 +41,7 @@ def _in_pairs(value: Value) -> bool:
     return value.dtype.bits == 16 and bool(value.shape)
 
 
-def _for(b: Lowering, op: For) -> list[list[Value]]:
+def _loop(b: Lowering, op: For | While) -> list[list[Value]]:
     body, carried = op.body, _Carried(b, op)
 
     def step(index: Value, state: list[Value]) -> list[Value]:
@@ -50,6 +50,8 @@ def _for(b: Lowering, op: For) -> list[list[Value]]:
         b.location = op.location
         return carried.leaving(body.results)
 
+    if isinstance(op, While):
+        return carried.arriving(op.results, b.repeat(While(), [], i64, carried.leaving(op.initial), step))
     start, stop, stride = map(b.scalar, op.controls)
     return carried.arriving(op.results, b.loop(start, stop, stride, carried.leaving(op.initial), step))
 
@@ -163,4 +165,4 @@ def _tile_indices(b: Lowering, number: Value, counts: list[Value], height: int) 
     return [number, *reversed(indices)]
 
 
-RULES: Rules = {For: _for, If: _if, Grid: _grid, Ahead: _ahead}
+RULES: Rules = {For: _loop, While: _loop, If: _if, Grid: _grid, Ahead: _ahead}

@@ -1,18 +1,17 @@
-"""Lowers loads, stores and atomics between global memory and registers."""
+"""Lowers loads and stores between global memory and registers."""
 
 import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from emmy.backend.cluster import owns_warp
 from emmy.backend.state import Lowering, Position, Rules
 from emmy.ir.access import Access, Index
 from emmy.ir.core import Value
 from emmy.ir.layout import Digit, Layout, uniform_layout
-from emmy.ir.ops import Atomic, Block, Broadcast, Load, Prefetch, Store, ThreadAccess
-from emmy.ir.ops.thread import Atom, PrefetchL2
-from emmy.ir.types import Memory, bf16, bool_, i32, i64
+from emmy.ir.ops import Block, Broadcast, Load, Prefetch, Store, ThreadAccess
+from emmy.ir.ops.thread import PrefetchL2
+from emmy.ir.types import Memory, bool_, i32, i64
 
 _FAR = 1 << 62  # past any array, and short of overflowing
 
@@ -95,13 +94,12 @@ class GlobalTile:
         ends = [b.apply("le", self.access.shape[axis], room) for axis, room in self.room.items()]
         return b.all(self.present, *ends, *(b.apply("eq", first, 0) for first in self.first.values()))
 
-    def in_vectors(self, layout: Layout, body: Callable[[int], list[Value]]) -> list[Value]:
+    def in_vectors(self, layout: Layout, body: Callable[[int], list[Value]], widest: int = 16) -> list[Value]:
         """Runs `body` with the widest vector that fits, or with single elements where a span cuts one in two."""
         b, access, index = self.b, self.access, self.access.contiguous_index
         if index is None or index.tile_axis is None:
             return body(1)
-        aligned = max(1, access.array.type.alignment // access.array.dtype.bytes)
-        width = math.gcd(layout.vector(index.tile_axis), access.shape[index.tile_axis], aligned)
+        width = math.gcd(access.vector_width(layout), widest)
         varying = [value for value in (access.mask, *(index.start for index in access.indices)) if value.shape]
         while any(
             x is not b.lowered[value][n - n % width] for value in varying for n, x in enumerate(b.lowered[value])
@@ -114,13 +112,13 @@ class GlobalTile:
         return b.branch(whole, lambda: body(width), lambda: body(1), rare=1)
 
 
-def _prepare(b: Lowering, op: ThreadAccess) -> tuple[GlobalTile, Layout, list[Value], list[list[Position]]]:
+def prepare(b: Lowering, op: ThreadAccess) -> tuple[GlobalTile, Layout, list[Value], list[list[Position]]]:
     access, layout = op.access, op.layout or uniform_layout(b.warps)
     return GlobalTile(b, access), layout, b.registers(access.value, layout), b.positions(layout)
 
 
 def _load(b: Lowering, op: Load) -> list[list[Value]]:
-    tile, layout, fills, positions = _prepare(b, op)
+    tile, layout, fills, positions = prepare(b, op)
 
     def load(width: int) -> list[Value]:
         loaded = []
@@ -133,7 +131,7 @@ def _load(b: Lowering, op: Load) -> list[list[Value]]:
 
 
 def _prefetch(b: Lowering, op: Prefetch) -> None:
-    tile, layout, _, positions = _prepare(b, op)
+    tile, layout, _, positions = prepare(b, op)
     index = tile.access.contiguous_index
     assert index is not None and index.tile_axis is not None
     for n in range(0, layout.registers, layout.vector(index.tile_axis)):
@@ -142,7 +140,7 @@ def _prefetch(b: Lowering, op: Prefetch) -> None:
 
 
 def store_from_registers(b: Lowering, op: Store) -> None:
-    tile, layout, values, positions = _prepare(b, op)
+    tile, layout, values, positions = prepare(b, op)
     held = {value: b.lowered[value] for value in op.positions}
     if (traded := _traded_layout(tile.access, layout)) and _move_indices(b, tile.access, layout, traded):
         layout, values = traded, _trade_within_quads(b, layout, traded, values)
@@ -208,16 +206,4 @@ def _trade_within_quads(b: Lowering, layout: Layout, new: Layout, values: list[V
     return traded
 
 
-def _atomic(b: Lowering, op: Atomic) -> list[list[Value]]:
-    tile, layout, values, positions = _prepare(b, op)
-    dtype, writer, old = op.result.dtype, b.all(b.is_first_copy(layout), *[owns_warp(b)] * op.by_owner), []
-    adds_floats = op.combine == "add" and (dtype is not bf16 or b.target.has("atomic_bf16"))
-    native = adds_floats if dtype.is_float else dtype.bits >= 32
-    for n, value in enumerate(values):
-        address, guard = b.add(*tile.address(positions[n], n)), b.all(writer, tile.takes_part(positions[n], n))
-        atom = Atom(combine=op.combine, dtype=dtype.name, native=native)
-        old += b.emit(atom, [address, value], [dtype], guard=guard, otherwise=[b.const(0, dtype)])
-    return [old]
-
-
-RULES: Rules = {Load: _load, Prefetch: _prefetch, Atomic: _atomic, Block: lambda b, op: [GlobalTile(b, op.access)]}
+RULES: Rules = {Load: _load, Prefetch: _prefetch, Block: lambda b, op: [GlobalTile(b, op.access)]}

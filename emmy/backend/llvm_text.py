@@ -8,7 +8,7 @@ from emmy.backend.llvm_scalars import PURE_CALL, ScalarWriter, llvm_type
 from emmy.errors import Location
 from emmy.ir.core import Effect, Op, Region, Value
 from emmy.ir.launch import Launch
-from emmy.ir.ops import Const, For, If
+from emmy.ir.ops import Const, For, If, While
 from emmy.ir.ops.thread import Builtin, Instruction, Printf, SharedBase, Special, Wgmma, Zeros
 from emmy.ir.program import Program
 from emmy.ir.scalar import to_bits
@@ -106,7 +106,7 @@ class _Writer(ScalarWriter):
                 names = self.builtin(op) if isinstance(op, Builtin) else self.instruction(op)
             elif isinstance(op, Const):
                 names = [_constant(op.result)]
-            elif isinstance(op, For):
+            elif isinstance(op, For | While):
                 names = self.loop(op)
             elif isinstance(op, If):
                 names = self.branch(op)
@@ -138,11 +138,19 @@ class _Writer(ScalarWriter):
         edges = ", ".join(f"[{self.names[value]}, %{block}]" for value, block in zip(values, blocks, strict=True))
         return f"phi {llvm_type(values[0].dtype)} {edges}"
 
-    def loop(self, op: For) -> list[str]:
-        (body,), (start, stop, step, *initial) = op.regions, op.operands
-        index, *carried = body.arguments
+    def loop(self, op: For | While) -> list[str]:
+        body, initial, (index, *carried) = op.body, op.initial, op.body.arguments
+        start, step = (op.start, op.step) if isinstance(op, For) else (Value(index.type), Value(index.type))
+        if isinstance(op, While):
+            self.names.update({start: "0", step: "1"})
+
+        def goes_on(index: Value, state: list[Value]) -> str:
+            if isinstance(op, While):
+                return self.names[state[0]]
+            return self.define(f"icmp slt {self.typed(index)}, {self.names[op.stop]}")
+
         before, (inside, after) = self.block, (self.fresh("b") for _ in range(2))
-        enters = self.define(f"icmp slt {self.typed(start)}, {self.names[stop]}")
+        enters = goes_on(start, initial)
         self.lines.append(f"br i1 {enters}, label %{inside}, label %{after}")
         self.start(inside)
         head = len(self.lines)
@@ -150,7 +158,7 @@ class _Writer(ScalarWriter):
         self.region(body)
         following = Value(index.type)
         self.names[following] = self.define(f"add {self.typed(index)}, {self.names[step]}")
-        again = self.define(f"icmp slt {self.typed(following)}, {self.names[stop]}")
+        again = goes_on(following, body.results)
         rolled = ""
         if any(it.kind == "fma" or (isinstance(it, Instruction) and it.is_heavy) for it in body.walk()):
             self.loop_nodes.append(_FIRST_LINE_NODE + len(self.line_nodes) + len(self.loop_nodes))

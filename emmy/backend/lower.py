@@ -4,7 +4,18 @@ import math
 import re
 from contextlib import nullcontext
 
-from emmy.backend import control, cp_async, global_memory, parts, rings, shared_memory, tiles, tma_stores
+from emmy.backend import (
+    atomics,
+    control,
+    cp_async,
+    exchanges,
+    global_memory,
+    parts,
+    rings,
+    shared_memory,
+    tiles,
+    tma_stores,
+)
 from emmy.backend.order import order_depth_first
 from emmy.backend.products import WarpProduct
 from emmy.backend.state import Lowering, Rules
@@ -142,7 +153,9 @@ def _dot(b: Lowering, op: Dot) -> list[list[Value]]:
 
 
 RULES: Rules = {
+    **atomics.RULES,
     **control.RULES,
+    **exchanges.RULES,
     **cp_async.RULES,
     **global_memory.RULES,
     **parts.RULES,

@@ -48,7 +48,7 @@ class Lowering(ThreadBuilder):
     def __init__(self, program: Program, target: Target, rules: Rules) -> None:
         super().__init__(target)
         self.program, self.rules, self.facts = program, rules, Facts(program)
-        self.schedule = program.schedule
+        self.schedule, self.users = program.schedule, program.users()
         self.warps = program.schedule.warps
         self.threads = LANES * self.warps
         self.lowered: dict[Value, Any] = {}

@@ -9,7 +9,7 @@ from emmy.hardware.targets import Target
 from emmy.ir.core import Effect, Region, Value
 from emmy.ir.fold import FoldingBuilder, identity_of
 from emmy.ir.machine import Rounding
-from emmy.ir.ops import For, If
+from emmy.ir.ops import For, If, Loop
 from emmy.ir.ops.thread import (
     Elect,
     Instruction,
@@ -219,7 +219,17 @@ class ThreadBuilder(FoldingBuilder):
     ) -> list[Value]:
         dtype = next((bound.dtype for bound in (start, stop, step) if isinstance(bound, Value)), i32)
         bounds = [bound if isinstance(bound, Value) else self.const(bound, dtype) for bound in (start, stop, step)]
+        return self.repeat(For(), bounds, dtype, initial, body)
+
+    def repeat(
+        self,
+        loop: Loop,
+        bounds: Sequence[Value],
+        dtype: DType,
+        initial: Sequence[Value],
+        body: Callable[[Value, list[Value]], list[Value]],
+    ) -> list[Value]:
         types = [value.type for value in initial]
         with self.inside(Region(map(Value, [TileType(dtype), *types]))) as region:
             region.results = body(region.arguments[0], region.arguments[1:])
-        return self.op(For(), [*bounds, *initial], types, [region]).results
+        return self.op(loop, [*bounds, *initial], types, [region]).results

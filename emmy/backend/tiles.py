@@ -1,18 +1,16 @@
-"""Lowers work on tiles in registers: element-wise operations, movement and reductions."""
+"""Lowers work on tiles in registers: element-wise operations and reductions."""
 
 import math
 from functools import reduce
-
-import numpy as np
+from itertools import pairwise
 
 from emmy.backend.state import Lowering, Rules
 from emmy.backend.thread import LARGEST_OFFSET, split_offset
-from emmy.ir.core import Op, Value
-from emmy.ir.exchange import Exchange, Placement
+from emmy.ir.core import Value
 from emmy.ir.layout import Layout, uniform_layout
-from emmy.ir.ops import AllFinite, Const, Dim, Elementwise, Iota, Move, Print, Reduce, fold_identity
+from emmy.ir.ops import AllFinite, Const, Dim, Elementwise, Funnel, Iota, Print, Reduce, fold_identity
 from emmy.ir.ops.thread import Printf
-from emmy.ir.types import DType, Memory, SharedType, f32, i32, i64
+from emmy.ir.types import Memory, f32, i32, i64
 
 
 def _elementwise(b: Lowering, op: Elementwise) -> list[list[Value]]:
@@ -52,67 +50,22 @@ def _iota(b: Lowering, op: Iota) -> list[list[Value]]:
     ]
 
 
-def _move(b: Lowering, op: Move) -> list[object]:
-    source = op.source
-    if isinstance(source.type, SharedType):
-        return [b.lowered[source].transposed()]
-    if op.exchanges:
-        return [_exchange(b, op, Exchange.of(op, b.warps))]
-    if op.renaming is None:  # from a scalar
-        return [b.registers(source, b.layout(op.result))]
-    registers = [register for value in op.operands for register in b.lowered[value]]
-    return [[registers[number] for number in op.renaming]]
-
-
-def _exchange(b: Lowering, op: Op, exchange: Exchange) -> list[Value]:
-    """Through the scratch area, one window of the line at a time."""
-    dtype, scratch = op.result.dtype, b.schedule.scratch
-    window = scratch.bytes // dtype.bytes
-    result = [b.const(0, dtype)] * exchange.result.layout.registers
-    for start in range(0, exchange.length, window):
-        places = range(start, start + window)
-        if start:
-            b.barrier()
-        for value, source in zip(op.operands, exchange.sources, strict=True):
-            writer = b.is_first_copy(source.layout)
-            for registers, address, guard in _vectors(b, source, dtype, places):
-                b.store(Memory.SHARED, address, b.lowered[value][registers], b.all(writer, guard))
-        b.barrier()
-        for registers, address, guard in _vectors(b, exchange.result, dtype, places):
-            result[registers] = b.load(Memory.SHARED, address, result[registers], guard)
-    return result
-
-
-def _vectors(b: Lowering, side: Placement, dtype: DType, window: range) -> list[tuple[slice, tuple[Value, int], Value]]:
-    """The runs of registers that can fall into the window: each with its address, and whether it does."""
-    positions = b.positions(side.layout)
-    first = b.add(b.const(0, i32), 0, *(b.mul(p.dynamic, n) for p, n in zip(positions[0], side.strides, strict=True)))
-    address = b.add(b.shared, b.mul(first, dtype.bytes))
-    width, vectors = _widest_run(side, dtype.count_in(16)), []
-    for register in range(0, side.layout.registers, width):
-        places = side.places[register][side.places[register] >= 0]
-        inside = (places >= window.start) & (places < window.stop)
-        if not inside.any():
+def _funnel(b: Lowering, op: Funnel) -> list[list[Value]]:
+    dtype, width, shift, result = op.result.dtype, op.width, b.scalar(op.shift), []
+    for n in range(0, len(b.lowered[op.low]), width):
+        run = b.lowered[op.low][n : n + width] + b.lowered[op.high][n : n + width]
+        if shift.constant is not None:
+            result += run[shift.constant : shift.constant + width]
             continue
-        offset = int(side.register_places[register]) - window.start
-        guard = b.is_live(positions[register], side.shape)
-        if not inside.all():
-            guard = b.all(guard, b.apply("le", -offset, first), b.apply("lt", first, len(window) - offset))
-        constant = b.schedule.scratch.offset + offset * dtype.bytes
-        vectors.append((slice(register, register + width), (address, constant), guard))
-    return vectors
-
-
-def _widest_run(side: Placement, width: int) -> int:
-    while width > 1:
-        if side.layout.registers % width == 0:
-            runs = side.places.reshape(-1, width, side.places.shape[1])
-            steps = np.arange(width)[:, None]
-            aligned = (runs == runs[:, :1] + steps) & (runs[:, :1] % width == 0)
-            if np.where(runs[:, :1] < 0, runs < 0, aligned).all():
-                break
-        width //= 2
-    return width
+        words, bits = b.pack(run), b.mul(shift, dtype.bits)
+        for step in (1 << power for power in reversed(range(len(words).bit_length() - 2))):
+            is_set = b.apply("ne", b.apply("and", bits, 32 * step), 0)
+            words = [b.apply("select", is_set, far, near) for near, far in zip(words, words[step:], strict=False)]
+        if dtype.bits < 32:
+            pairs = (b.unpack(pair, i64, 1)[0] for pair in pairwise(words if words[1:] else words * 2))
+            words = [b.cast(b.apply("shr", pair, b.cast(b.apply("and", bits, 31), i64)), i32) for pair in pairs]
+        result += b.unpack(words, dtype, width)[:width]
+    return [result]
 
 
 def _live_registers(b: Lowering, tile: Value, axes: list[int], filler: float) -> list[Value]:
@@ -209,7 +162,7 @@ def _print(b: Lowering, op: Print) -> None:
 
 RULES: Rules = {
     Elementwise: _elementwise,
-    Move: _move,
+    Funnel: _funnel,
     Const: lambda b, op: [[b.const(op.constant, op.result.dtype)]],
     Dim: lambda b, op: [[b.cast(b.length(op.array, op.axis), op.result.dtype)]],
     Iota: _iota,

@@ -18,6 +18,7 @@ from emmy.ir.ops import (
     AllFinite,
     ArrayOp,
     Atomic,
+    Bincount,
     Broadcast,
     Check,
     CombineParts,
@@ -31,11 +32,14 @@ from emmy.ir.ops import (
     If,
     Iota,
     Parts,
+    Permute,
     Print,
     Reduce,
     Reshape,
     Slice,
+    Take,
     Transpose,
+    While,
     evaluate,
     fold_identity,
 )
@@ -115,6 +119,12 @@ def _function_of(op: Op) -> Callable[..., Any]:
             return lambda *xs: np.concatenate(xs, axis)
         case Reduce():
             return partial(_reduce, op.combine, op.axis, dtype)
+        case Permute():
+            return partial(np.take, indices=op.positions(np.arange(shape[op.axis])), axis=op.axis)
+        case Take():
+            return partial(_take, op.axis)
+        case Bincount():
+            return partial(_bincount, shape[0])
         case AllFinite():
             return lambda x: np.isfinite(x).all()
         case Dot():
@@ -149,6 +159,19 @@ def _reduce(combine: str, axis: int, dtype: DType, x: np.ndarray) -> np.ndarray:
     return round_to(dtype, extreme)
 
 
+def _take(axis: int, x: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    is_inside = (indices >= 0) & (indices < x.shape[axis])
+    return np.where(
+        is_inside, np.take_along_axis(x, np.where(is_inside, indices, 0).astype(np.intp), axis), x.dtype.type(0)
+    )
+
+
+def _bincount(length: int, ids: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    sums, is_inside = np.zeros(length, weights.dtype), (ids >= 0) & (ids < length)
+    np.add.at(sums, ids[is_inside].astype(np.intp), np.broadcast_to(weights, ids.shape)[is_inside])
+    return sums
+
+
 def _dot(op: Dot) -> Callable[..., np.ndarray]:
     ks = slice(*op.k_range)
     return lambda x, y, acc: tensor_core.multiply(x[:, ks], y[ks], acc, op.instruction, op.promote_every)
@@ -173,6 +196,17 @@ def _for(op: For, body: Callable[[Values], list[Any]]) -> Step:
             values[index] = as_index(position)
             values.update(zip(carried, state, strict=True))
             state = body(values)
+        values.update(zip(op.results, state, strict=True))
+
+    return step
+
+
+def _while(op: While, body: Callable[[Values], list[Any]]) -> Step:
+    def step(values: Values) -> None:
+        state, index = [values[value] for value in op.initial], np.int64(0)
+        while state[0]:
+            values.update(zip(op.body.arguments, (index, *state), strict=True))
+            state, index = body(values), index + 1
         values.update(zip(op.results, state, strict=True))
 
     return step
@@ -233,4 +267,4 @@ def _is_worth_threads(grid: Op) -> bool:
     return max(sizes, default=0) >= _PRODUCT_WORTH_THREADS
 
 
-_CONTROL: dict[type[Op], Callable[..., Step]] = {For: _for, If: _if, Grid: _grid, Parts: _parts}
+_CONTROL: dict[type[Op], Callable[..., Step]] = {For: _for, While: _while, If: _if, Grid: _grid, Parts: _parts}

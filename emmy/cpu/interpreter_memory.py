@@ -11,7 +11,7 @@ import numpy as np
 
 from emmy.ir.access import Access
 from emmy.ir.core import Value
-from emmy.ir.ops import ArrayOp, Atomic, Store, evaluate
+from emmy.ir.ops import ArrayOp, Atomic, AtomicCas, Store, evaluate
 from emmy.ir.scalar import from_bits, to_bits
 from emmy.ir.types import DType, bf16, f32
 
@@ -24,7 +24,7 @@ def prepare(op: ArrayOp) -> Callable[[Values], None]:
         is_in_order = _tile_axes(access) == sorted(_tile_axes(access))
         return partial(_store_box if _is_box(access) and is_in_order else _scatter, access)
     read = partial(_load_box, np.argsort(_tile_axes(access)).tolist()) if _is_box(access) else _gather
-    read, result = partial(_atomic, op.combine) if isinstance(op, Atomic) else read, op.result
+    read, result = partial(_atomic, op) if isinstance(op, Atomic) else read, op.result
 
     def step(values: Values) -> None:
         values[result] = read(access, values)
@@ -128,11 +128,12 @@ def _scatter(access: Access, values: Values) -> None:
     array[positions] = _to_memory(access.array.dtype, _select(values[access.value], takes_part))
 
 
-def _atomic(combine: str, access: Access, values: Values) -> np.ndarray:
+def _atomic(op: Atomic, access: Access, values: Values) -> np.ndarray:
     """Elements with one position go in the tile's row-major order, each seeing the result before it."""
     dtype = access.array.dtype
     array, positions, takes_part = _list_positions(access, values)
     given = _select(values[access.value], takes_part)
+    expected = [_select(values[op.expected], takes_part)] if isinstance(op, AtomicCas) else []
     offsets = np.ravel_multi_index(positions, array.shape) if given.size else positions[0]
     order = np.argsort(offsets, kind="stable")
     _, firsts, counts = np.unique(offsets[order], return_index=True, return_counts=True)
@@ -141,7 +142,8 @@ def _atomic(combine: str, access: Access, values: Values) -> np.ndarray:
     for count in np.unique(counts):  # positions that are hit equally often make the rows of one matrix
         elements = order[firsts[counts == count, None] + np.arange(count)]
         targets = tuple(coordinate[elements[:, 0]] for coordinate in positions)
-        results = _running(combine, dtype, np.column_stack([_from_memory(dtype, array[targets]), given[elements]]))
+        rows = np.column_stack([_from_memory(dtype, array[targets]), given[elements]])
+        results = _running(op.combine, dtype, rows, *(it[elements] for it in expected))
         seen[elements] = results[:, :-1]
         array[targets] = _to_memory(dtype, results[:, -1])
 
@@ -150,19 +152,22 @@ def _atomic(combine: str, access: Access, values: Values) -> np.ndarray:
     return old
 
 
-def _running(combine: str, dtype: DType, rows: np.ndarray) -> np.ndarray:
+def _running(combine: str, dtype: DType, rows: np.ndarray, *expected: np.ndarray) -> np.ndarray:
     if combine == "add" and dtype is not bf16:  # in one call, for the many that meet in a histogram's bin
         sums = np.add.accumulate(rows, axis=1, dtype=dtype.carrier)
         if dtype is not f32 or not _is_subnormal(np.hstack([rows, sums])).any():
             return sums
     results = rows.copy()
     for column in range(1, rows.shape[1]):
-        results[:, column] = combine_atomically(combine, dtype, results[:, column - 1], rows[:, column])
+        operands = results[:, column - 1], rows[:, column], *(it[:, column - 1] for it in expected)
+        results[:, column] = combine_atomically(combine, dtype, *operands)
     return results
 
 
-def combine_atomically(combine: str, dtype: DType, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+def combine_atomically(combine: str, dtype: DType, x: np.ndarray, y: np.ndarray, *expected: np.ndarray) -> np.ndarray:
     """As the GPU's atomics do. Their addition in f32 takes subnormals for zero."""
+    if combine in ("exch", "cas"):
+        return np.where(to_bits(dtype, x) == to_bits(dtype, expected[0]), y, x) if expected else y
 
     def flushed(z: np.ndarray) -> np.ndarray:
         return np.where(_is_subnormal(z), z * 0, z) if dtype is f32 and combine == "add" else z

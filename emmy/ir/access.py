@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from emmy.ir.core import Value
+from emmy.ir.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -47,3 +49,11 @@ class Access:
     def contiguous_index(self) -> Index | None:
         axis = self.array.type.contiguous_axis
         return None if axis is None else self.indices[axis]
+
+    def vector_width(self, layout: Layout | None) -> int:
+        """How many elements a thread can move at once, where the span starts and ends on a multiple of that."""
+        index = self.contiguous_index
+        if layout is None or index is None or index.tile_axis is None:
+            return 1
+        aligned = max(1, self.array.type.alignment // self.array.dtype.bytes)
+        return math.gcd(layout.vector(index.tile_axis), self.shape[index.tile_axis], aligned)

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from emmy.ir.core import Op, Region, Value
-from emmy.ir.ops import Const, Dim, Elementwise, For, Iota, Move, OverTiles, Parts, PerRow
+from emmy.ir.ops import Const, Dim, Elementwise, For, Iota, Move, OverTiles, Parts, PerRow, While
 from emmy.ir.program import Program
 from emmy.ir.types import SHORT_AXIS, DType, TileType, i64
 
@@ -62,6 +62,9 @@ class Facts:
         for op in region.ops:
             if isinstance(op, For):
                 self._visit_loop(op)
+            elif isinstance(op, While):
+                self._record(op.index, Fact(0, 1 << 62))
+                self._visit(op.body)
             elif isinstance(op, OverTiles):
                 for start, extent, step in zip(op.starts, op.extents, op.steps, strict=True):
                     # A cluster may hang over the grid's edge by a few tiles.

@@ -115,6 +115,20 @@ class Layout:
     def without_axis(self, gone: int) -> Layout:
         return self.with_axes(self.rank - 1, lambda axis: None if axis == gone else axis - (axis > gone))
 
+    def coarsened(self, axis: int, factor: int) -> Layout | None:
+        """With one position for each `factor` neighbours. Threads that shared those now hold copies."""
+        digits = []
+        for digit in self.digits:
+            if digit.axis != axis:
+                digits.append(digit)
+                continue
+            merged = min(digit.size, max(1, factor // digit.stride))
+            if digit.size % merged or (digit.stride * merged % factor and merged < digit.size):
+                return None
+            digits += [Digit(digit.unit, merged, None, 0)] if digit.unit != "register" else []
+            digits.append(Digit(digit.unit, digit.size // merged, axis, digit.stride * merged // factor))
+        return Layout.of(self.rank, digits)
+
     def reshaped(self, old: Sequence[int], new: Sequence[int]) -> Layout | None:
         """The same elements in the same registers, unless a digit would straddle two axes unevenly."""
         if self.extents != tuple(old):

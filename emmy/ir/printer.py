@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from emmy.ir.access import Access, Index
 from emmy.ir.core import Op, Region, Value
-from emmy.ir.ops import ArrayOp, Const, Write
+from emmy.ir.ops import ArrayOp, AtomicCas, Const, Write
 from emmy.ir.program import Program
 from emmy.ir.schedule import Schedule
 
@@ -64,6 +64,7 @@ class _Printer:
         attrs = {k: x for k, x in op.attributes.items() if k not in unprinted and x != getattr(defaults, k, ...)}
         if isinstance(op, ArrayOp):
             operands = self.access(op.access, "value" if isinstance(op, Write) else "fill")
+            operands += f" expected {self.use(op.expected)}" if isinstance(op, AtomicCas) else ""
         else:
             operands = self.use(*op.operands)
         if attrs.get("renaming"):

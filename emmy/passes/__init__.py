@@ -6,6 +6,7 @@ from emmy.ir.program import Program
 from emmy.passes.context import Context, Note
 from emmy.passes.layout.placement import assign_layouts
 from emmy.passes.layout.warps import choose_warps
+from emmy.passes.layout.widening import widen_loads
 from emmy.passes.numerics.chunks import split_chunks
 from emmy.passes.numerics.expand_math import expand_math
 from emmy.passes.numerics.products import select_products
@@ -15,6 +16,7 @@ from emmy.passes.pipeline.allocate import allocate_shared
 from emmy.passes.pipeline.copies import pipeline
 from emmy.passes.pipeline.expansion import overlap_products
 from emmy.passes.pipeline.hoisting import hoist_loads
+from emmy.passes.pipeline.lookahead import stream_loads
 from emmy.passes.pipeline.order import order_tiles
 from emmy.passes.pipeline.prefetch import prefetch_tiles
 from emmy.passes.pipeline.rings import form_rings
@@ -54,12 +56,14 @@ SCHEDULE_PASSES = PassTable(
     lower_high_loops=lower_high_loops,
     choose_warps=choose_warps,
     assign_layouts=assign_layouts,
+    widen_loads=widen_loads,
     choose_roles=choose_roles,
     order_tiles=order_tiles,
     form_rings=form_rings,
     allocate_shared=allocate_shared,
     overlap_products=overlap_products,
     pipeline=pipeline,
+    stream_loads=stream_loads,
     hoist_loads=hoist_loads,
     prefetch_tiles=prefetch_tiles,
     place_waits=place_waits,

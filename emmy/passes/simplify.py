@@ -8,7 +8,21 @@ from emmy.ir.access import Index
 from emmy.ir.core import Effect, Op, Region, Value
 from emmy.ir.dead_code import remove_dead_code
 from emmy.ir.fold import FoldingBuilder, identity_of
-from emmy.ir.ops import ArrayOp, Broadcast, Concat, Elementwise, If, Load, Loop, Move, Slice, Transpose
+from emmy.ir.ops import (
+    ArrayOp,
+    Broadcast,
+    Concat,
+    Dot,
+    Elementwise,
+    If,
+    Load,
+    Loop,
+    Move,
+    Permute,
+    Reshape,
+    Slice,
+    Transpose,
+)
 from emmy.ir.program import Program
 from emmy.ir.types import TileType, Type
 from emmy.passes.context import Context
@@ -31,6 +45,8 @@ class Simplifier(FoldingBuilder):
         self.depth: dict[Value, int] = {}  # of the region that defines a value
         self.replaced: dict[Value, Value] = {}
         self.uses = Counter({value: len(users) for value, users in program.users().items()})
+        factors = (value.made_by(Reshape) for dot in program.ops(Dot) for value in dot.factors)
+        self.to_products = {reshape.source.op for reshape in factors if reshape}
         self.written = program.written_groups()
         self.loaded: dict[Hashable, Value] = {}  # since the last loop, across which a tile would hold registers
 
@@ -118,12 +134,37 @@ class Simplifier(FoldingBuilder):
             return self.spread(_unsplat(source), type)
         if isinstance(op, Transpose):
             return self.transpose(source, op.axes, type)
+        if isinstance(op, Permute):
+            return None
+        if isinstance(op, Slice) and (part := self.part_of_load(op)):
+            return part
         if source.type == type and (not isinstance(op, Slice) or set(op.steps) == {1}):
             return source
         if not isinstance(op, Slice) and (inner := source.made_by(op.kind)):
             origin = inner.operands[0]
             return origin if origin.type == type else self.value(op.unbound(), [origin], type)
         return None
+
+    def part_of_load(self, op: Slice) -> Value | None:
+        """One matrix of a batch of operands is loaded by itself, so that it can stream."""
+        load, shape = op.source.made_by(Load), op.result.shape
+        if load is None or len(shape) != 3 or shape[0] > 1 or shape[1:] != load.shape[1:] or set(op.steps) != {1}:
+            return None
+        if (
+            any(value.shape for value in load.operands[1:])
+            or load.alias_group in self.written
+            or op not in self.to_products
+        ):
+            return None
+        indices = tuple(
+            replace(it, start=self.apply("add", self.apply("min", it.start, 1 << 62), op.starts[0]))
+            if it.tile_axis == 0
+            else it
+            for it in load.access.indices
+        )
+        part = self.op(load.unbound(), replace(load.access, indices=indices).operands(), [op.result.type])
+        part.shape, self.depth[part.result] = shape, len(self.open_regions) - 1
+        return part.result
 
     def transpose(self, source: Value, axes: tuple[int, ...], type: TileType) -> Value:
         if inner := source.made_by(Transpose):

@@ -12,7 +12,7 @@ from emmy.cpu.sim.meanings import ARITHMETIC, MEANINGS, mma, wgmma
 from emmy.cpu.sim.tasks import Step, Task, Waiting
 from emmy.cpu.sim.threads import Register, Threads
 from emmy.ir.core import Op, Region, Value
-from emmy.ir.ops import Const, For, If
+from emmy.ir.ops import Const, For, If, Loop
 from emmy.ir.ops.thread import HoldsRegisters, Instruction, Mma
 from emmy.ir.program import Program
 
@@ -102,8 +102,8 @@ class Code:
             self._arithmetic.append(_apply(ARITHMETIC[type(op)](op), operands, self._define(op.results)))
         elif isinstance(op, If):
             self._if(op)
-        elif isinstance(op, For):
-            self._for(op)
+        elif isinstance(op, Loop):
+            self._loop(op)
         else:
             meaning = MEANINGS[type(op)]
             make = _blocking if isgeneratorfunction(meaning) else _instruction
@@ -143,15 +143,16 @@ class Code:
         self._move(self._use(op.regions[1].results), results)
         end = self._emit(lambda task: task.rejoin(end))
 
-    def _for(self, op: Op) -> None:
-        (body,) = op.regions
-        start, stop, stride, *initial = self._use(op.operands)
+    def _loop(self, op: Loop) -> None:
+        body, is_counted = op.body, isinstance(op, For)
+        bounds = [] if is_counted else [self._new_slot(np.int64(number)) for number in (0, 0, 1)]
+        start, stop, stride, *initial = bounds + self._use(op.operands)
         index, *carried = self._define(body.arguments)
         self._slots.update(zip(op.results, carried, strict=True))
 
         def test(task: Task) -> None:
             registers, threads = task.registers, task.threads
-            staying = threads.where(registers[index] < registers[stop])
+            staying = threads.where(registers[index] < registers[stop] if is_counted else registers[carried[0]])
             if not staying.count:
                 task.position = end
                 return

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 from emmy.ir.core import Value
 from emmy.ir.ops import ControlFlow, Elementwise
-from emmy.ir.ops.thread import CpAsync, HoldsRegisters, LoadShared, StoreShared
+from emmy.ir.ops.thread import AddShared, CpAsync, HoldsRegisters, LoadShared, StoreShared
 from emmy.ir.program import Program
 from emmy.ir.types import i64
 
@@ -32,7 +32,9 @@ class Dataflow:
         return _reach(sources, lambda value: self._copies.get(value, ()))
 
     def smallest_shared_access(self) -> int:
-        return min((op.bytes for op in self.ops if isinstance(op, LoadShared | StoreShared | CpAsync)), default=16)
+        return min(
+            (op.bytes for op in self.ops if isinstance(op, LoadShared | StoreShared | AddShared | CpAsync)), default=16
+        )
 
 
 def _reach(sources: list[Value], successors: Callable[[Value], Iterable[Value]]) -> set[Value]:

@@ -12,7 +12,7 @@ import numpy as np
 from emmy.cpu.sim.clocks import UNFINISHED, agent_of, stamp, time_of
 from emmy.cpu.sim.events import Event
 from emmy.errors import EmmyError
-from emmy.ir.ops.thread import Atom, StoreGlobal, TmaLoad, TmaStore
+from emmy.ir.ops.thread import AddShared, Atom, Red, StoreGlobal, TmaLoad, TmaStore
 
 _LOADS = ("cp.async", "tma.load", "bulk.load")
 
@@ -28,6 +28,21 @@ class Shadow:
     def read(self, event: Event, cells: np.ndarray, actors: Any) -> None:
         self._follow_writes(event, cells, actors, asynchronous=False)
         self._share(event, "read", cells, actors)
+
+    def update_atomically(self, event: Event, cells: np.ndarray, actors: np.ndarray) -> None:
+        self._follow(event, self.writes, cells, actors)
+        self._follow(event, self._by_warp.get("read"), cells, actors)
+        for table in self._by_engine.values():
+            self._follow(event, table, cells, actors)
+        self._share(event, "atomic", cells, actors)
+
+    def _follow(self, event: Event, table: np.ndarray | None, cells: np.ndarray, actors: Any) -> None:
+        if table is not None and (earlier := table[cells]).any():
+            if table.ndim == 2:
+                cells, actors = cells[..., None], np.asarray(actors)[..., None]
+            self._require_order(
+                event, cells, actors, earlier, False, writing=isinstance(event.op, Atom | Red | AddShared)
+            )
 
     def read_asynchronously(self, event: Event, cells: np.ndarray, actors: Any, engine: int) -> None:
         self._follow_writes(event, cells, actors, asynchronous=True)
@@ -52,6 +67,7 @@ class Shadow:
 
     def _follow_writes(self, event: Event, cells: np.ndarray, actors: Any, *, asynchronous: bool) -> None:
         earlier = self.writes[cells]
+        self._follow(event, self._by_warp.get("atomic"), cells, actors)
         self._require_order(event, cells, actors, earlier, asynchronous, writing=False)
         if not earlier.all():
             unwritten = np.broadcast_arrays(earlier == 0, cells, actors)
@@ -135,22 +151,9 @@ class GlobalShadow(Shadow):
             self._by_warp = {kind: grown(table) for kind, table in self._by_warp.items()}
             self._by_engine = {engine: grown(table) for engine, table in self._by_engine.items()}
 
-    def update_atomically(self, event: Event, cells: np.ndarray, actors: np.ndarray) -> None:
-        self._follow(event, self.writes, cells, actors)
-        self._follow(event, self._by_warp.get("read"), cells, actors)
-        for table in self._by_engine.values():
-            self._follow(event, table, cells, actors)
-        self._share(event, "atomic", cells, actors)
-
     def _follow_writes(self, event: Event, cells: np.ndarray, actors: Any, *, asynchronous: bool) -> None:
         self._follow(event, self.writes, cells, actors)
         self._follow(event, self._by_warp.get("atomic"), cells, actors)
-
-    def _follow(self, event: Event, table: np.ndarray | None, cells: np.ndarray, actors: Any) -> None:
-        if table is not None and (earlier := table[cells]).any():
-            if table.ndim == 2:
-                cells, actors = cells[..., None], np.asarray(actors)[..., None]
-            self._require_order(event, cells, actors, earlier, False, writing=isinstance(event.op, Atom))
 
     def _replace(self, event: Event, earlier: np.ndarray, later: Any) -> Any:
         return np.where(event.timeline.in_other_tile(time_of(earlier), event.time), earlier, later)
@@ -161,7 +164,7 @@ class GlobalShadow(Shadow):
         if isinstance(event.op, StoreGlobal) and not ordered.all():
             ordered = ordered | self._times_where(times, lambda time: self._same_scatter(event, time))
         elif isinstance(event.op, TmaLoad | TmaStore):  # Emmy's proxy fence covers shared memory only
-            ordinary = StoreGlobal | Atom
+            ordinary = StoreGlobal | Atom | Red
             ordered = ordered & ~self._times_where(times, lambda time: isinstance(event.timeline.op(time), ordinary))
         return ordered & ~event.timeline.in_other_tile(times, event.time)
 

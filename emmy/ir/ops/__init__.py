@@ -15,6 +15,7 @@ from emmy.ir.ops.control import (
     PerRow,
     Repeating,
     Roles,
+    While,
     is_rare,
 )
 from emmy.ir.ops.elementwise import FUNCTIONS, Elementwise, evaluate, fold_identity
@@ -23,7 +24,13 @@ from emmy.ir.ops.memory import (
     AsyncLoad,
     Atomic,
     AtomicAdd,
+    AtomicAnd,
+    AtomicCas,
+    AtomicExchange,
     AtomicMax,
+    AtomicMin,
+    AtomicOr,
+    AtomicXor,
     Block,
     Boxed,
     Copy,
@@ -35,7 +42,7 @@ from emmy.ir.ops.memory import (
     ThreadAccess,
     Write,
 )
-from emmy.ir.ops.movement import Broadcast, Concat, Convert, Move, Rearrange, Reshape, Slice, Transpose
+from emmy.ir.ops.movement import Broadcast, Concat, Convert, Move, Permute, Rearrange, Reshape, Slice, Transpose
 from emmy.ir.ops.parts import CombineParts, Parts
 from emmy.ir.ops.products import Accumulation, Dot, DotWait
 from emmy.ir.ops.shared_memory import (
@@ -52,7 +59,7 @@ from emmy.ir.ops.shared_memory import (
     reuses_a_ring,
     shared_source,
 )
-from emmy.ir.ops.values import AllFinite, Check, Const, Dim, Iota, Print, Reduce
+from emmy.ir.ops.values import AllFinite, Bincount, Check, Const, Dim, Funnel, Iota, Print, Reduce, Take
 
 __all__ = [
     "FUNCTIONS",
@@ -63,8 +70,15 @@ __all__ = [
     "AsyncLoad",
     "Atomic",
     "AtomicAdd",
+    "AtomicAnd",
+    "AtomicCas",
+    "AtomicExchange",
     "AtomicMax",
+    "AtomicMin",
+    "AtomicOr",
+    "AtomicXor",
     "Barrier",
+    "Bincount",
     "Block",
     "Boxed",
     "Broadcast",
@@ -84,6 +98,7 @@ __all__ = [
     "Fill",
     "For",
     "FromShared",
+    "Funnel",
     "Grid",
     "If",
     "Iota",
@@ -94,6 +109,7 @@ __all__ = [
     "Parts",
     "Patch",
     "PerRow",
+    "Permute",
     "Prefetch",
     "Print",
     "Read",
@@ -108,9 +124,11 @@ __all__ = [
     "Slice",
     "Store",
     "Stream",
+    "Take",
     "ThreadAccess",
     "ToShared",
     "Transpose",
+    "While",
     "Write",
     "evaluate",
     "fold_identity",

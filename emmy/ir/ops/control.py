@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from emmy.ir.core import Effect, Level, Op, Operand, Operands, Region, Value
-from emmy.ir.types import bool_
+from emmy.ir.types import TileType, bool_
 
 
 def _types(values: list[Value]) -> list[object]:
@@ -52,12 +52,17 @@ class Loop(ControlFlow, Repeating):
     """Its steps run in order. The body's arguments are an index and the carried values, and it yields the next ones."""
 
     @property
+    def first_initial(self) -> int:
+        """The position among the operands of the first carried value."""
+        return len(self.operands) - len(self.results)
+
+    @property
     def index(self) -> Value:
         return self.body.arguments[0]
 
     @property
     def carried(self) -> list[Carried]:
-        initial = self.operands[len(self.controls) :]
+        initial = self.operands[self.first_initial :]
         columns = zip(initial, self.body.arguments[1:], self.body.results, self.results, strict=True)
         return [Carried(*column) for column in columns]
 
@@ -66,7 +71,7 @@ class Loop(ControlFlow, Repeating):
             yield from ((initial, argument), (last, argument), (argument, result))
 
     def keep_results(self, numbers: Collection[int]) -> None:
-        first = len(self.controls)
+        first = self.first_initial
         self.operands[first:] = [self.operands[first + number] for number in numbers]
         self.body.arguments[1:] = [self.body.arguments[1 + number] for number in numbers]
         super().keep_results(numbers)
@@ -84,6 +89,22 @@ class For(Loop):
 
     def verify(self) -> None:
         self.require(self.index.dtype.is_integer and _types(self.controls) == [self.index.type] * 3, "wrong bounds")
+        lists = self.initial, self.body.arguments[1:], self.body.results
+        self.require(all(_types(values) == _types(self.results) for values in lists), "carried values differ")
+
+
+class While(Loop):
+    """It goes on while its first carried value is true. The index counts the steps."""
+
+    kind = "while"
+    initial = Operands()
+
+    @property
+    def controls(self) -> list[Value]:
+        return self.body.arguments[1:2]
+
+    def verify(self) -> None:
+        self.require(_types(self.controls) == [TileType(bool_)], "wrong condition")
         lists = self.initial, self.body.arguments[1:], self.body.results
         self.require(all(_types(values) == _types(self.results) for values in lists), "carried values differ")
 

@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 from emmy.ir.access import Access, Index
-from emmy.ir.core import Effect, Level, Op, Operand, Operands
+from emmy.ir.core import Effect, Level, Op, Operand, Operands, Value
 from emmy.ir.layout import Layout
 from emmy.ir.machine import CopyInstruction
 from emmy.ir.shared import Buffer
@@ -36,7 +36,7 @@ class ArrayOp(Op):
         self.require(isinstance(access.array.type, ArrayType), "no array")
         self.require(len(access.indices) == len(access.array.shape), "wrong number of indices")
         self.require(access.value.dtype is access.array.dtype, "wrong dtype")
-        self.require(all(value.dtype.is_integer for value in self.positions), "an index is no integer")
+        self.require(all(value.dtype.is_integer for value in access.operands()[3:]), "an index is no integer")
         self.require(all(value.shape in ((), access.shape) for value in self.operands[1:]), "wrong shape")
         self.require(not any(index.is_gather for index in access.indices if index.limit), "a span starts at a tile")
         tiles = [value for value in self.results if value.is_register_tile]
@@ -47,6 +47,10 @@ class ThreadAccess(ArrayOp):
     """Each thread makes it for the elements that it holds."""
 
     layout: Layout | None = None
+
+    @property
+    def vector_width(self) -> int:
+        return self.access.vector_width(self.layout)
 
 
 class Read(ArrayOp):
@@ -81,7 +85,7 @@ class Atomic(Write, Read):
     """Combines each element with the array's, indivisibly. It gives the old values, and zero where none takes part."""
 
     result_count = 1
-    combine: ClassVar[str]  # an element-wise kind
+    combine: ClassVar[str]  # an element-wise kind, "exch" or "cas"
 
 
 class AtomicAdd(Atomic):
@@ -90,6 +94,36 @@ class AtomicAdd(Atomic):
 
 class AtomicMax(Atomic):
     kind, combine = "atomic_max", "max"
+
+
+class AtomicMin(Atomic):
+    kind, combine = "atomic_min", "min"
+
+
+class AtomicAnd(Atomic):
+    kind, combine = "atomic_and", "and"
+
+
+class AtomicOr(Atomic):
+    kind, combine = "atomic_or", "or"
+
+
+class AtomicXor(Atomic):
+    kind, combine = "atomic_xor", "xor"
+
+
+class AtomicExchange(Atomic):
+    kind, combine = "atomic_exchange", "exch"
+
+
+class AtomicCas(Atomic):
+    """It stores where the element has the bits of `expected`, which follows the positions."""
+
+    kind, combine = "atomic_cas", "cas"
+
+    @property
+    def expected(self) -> Value:
+        return self.operands[-1]
 
 
 class Prefetch(ThreadAccess):

@@ -2,16 +2,19 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from emmy.ir.core import Effect, Level, Op, Operand, Operands, Value
 from emmy.ir.layout import Layout
 
 
 class Move(Op):
-    """Once it has layouts, it either renames each thread's registers, or exchanges elements through shared memory."""
+    """Once it has layouts, it renames each thread's registers, shuffles them, or exchanges through shared memory."""
 
     effect, result_count = Effect.PURE, 1
     source = Operand()
     renaming: tuple[int, ...] | None = None  # for each register of the result, its number among the operands'
+    shuffles: bool = False
     exchanges: bool = False
 
     def source_layout(self, result: Layout) -> Layout | None:
@@ -105,11 +108,41 @@ class Slice(Move):
     steps: tuple[int, ...]
 
     def result_layout(self, source: Layout) -> Layout | None:
-        return source.resized(self.result.shape)
+        layout: Layout | None = source
+        for axis, step in enumerate(self.steps):
+            layout = layout and (layout.coarsened(axis, abs(step)) or layout)
+        return layout and layout.resized(self.result.shape)
 
     def fits(self) -> bool:
         ends = zip(self.starts, self.steps, self.result.shape, self.source.shape, strict=True)
         return all(0 <= start < size and 0 <= start + step * (count - 1) < size for start, step, count, size in ends)
+
+
+class Permute(Move):
+    """Along one axis, result[i] = source[(i // repeats * step + start) ^ flip], or the last if that lies beyond."""
+
+    kind = "permute"
+    axis: int
+    repeats: int = 1
+    step: int = 1
+    start: int = 0
+    flip: int = 0
+
+    def positions(self, own: np.ndarray) -> np.ndarray:
+        return np.minimum((own // self.repeats * self.step + self.start) ^ self.flip, self.source.shape[self.axis] - 1)
+
+    def source_layout(self, result: Layout) -> Layout | None:
+        return result.coarsened(self.axis, self.repeats) if self._divides(self.result, self.source) else None
+
+    def result_layout(self, source: Layout) -> Layout | None:
+        return source.coarsened(self.axis, self.step) if self._divides(self.source, self.result) else None
+
+    def _divides(self, longer: Value, shorter: Value) -> bool:
+        return shorter.shape[self.axis] == -(-longer.shape[self.axis] // (self.repeats * self.step))
+
+    def fits(self) -> bool:
+        shapes = self.source.shape, self.result.shape
+        return len({shape[: self.axis] + shape[self.axis + 1 :] for shape in shapes}) == 1
 
 
 class Concat(Move):

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from emmy.ir.core import Effect, Level, Op, Operand, Operands
 from emmy.ir.layout import Layout
-from emmy.ir.types import ArrayType, TileType, bool_
+from emmy.ir.types import ArrayType, TileType, bool_, i32
 
 
 class Const(Op):
@@ -56,6 +56,39 @@ class Reduce(Op):
         self.require(self.result.shape == shape[: self.axis] + shape[self.axis + 1 :], "wrong shape")
         self.require(self.result.dtype is self.source.dtype is not bool_, "wrong dtype")
         self.require(self.combine in ("add", "max", "min"), "unknown combination")
+
+
+class Take(Op):
+    """As `numpy.take_along_axis`, with zero for an index outside the axis. The source's other axes may be 1 long."""
+
+    kind, effect, result_count = "take", Effect.PURE, 1
+    source, indices = Operand(), Operand()
+    axis: int
+
+    def verify(self) -> None:
+        self.require(self.indices.dtype.is_integer and self.result.dtype is self.source.dtype, "wrong dtype")
+        self.require(
+            self.indices.shape == self.result.shape and len(self.source.shape) == len(self.result.shape), "wrong shape"
+        )
+
+
+class Bincount(Op):
+    """For each position, the sum of the weights whose id it is, in no fixed order."""
+
+    kind, effect, result_count = "bincount", Effect.PURE, 1
+    ids, weights = Operand(), Operand()
+
+    def verify(self) -> None:
+        self.require(self.ids.dtype.is_integer and self.result.dtype is self.weights.dtype, "wrong dtype")
+        self.require(self.weights.shape in ((), self.ids.shape) and len(self.result.shape) == 1, "wrong shape")
+
+
+class Funnel(Op):
+    """Each run of `width` registers of `low`, followed by the same run of `high`, gives `width` from `shift` on."""
+
+    kind, level, effect, result_count = "funnel", Level.SCHEDULED, Effect.PURE, 1
+    low, high, shift = Operand(), Operand(), Operand(i32)
+    width: int
 
 
 class AllFinite(Op):

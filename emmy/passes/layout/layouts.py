@@ -7,13 +7,14 @@ group: `placement.py` computes them again in whatever layout they are wanted.
 """
 
 import math
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 from emmy.ir.access import Access
 from emmy.ir.core import Op, Value
 from emmy.ir.layout import LANES, Layout, WarpTiling, coalesced_layout, power_of_two_above
 from emmy.ir.ops import (
+    Bincount,
     CombineParts,
     Dot,
     Elementwise,
@@ -22,8 +23,10 @@ from emmy.ir.ops import (
     Iota,
     Loop,
     Move,
+    Permute,
     Rearrange,
     Reduce,
+    Take,
     ThreadAccess,
     Write,
 )
@@ -64,8 +67,12 @@ class Layouts:
         self.chosen: dict[Node, Layout] = {}
         self.links: dict[Node, list[tuple[Node, Callable[[Layout], Layout | None]]]] = defaultdict(list)
         ops = list(program.body.walk())
+        self.depths = Counter(op for loop in program.ops(Loop) for op in loop.body.walk())
+        self.folds: dict[Node, list[Reduce | Permute]] = defaultdict(list)  # that work along one of a tile's axes
         for op in ops:
             self._tie(op)
+            if isinstance(op, Reduce | Permute):
+                self.folds[op.source].append(op)
         for op in ops:
             self._link(op)
         self._spread(
@@ -111,6 +118,10 @@ class Layouts:
             yield [op.acc, op.result]
         elif isinstance(op, Loop):
             yield from op.carried
+        elif isinstance(op, Take):
+            yield [op.indices, op.result]
+        elif isinstance(op, Bincount):
+            yield from (op.operands, op.results)
         elif isinstance(op, CombineParts):
             yield from zip(op.values, op.results, strict=True)
         elif isinstance(op, If):
@@ -151,14 +162,21 @@ class Layouts:
 
     def _default(self, members: list[Node]) -> Layout:
         warps = self.program.schedule.warps
-        accesses = [node for node in members if isinstance(node, ThreadAccess) and inner_span(node.access)]
+        folds = [op for node in members for op in self.folds[node]]
+        reduced, depth = {op.axis for op in folds}, max((self.depths[op] for op in folds), default=0)
+        # What is done once, outside the loop that reduces the tile, counts for little.
+        accesses = [
+            it for it in members if isinstance(it, ThreadAccess) and inner_span(it.access) and self.depths[it] >= depth
+        ]
         if accesses:
             # A badly coalesced store costs more than such a load. Mixed widths take the widest type's vector.
             leader = max(accesses, key=lambda op: (isinstance(op, Write), op.array.type.alignment)).access
-            reduced = {op.axis for op in self.program.ops(Reduce) if op.source in members}
             return layout_for_access(leader, warps, max(op.array.dtype.bytes for op in accesses), reduced)
         for node in members:
             if isinstance(node, Value) and (op := node.made_by(FromShared)):
                 return plain_layout(node.shape, warps, op.source.type.inner_axis, node.dtype.count_in(16))
-        gathers = any(isinstance(node, ThreadAccess) for node in members)
+        gathers = any(isinstance(node, ThreadAccess) and self.depths[node] >= depth for node in members)
+        free = [axis for axis, length in enumerate(members[0].shape) if axis not in reduced and length > 1]
+        if reduced and not gathers and math.prod(members[0].shape[axis] for axis in free) >= LANES:
+            return plain_layout(members[0].shape, warps, free[-1], 1, reduced)
         return plain_layout(members[0].shape, warps, vector=1 if gathers else 4)

@@ -11,6 +11,7 @@ from emmy.ir.layout import Layout, WarpTiling
 from emmy.ir.machine import ProductInstruction
 from emmy.ir.ops import (
     Atomic,
+    Bincount,
     CombineParts,
     Concat,
     Convert,
@@ -19,11 +20,14 @@ from emmy.ir.ops import (
     For,
     FromShared,
     Move,
+    Permute,
     Print,
     Reduce,
     Store,
+    Take,
     ThreadAccess,
     ToShared,
+    While,
     is_rare,
     shared_source,
 )
@@ -45,8 +49,10 @@ def assign_layouts(program: Program, context: Context) -> None:
     for op in program.ops(Move):
         if isinstance(op.result.type, TileType) and (isinstance(op, Convert) or op.source.shape):
             may_rename = not (isinstance(op, Convert) and op.from_first_copy)
-            op.renaming = Exchange.of(op, program.schedule.warps).renaming() if may_rename else None
-            op.exchanges = op.renaming is None
+            exchange = Exchange.of(op, program.schedule.warps)
+            op.renaming = exchange.renaming() if may_rename else None
+            op.shuffles = may_rename and op.renaming is None and exchange.routes() is not None
+            op.exchanges = op.renaming is None and not op.shuffles
             if op.exchanges:
                 context.note(op.location, f"a {list(op.result.shape)} tile changes threads through shared memory")
     for combine in program.ops(CombineParts):
@@ -104,7 +110,7 @@ class _Placer(Builder):
         if isinstance(op, ThreadAccess):
             self.access(op)
             return
-        if isinstance(op, For):
+        if isinstance(op, For | While):
             op.initial = self.like(op.initial, op.results)
         elif isinstance(op, CombineParts):
             op.values = self.like(op.values, op.results)
@@ -112,6 +118,13 @@ class _Placer(Builder):
             self.product(op)
         elif isinstance(op, Elementwise):
             op.operands = [self.laid_out(value, op.result.type.layout) for value in op.operands]
+        elif isinstance(op, Take):
+            op.source, op.indices = self.as_is(op.source), self.laid_out(op.indices, op.result.type.layout)
+        elif isinstance(op, Bincount):
+            op.ids = self.as_is(op.ids, op.weights.type.layout)
+            op.weights = self.laid_out(op.weights, op.ids.type.layout)
+        elif isinstance(op, Permute):
+            op.source = self.as_is(op.source, op.source_layout(op.result.type.layout))
         elif isinstance(op, Print):
             op.operands = self.side_by_side(op.operands)
         elif isinstance(op, Concat):

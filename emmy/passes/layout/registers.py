@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from emmy.hardware.registers import SPARE_REGISTERS, launch_registers
-from emmy.ir.core import Region, Value
+from emmy.ir.core import Effect, Op, Region, Value
 from emmy.ir.layout import LANES
-from emmy.ir.ops import Broadcast, Dot, Loop, is_rare
+from emmy.ir.ops import AllFinite, Bincount, Broadcast, Dot, Loop, Move, Reduce, Take, is_rare
 from emmy.ir.program import Program
 from emmy.passes.context import Context
 
@@ -20,6 +20,19 @@ def compute_registers(program: Program) -> int:
     """For each thread that computes."""
     schedule = program.schedule
     return schedule.roles[0].registers or launch_registers(schedule.threads // LANES)
+
+
+def words_of(value: Value) -> int:
+    """The registers that it takes in each thread, once it has a layout."""
+    return -(-(value.type.layout.registers if value.shape else 1) * value.dtype.bits // 32)
+
+
+def is_within_warps(op: Op) -> bool:
+    """Whether it is arithmetic that needs no barrier."""
+    is_collective = isinstance(op, Reduce | Dot | Take | Bincount | AllFinite) or (
+        isinstance(op, Move) and op.exchanges
+    )
+    return op.effect is Effect.PURE and not is_collective
 
 
 def peak_pressure(program: Program, warps: int) -> Pressure | None:

@@ -63,7 +63,7 @@ def _outermost_witness(dot: Op, path: Path) -> tuple[Op, Value] | None:
 
 def _bounds_a_loop(dot: Op, owner: Op) -> bool:
     """Whether an overflow might set the length of a loop in there, which could then never end and come to the test."""
-    loops = [op for region in owner.regions for op in region.walk() if isinstance(op, Loop)]
+    loops = [op for op in owner.walk() if isinstance(op, Loop)]
     return bool(loops) and dot in needed_by(Region(ops=[owner]), loops)[0]
 
 

@@ -83,7 +83,7 @@ class SplitPlan:
         """Returns whether the blocks may have met by the region's end."""
         for op in region.ops:
             if isinstance(op, If):
-                is_combined = any([self._visit(inner, is_combined) for inner in op.regions])  # noqa: C419
+                is_combined = any([self._visit(inner, is_combined) for inner in op.regions])
             elif is_combined and any(map(_needs_a_ring, op.walk())):  # whose memory the blocks meet in
                 raise Unsplittable("this product follows a loop that is to be shared", op.location)
             elif isinstance(op, Loop):

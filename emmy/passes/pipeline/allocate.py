@@ -6,7 +6,20 @@ from emmy.errors import EmmyError
 from emmy.ir.core import Op
 from emmy.ir.exchange import Exchange
 from emmy.ir.layout import LANES, WarpTiling
-from emmy.ir.ops import CombineParts, Dot, Fill, Move, Reduce, Repeating, RingWait, Store, ToShared, shared_source
+from emmy.ir.ops import (
+    Bincount,
+    CombineParts,
+    Dot,
+    Fill,
+    Move,
+    Reduce,
+    Repeating,
+    RingWait,
+    Store,
+    Take,
+    ToShared,
+    shared_source,
+)
 from emmy.ir.program import Program
 from emmy.ir.shared import BARRIER_BYTES, SLAB_ROWS, SLABS_PER_WARP, Buffer, aligned
 from emmy.passes.context import Context
@@ -23,6 +36,8 @@ def scratch_bytes(op: Op, warps: int) -> int:
     """What an operation would use of the scratch area, if it had no limit."""
     if isinstance(op, Move) and op.exchanges:
         return aligned(op.result.dtype.bytes_for(Exchange.of(op, warps).length), 16)
+    if isinstance(op, Take | Bincount):
+        return aligned((op.source if isinstance(op, Take) else op.result).type.bytes, 16)
     if isinstance(op, Reduce) and op.source.type.layout.count("warp", op.axis) > 1:
         layout = op.source.type.layout.without_axis(op.axis)
         lanes = math.prod(digit.size for digit in layout.unit("lane") if digit.axis is not None)

@@ -1,4 +1,4 @@
-"""Loads, stores, atomics, `ldmatrix`, `stmatrix` and `cp.async`."""
+"""Loads, stores, `ldmatrix`, `stmatrix` and `cp.async`."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from emmy.cpu.interpreter_memory import combine_atomically
 from emmy.cpu.sim.clocks import UNFINISHED, stamp
 from emmy.cpu.sim.events import Event
 from emmy.cpu.sim.global_memory import require_writable
@@ -17,7 +16,6 @@ from emmy.cpu.sim.meanings.table import meaning
 from emmy.cpu.sim.shared_memory import BASE, CHUNK, Pattern
 from emmy.cpu.sim.threads import WARP, Register, Threads
 from emmy.ir.ops.thread import (
-    Atom,
     CpAsync,
     CpAsyncArrive,
     CpAsyncCommit,
@@ -31,8 +29,6 @@ from emmy.ir.ops.thread import (
     StoreMatrix,
     StoreShared,
 )
-from emmy.ir.scalar import from_bits, to_bits
-from emmy.ir.types import DTYPES
 
 
 def _to_words(threads: Threads, data: np.ndarray) -> list[Register]:
@@ -72,26 +68,6 @@ def _store_global(event: Issue[StoreGlobal], address: Register, *words: Register
     require_writable(event, array).write(event, array.cells(addresses, size), actors, stamp(actors, event.time))
     array.write(addresses, _to_bytes(threads, words, size))
     event.counts.global_written += size * threads.count
-
-
-@meaning(Atom)
-def _atomic(event: Issue[Atom], address: Register, value: Register) -> list[Register]:
-    threads, dtype = event.threads, DTYPES[event.op.dtype]
-    addresses, values, size = threads.pick(address), threads.pick(value).astype(dtype.carrier), dtype.bytes
-    array = locate(event, addresses, size, size)
-    require_writable(event, array).update_atomically(event, array.cells(addresses, size), threads.ids[:, None])
-    old, waiting = np.empty_like(values), np.arange(threads.count)
-    while len(waiting):  # each round serves the first thread at every address
-        _, firsts = np.unique(addresses[waiting], return_index=True)
-        served, waiting = waiting[firsts], np.delete(waiting, firsts)
-        old[served] = from_bits(dtype, array.read(addresses[served], size).view(f"u{size}")[:, 0])
-        total = combine_atomically(event.op.combine, dtype, old[served], values[served])
-        array.write(addresses[served], to_bits(dtype, total)[:, None].view(np.uint8))
-    event.counts.global_read += size * threads.count
-    event.counts.global_written += size * threads.count
-    return threads.spread(
-        old[None] if size > 1 else old[None].view(np.uint8).astype(np.int32)
-    )  # a byte comes in a word
 
 
 def _pattern(event: Issue, threads: Threads, address: Register, size: int) -> Pattern:

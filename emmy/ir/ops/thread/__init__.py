@@ -1,5 +1,6 @@
 """One definition for each machine instruction, with its PTX."""
 
+from emmy.ir.ops.thread.atomics import AddShared, Atom, Red
 from emmy.ir.ops.thread.barriers import (
     BarrierAll,
     BarrierSync,
@@ -33,7 +34,6 @@ from emmy.ir.ops.thread.copies import (
 )
 from emmy.ir.ops.thread.instruction import Builtin, GlobalAccess, Instruction
 from emmy.ir.ops.thread.memory import (
-    Atom,
     LoadGlobal,
     LoadMatrix,
     LoadRemote,
@@ -67,6 +67,7 @@ from emmy.ir.ops.thread.registers import (
 )
 
 __all__ = [
+    "AddShared",
     "Atom",
     "BarrierAll",
     "BarrierSync",
@@ -106,6 +107,7 @@ __all__ = [
     "PrefetchTensorMap",
     "Printf",
     "ProxyFence",
+    "Red",
     "RoundAndPack",
     "RoundToTf32",
     "SetMaxRegisters",

@@ -1,4 +1,4 @@
-"""Loads, stores and atomics between memory and registers."""
+"""Loads and stores between memory and registers."""
 
 from typing import ClassVar
 
@@ -7,7 +7,6 @@ from emmy.ir.ops.thread.instruction import GlobalAccess, Instruction, vector, wo
 from emmy.ir.types import i32, i64
 
 _WIDTHS = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
-_ATOMIC_TYPES = {"f16": "noftz.f16", "bf16": "noftz.bf16", "f32": "f32", "i32": "s32", "u32": "u32", "i64": "s64"}
 
 
 class Sized(Instruction):
@@ -70,44 +69,6 @@ class PrefetchL2(GlobalAccess):
     kind, ptx = "prefetch.l2", "prefetch.global.L2 [{x[0]}+{offset}];"
     address = Operand(i64)
     offset: int
-
-
-class Atom(GlobalAccess):
-    """It gives the old value. Where the card has no such atomic, it retries a compare-and-swap."""
-
-    kind, result_count, writes = "atom", 1, True
-    address, value = Operand(i64), Operand()
-    combine: str
-    dtype: str
-    native: bool
-
-    def spell(self, r: list[str], x: list[str]) -> str:
-        if self.native:
-            type = "u64" if (self.combine, self.dtype) == ("add", "i64") else _ATOMIC_TYPES[self.dtype]
-            return f"atom.global.{self.combine}.{type} {r[0]}, [{x[0]}], {x[1]};"
-        if self.dtype in ("i8", "u8"):  # on the word around it
-            find = f"and.b64 at, {x[0]}, -4; cvt.u32.u64 bit, {x[0]}; and.b32 bit, bit, 3; shl.b32 bit, bit, 3;"
-            take = f"bfe.{'s32' if self.dtype == 'i8' else 'u32'} new, seen, bit, 8;"
-            update = f"{take} {self.combine}.s32 new, new, {x[1]}; bfi.b32 new, new, seen, bit, 8;"
-            return _retried("b32", find, update, f"bfe.u32 {r[0]}, old, bit, 8;")
-        bits = "b32" if self.dtype == "f32" else "b16"
-        update = f"{self.combine}.NaN.{self.dtype} new, seen, {x[1]};"
-        if self.combine == "add":  # bf16 has only an FMA before sm_90
-            update = f"mov.b16 new, 0x3F80; fma.rn.bf16 new, seen, new, {x[1]};"
-        return _retried(bits, f"mov.b64 at, {x[0]};", update, f"mov.{bits} {r[0]}, old;")
-
-
-def _retried(bits: str, find: str, update: str, deliver: str) -> str:
-    """What changes nothing is not written, which spares most contenders for a maximum.
-
-    The result is delivered last, since LLVM may give it the register of an operand.
-    """
-    return (
-        f"{{ .reg .b64 at; .reg .b32 bit; .reg .{bits} old, seen, new; .reg .pred again; <skip> {find} "
-        f"ld.relaxed.gpu.global.{bits} old, [at]; RETRY: mov.{bits} seen, old; {update} "
-        f"setp.ne.{bits} again, new, seen; @again atom.global.cas.{bits} old, [at], seen, new; "
-        f"setp.ne.{bits} again, old, seen; @again bra RETRY; {deliver} SKIP: }}"
-    )
 
 
 class MatrixAccess(Instruction):
