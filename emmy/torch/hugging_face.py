@@ -11,14 +11,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import AttentionInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, sdpa_mask
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from emmy.ops.flash.operator import LARGEST_HEAD
 from emmy.torch.autodiff import is_transformed
-from emmy.torch.lowering.rules import Unsupported
+from emmy.torch.capture import masks
 from emmy.torch.marks import Mark, is_recorded, mark_of
 from emmy.torch.operators import attention_with, is_traced
 from emmy.torch.tensors import FLOATS, HALVES, autocast_dtype, fault
@@ -82,39 +81,12 @@ def refusal(model: Any) -> str | None:
 
 def _attention(module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
     if is_recorded():
-        _require_agreement(module, *args, **kwargs)
-    mark = None if is_recorded() else mark_of(module)
+        masks.require_agreement(module, *args, **kwargs)
+        return sdpa_attention_forward(module, *args, **kwargs)
+    mark = mark_of(module)
     if isinstance(mark, AttentionMark) and (result := _on_emmy(mark, module, *args, **kwargs)) is not None:
         return result, None
     return sdpa_attention_forward(module, *args, **kwargs)
-
-
-@functools.wraps(sdpa_mask)
-def _mask(*args: Any, **kwargs: Any) -> Tensor | None:
-    """With no padding, transformers may build no mask. A recording has no values, so it builds one: note its kind."""
-    mask: Any = sdpa_mask(*args, **kwargs)
-    if mask is not None and is_recorded():
-        mask.stands_for_causal = None  # it is built whatever the values are
-        if kwargs.get("allow_is_bidirectional_skip"):
-            mask.stands_for_causal = False
-        elif "allow_is_bidirectional_skip" not in kwargs and (
-            kwargs.get("allow_is_causal_skip", True) or kwargs.get("attention_mask") is None  # the latter if packed
-        ):
-            mask.stands_for_causal = mask.fake_mode.may_lack_causal_mask = True  # each recording has its own mode
-    return mask
-
-
-def _require_agreement(*args: Any, **kwargs: Any) -> None:
-    """Without the mask, `is_causal` decides. PaliGemma's says otherwise, and Doge's own mask switches it off."""
-    given = inspect.signature(sdpa_attention_forward).bind(*args, **kwargs).arguments
-    is_causal = getattr(given["module"], "is_causal", True) if given.get("is_causal") is None else given["is_causal"]
-    mask = given["attention_mask"]
-    if hasattr(mask, "stands_for_causal"):
-        differs = mask.stands_for_causal is (not is_causal)
-    else:
-        differs = is_causal and hasattr(getattr(mask, "fake_mode", None), "may_lack_causal_mask")
-    if differs and given["query"].shape[2] > 1:
-        raise Unsupported("whether its attention is causal depends on whether transformers builds a mask")
 
 
 def _on_emmy(
@@ -135,8 +107,7 @@ def _on_emmy(
     mask, window = attention_mask, None
     if (dtype := autocast_dtype(query)) is not None:
         query, key, value = (one.to(dtype) if one.dtype in FLOATS else one for one in (query, key, value))
-    is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    causal = bool(mask is None and is_causal and query.shape[-2] > 1)
+    causal = bool(mask is None and masks.is_causal_without_a_mask(module, is_causal) and query.shape[-2] > 1)
     reason = _arguments_fault(dropout, scaling, more, rest) or _tensors_fault(query, key, value, mask, position_bias)
     if not reason and causal and key.shape[2] < query.shape[2]:
         reason = "it had causal attention with fewer keys than queries"
@@ -210,5 +181,3 @@ def _is_band(mask: Tensor, queries: int, keys: int, window: Any) -> bool:
 
 if ALL_ATTENTION_FUNCTIONS["sdpa"] is sdpa_attention_forward:
     AttentionInterface.register("sdpa", _attention)
-if ALL_MASK_ATTENTION_FUNCTIONS["sdpa"] is sdpa_mask:
-    AttentionMaskInterface.register("sdpa", _mask)

@@ -17,18 +17,19 @@ def offline_on_the_cpu(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("kind", "attention"),
+    ("kind", "attention", "stable_calls"),
     [
-        ("deepseek_v32", "sdpa"),  # it hides all but its top keys only under the names "sdpa" and "eager"
-        ("doge", "eager"),  # it merges the mask into one of its own
-        ("doge", "sdpa"),  # and on transformers 5.17 it is not causal without one
-        ("paligemma", "sdpa"),  # it is causal where transformers builds a mask, and not otherwise
-        ("t5", "sdpa"),  # it has a position bias, and attends to an encoder
+        # It hides all but its top keys only under the names "sdpa" and "eager". The stock model is often unstable.
+        ("deepseek_v32", "sdpa", 4),
+        ("doge", "eager", 8),  # it merges the mask into one of its own
+        ("doge", "sdpa", 8),  # and on transformers 5.17 it is not causal without one
+        ("paligemma", "sdpa", 8),  # it is causal where transformers builds a mask, and not otherwise
+        ("t5", "sdpa", 8),  # it has a position bias, and attends to an encoder
     ],
 )
-def test_models_that_do_more_with_their_masks(kind, attention):
+def test_models_that_do_more_with_their_masks(kind, attention, stable_calls):
     outcome = architectures.examine(kind, attention)
-    assert outcome.calls >= 4 and outcome.faults == []  # DeepSeek's stock model is unstable in some calls
+    assert outcome.calls >= stable_calls and outcome.faults == []
 
 
 def test_fused_attention_is_reported_under_any_name():

@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 from transformers import Cache
 
 from emmy.runtime.memo import Memo
-from emmy.torch.capture import caches
+from emmy.torch.capture import caches, masks
 from emmy.torch.capture.calls import Call
 from emmy.torch.capture.lowering import Lowered
 from emmy.torch.capture.recorder import Recorder
@@ -118,7 +118,7 @@ def _recorded(
     """The model's output, and the cache that it was given."""
     chance = _random_states()
     try:
-        with recorder.recording():
+        with recorder.recording(), masks.noting():
             cache = stand_in(fakes) if stand_in else call.cache if call.cache is None else caches.emptied(call.cache)
             output = type(model).forward(model, **call.with_stand_ins(iter(fakes), cache))
     except (DataDependentOutputException, DynamicOutputShapeException) as error:
