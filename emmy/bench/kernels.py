@@ -5,7 +5,6 @@ import math
 import operator
 import statistics
 import tempfile
-import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -14,13 +13,12 @@ import emmy
 from emmy import Array, testing
 from emmy.bench.harness import runner
 from emmy.bench.harness.matmuls import matmul
-from emmy.bench.harness.measure import Contender, Reference, Setup, interleaved, wall_seconds
+from emmy.bench.harness.measure import Contender, Reference, Setup, host_microseconds, wall_seconds
 from emmy.bench.harness.tensors import TOLERANCES, exact_product, normal
 from emmy.bench.harness.workloads import HIDDEN
 
 SQUARE = 4096
 TOKENS = 8192
-BURST = 200  # calls
 SCALE_BLOCK = 128  # the elements along K that share a scale
 TF32_TOLERANCE = 2e-3  # TF32 has the precision of f16
 PEER, EMMY = "the peer", "Emmy"
@@ -120,24 +118,27 @@ def _exact_gelu(x: Any) -> Any:
 
 
 def host_time(library: bool) -> Setup:
-    """The arrays are small and the bursts short, so the host never waits for room in the GPU's queue."""
-    torch = testing.torch_on_gpu()
     a, b, out = (normal(128, 128, seed=seed) for seed in range(3))
-
-    def timer(contenders: Mapping[str, Contender], _: Sequence[Any]) -> dict[str, float]:
-        def burst(name: str) -> float:
-            call = contenders[name]
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            for _ in range(BURST):
-                call(b)
-            return 1e6 * (time.perf_counter() - start) / BURST
-
-        return interleaved(contenders, burst, rounds=15)
-
     ours = partial(emmy.ops.matmul, a, out=out) if library else lambda b: matmul(a, b, out)
-    contenders: dict[str, Contender] = {PEER: partial(torch.mm, a, out=out), EMMY: ours}
-    return Setup(contenders, [b], Reference(exact_product(a, b), TOLERANCES["f16"]), out, timer=timer)
+    contenders: dict[str, Contender] = {PEER: partial(testing.torch_on_gpu().mm, a, out=out), EMMY: ours}
+    return Setup(contenders, [b], Reference(exact_product(a, b), TOLERANCES["f16"]), out, timer=host_microseconds)
+
+
+def linear_host_time(has_bias: bool) -> Setup:
+    x, weight = (normal(128, 128, seed=seed) for seed in range(2))
+    rest = (weight, normal(128, seed=2)) if has_bias else (weight,)
+    theirs, ours = testing.torch_on_gpu().nn.functional.linear, emmy.ops.linear
+    contenders = {PEER: lambda x: theirs(x, *rest), EMMY: lambda x: ours(x, *rest)}
+    exact = theirs(x.double(), *(one.double() for one in rest))
+    return Setup(contenders, [x], Reference(exact, TOLERANCES["f16"]), timer=host_microseconds)
+
+
+def attention_host_time() -> Setup:
+    q, k, v = (normal(1, 4, 128, 64, seed=seed) for seed in range(3))
+    theirs, ours = testing.torch_on_gpu().nn.functional.scaled_dot_product_attention, emmy.ops.attention
+    contenders = {PEER: lambda q: theirs(q, k, v, is_causal=True), EMMY: lambda q: ours(q, k, v, causal=True)}
+    exact = theirs(q.double(), k.double(), v.double(), is_causal=True)
+    return Setup(contenders, [q], Reference(exact, TOLERANCES["f16"]), timer=host_microseconds)
 
 
 def cold_compile() -> Setup:
@@ -186,6 +187,9 @@ CASES: dict[str, Callable[[], Setup]] = {
     "element-wise GELU / copy": partial(memory_bound, gelu, _exact_gelu),
     "host time, plain matmul / torch.mm": partial(host_time, library=False),
     "host time, ops.matmul / torch.mm": partial(host_time, library=True),
+    "host time, ops.linear / F.linear": partial(linear_host_time, has_bias=False),
+    "host time, ops.linear with a bias / F.linear": partial(linear_host_time, has_bias=True),
+    "host time, ops.attention / SDPA": attention_host_time,
     "cold compile / Triton": cold_compile,
 }
 

@@ -9,7 +9,7 @@ import pytest
 
 import emmy
 from emmy.bench import gemm, kernels
-from emmy.bench.harness import tensors, workloads
+from emmy.bench.harness import measure, tensors, workloads
 from emmy.bench.harness.report import Report, Row
 from emmy.bench.harness.worker import Lost
 from emmy.cli import main
@@ -129,13 +129,14 @@ def test_a_baseline_stands_in_for_the_peers(pretend_gpu, small_layers, tmp_path,
 
 @pytest.fixture
 def small_kernels(pretend_gpu, monkeypatch):
-    for name, value in {"SQUARE": 256, "TOKENS": 8, "HIDDEN": 72, "BURST": 1}.items():
+    for name, value in {"SQUARE": 256, "TOKENS": 8, "HIDDEN": 72}.items():
         monkeypatch.setattr(kernels, name, value)
+    monkeypatch.setattr(measure, "BURST", 1)
     monkeypatch.setattr(kernels.testing, "_capture", lambda torch, *_: torch.cuda.CUDAGraph())  # the checks are enough
 
 
 def test_each_row_of_kernels_checks_out(small_kernels, tmp_path):
-    status, results = bench(tmp_path, "kernels --only cuBLAS scaled copy torch.mm")
+    status, results = bench(tmp_path, "kernels --only cuBLAS scaled copy host")
     assert [row["failures"] for row in results["rows"]] == [{}] * (len(kernels.CASES) - 1)
     assert all(list(row["microseconds"]) == ["the peer", "Emmy"] for row in results["rows"])
     assert status == 0

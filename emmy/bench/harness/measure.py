@@ -14,6 +14,8 @@ from emmy.bench.harness.report import Row
 from emmy.bench.harness.worker import describe
 from emmy.errors import EmmyError
 
+BURST = 200  # calls
+
 Contender = Callable[[Any], Any]  # takes an input, and returns a tensor, a tuple of them, or None if it wrote `out`
 Timer = Callable[[Mapping[str, Contender], Sequence[Any]], dict[str, float]]  # microseconds for each contender
 
@@ -84,6 +86,24 @@ def interleaved(
     for name in testing.taking_turns(list(names), warmup + rounds):
         samples[name].append(sample(name))
     return {name: statistics.median(values[warmup:]) for name, values in samples.items()}
+
+
+def host_microseconds(contenders: Mapping[str, Contender], inputs: Sequence[Any]) -> dict[str, float]:
+    """A `Timer` for the host's share of a warm call on the first input.
+
+    The bursts are short, so the host never waits for room in the GPU's queue.
+    """
+    cuda, first = testing.torch_on_gpu().cuda, inputs[0]
+
+    def burst(name: str) -> float:
+        call = contenders[name]
+        cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(BURST):
+            call(first)
+        return 1e6 * (time.perf_counter() - start) / BURST
+
+    return interleaved(contenders, burst, rounds=15, warmup=1)
 
 
 def wall_seconds(function: Callable[[], object]) -> float:
