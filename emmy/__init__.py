@@ -16,6 +16,7 @@ from emmy.runtime.jit.devices import Options, current_options, target
 from emmy.runtime.jit.export import LoadedKernel, load_kernel
 from emmy.runtime.jit.kernel import Kernel, compile, kernel
 from emmy.runtime.jit.options import options
+from emmy.runtime.jit.replay import replayed
 from emmy.runtime.tuning.results import Tuning
 from emmy.runtime.tuning.tuned import TunedKernel, autotune
 
@@ -46,6 +47,7 @@ __all__ = [
     "kernel",
     "load_kernel",
     "options",
+    "replayed",
     "target",
     "view",
 ]

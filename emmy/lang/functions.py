@@ -147,6 +147,8 @@ def cdiv(x: int, y: Tile) -> Tile: ...
 @entry_point
 def cdiv(x: Any, y: Any) -> Any:
     """Integer division that rounds up. On Python ints it works outside a kernel too."""
+    if type(x) is type(y) is int and y:  # host code, on the way to a launch
+        return -(-x // y)
     if not isinstance(x, Tile) and not isinstance(y, Tile):
         if movement.constant_int(y, "the divisor of emmy.cdiv") == 0:
             raise error("emmy.cdiv cannot divide by zero")

@@ -48,7 +48,7 @@ def as_matrices(x: emmy.View, out: emmy.View) -> tuple[emmy.View, emmy.View]:
 def real(number: Any) -> float:
     """The number as a float. Anything else gives NaN, which is in no range."""
     try:
-        return float(number) if isinstance(number, numbers.Real) else math.nan
+        return float(number) if isinstance(number, (float, numbers.Real)) else math.nan
     except OverflowError:
         return math.nan
 

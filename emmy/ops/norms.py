@@ -61,7 +61,7 @@ def _redo_extremes(x: Array, weight: Array | None, out: Array, eps: Tile, rows: 
         _in_two_passes(x, weight, out, eps, rows, tile, gain)
 
 
-@emmy.entry_point
+@emmy.replayed
 def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6, *, out: Any = None) -> Any:
     """x / sqrt(mean(x², axis=-1) + eps) * weight, computed in f32 and rounded once."""
     x = floats("x", x)

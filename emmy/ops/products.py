@@ -17,7 +17,7 @@ from emmy.ops.gemm import Epilogue, multiply
 Shape = tuple[int, ...]
 
 
-@emmy.entry_point
+@emmy.replayed
 def matmul(
     a: Any, b: Any, *, out: Any = None, out_dtype: Any = None, epilogue: Callable[..., Any] | None = None
 ) -> Any:
@@ -34,7 +34,7 @@ def matmul(
     return result
 
 
-@emmy.entry_point
+@emmy.replayed
 def linear(
     x: Any,
     weight: Any,

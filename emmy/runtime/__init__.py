@@ -9,4 +9,6 @@
 5. `jit.programs` finds the binary in memory or in `jit.cache`, or else compiles it.
 6. `jit.calls` has `cuda.modules` load it, and makes a `Plan`. On "cpu" and "sim" it runs the program itself.
 7. `cuda.launching` launches it.
+
+`jit.replay` skips a whole host function, and goes from a `jit.recording` of its launches to step 7.
 """

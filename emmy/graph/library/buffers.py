@@ -7,9 +7,10 @@ from typing import Any
 
 import emmy
 from emmy.runtime.arrays.views import dense_strides
-from emmy.runtime.jit.replay import Replayed as replayed
 
 __all__ = ["replayed", "strided", "takes"]
+
+replayed = functools.partial(emmy.replayed, after=0)  # the next layer makes the same call
 
 
 def strided(array: Any, shape: tuple[int, ...], strides: tuple[int, ...] | None = None, offset: int = 0) -> emmy.View:

@@ -16,7 +16,7 @@ LARGEST_HEAD = 512
 _F32_RANGE = 2.0**-126, 2.0**127
 
 
-@emmy.entry_point
+@emmy.replayed
 def attention(
     q: Any,
     k: Any,

@@ -32,7 +32,7 @@ class Tiling(NamedTuple):
 def padded(head_size: int) -> int:
     """Whole swizzled rows of 64, and as many for each of the two warpgroups that share a wide head."""
     unit = 64 if head_size <= 256 else 128
-    return emmy.cdiv(head_size, unit) * unit
+    return -(-head_size // unit) * unit
 
 
 def has_few_rows(problem: Problem) -> bool:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import operator
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,9 +14,20 @@ from emmy.errors import EmmyError
 from emmy.ir.types import DTYPES, DType
 from emmy.runtime.arrays.foreign import view_cuda_interface, view_dlpack
 from emmy.runtime.arrays.libraries import BY_LONG_NAME, NUMPY, Unusable, cupy_library, torch_library
-from emmy.runtime.arrays.views import UNNAMED, View
+from emmy.runtime.arrays.views import UNNAMED, Library, Shape, View
 from emmy.runtime.memo import Memo
 
+
+class Made(NamedTuple):
+    array: Any
+    library: Library
+    shape: Shape
+    dtype: DType
+    device: str
+
+
+# While a host function is recorded, `empty` lists its arrays here.
+allocations: ContextVar[list[Made] | None] = ContextVar("emmy.allocations", default=None)
 _viewers: Memo[type, Callable[[Any], View]] = Memo(256)
 
 
@@ -75,7 +87,11 @@ def empty(shape: int | Sequence[int], dtype: Any = None, *, like: Any = None) ->
         lengths = _lengths(shape)
         if like is not None:
             like = like if isinstance(like, View) else view(like, "`like`")
-            return like.library.empty(lengths, like.dtype if dtype is None else as_dtype(dtype), like.device)
+            dtype = like.dtype if dtype is None else as_dtype(dtype)
+            array = like.library.empty(lengths, dtype, like.device)
+            if (made := allocations.get()) is not None:
+                made.append(Made(array, like.library.lasting, lengths, dtype, like.device))
+            return array
         if dtype is None:
             raise EmmyError("emmy.empty needs a dtype, such as emmy.f32, or an array to take it from, as `like=`.")
         return NUMPY.empty(lengths, as_dtype(dtype), "cpu")

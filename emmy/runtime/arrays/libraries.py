@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from emmy.runtime.arrays.views import Library, Shape, View, dense_strides, stora
 _LONG_NAMES = {f16: "float16", bf16: "bfloat16", f32: "float32", i8: "int8", u8: "uint8", i32: "int32"}
 _LONG_NAMES |= {u32: "uint32", i64: "int64", bool_: "bool"}
 BY_LONG_NAME = {name: dtype for dtype, name in _LONG_NAMES.items()}
+_dense_strides = functools.lru_cache(maxsize=1024)(dense_strides)
 
 
 class Unusable(Exception):
@@ -85,8 +86,10 @@ class Torch(Library):
         self.dtypes = {native: dtype for dtype, native in self.native.items()}
         self.device_name, self.named_device = functools.cache(str), functools.cache(torch.device)
         self.address = torch.Tensor.data_ptr  # type: ignore[method-assign]
-        # So that autograd notices where a kernel overwrites a tensor that it has saved.
-        self.mark_written = torch.autograd.graph.increment_version  # type: ignore[method-assign]
+        self._increment_versions = torch._C._increment_version
+        # Inductor's way to allocate, on the current card. It skips the dispatcher, which takes longer than the rest.
+        self.quick_empty = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+        self.current_ordinal = getattr(torch._C, "_cuda_getDevice", None)
         # Builds without CUDA lack it. torch.cuda.current_stream would take as long as the launch.
         if raw_stream := getattr(torch._C, "_cuda_getCurrentRawStream", None):
             self.stream = raw_stream  # type: ignore[method-assign]
@@ -110,14 +113,35 @@ class Torch(Library):
             raise Unusable(f"is on the device {device}. Move it with `.cuda()` or `.cpu()`.")
         if tensor.is_neg():
             raise Unusable("is a lazily negated tensor, whose memory has the opposite sign. Pass `.resolve_neg()`.")
-        if address in (0, tensor.storage_offset() * dtype.bytes) and device != "meta" and 0 not in shape:
+        if self.lacks_memory(tensor, address) and device != "meta" and 0 not in shape:
             raise Unusable(f"is a {type(tensor).__name__} with no memory of its own. Pass a plain tensor.")
         if address % dtype.bytes:
             raise Unusable(f"has elements that are not aligned to their size, {dtype.bytes} bytes. Pass `.clone()`.")
         return View(address, shape, strides, dtype, device, tensor, self)
 
     def empty(self, shape: Shape, dtype: DType, device: str) -> Any:
-        return self.torch.empty(shape, dtype=self.native[dtype], device=self.named_device(device))
+        native, place = self.native[dtype], self.named_device(device)
+        return self.torch.empty_strided(shape, _dense_strides(shape), dtype=native, device=place)  # quicker than empty
+
+    def allocator(self, shape: Shape, dtype: DType, device: str) -> Callable[[], Any]:
+        usual = super().allocator(shape, dtype, device)
+        quick_empty, current_ordinal = self.quick_empty, self.current_ordinal
+        if quick_empty is None or current_ordinal is None:
+            return usual
+        strides, native, ordinal = dense_strides(shape), self.native[dtype], int(device[5:])
+        count_modes = self.torch._C._len_torch_dispatch_stack
+
+        def allocate() -> Any:
+            return usual() if current_ordinal() != ordinal or count_modes() else quick_empty(shape, strides, native)
+
+        return allocate
+
+    def lacks_memory(self, array: Any, address: int) -> bool:
+        return not address or address == array.storage_offset() * array.itemsize
+
+    def mark_written(self, array: Any) -> None:
+        """So that autograd notices where a kernel overwrites a tensor that it has saved."""
+        self._increment_versions((array,))
 
     def needs_gradient(self, array: Any) -> bool:
         if array.requires_grad and self.torch.is_grad_enabled():

@@ -35,6 +35,13 @@ def overlapping_runs(spans: Sequence[tuple[int, int, int]]) -> list[list[int]]:
 
 def alias_groups(spans: Sequence[tuple[int, int, int]], written: Collection[int]) -> tuple[tuple[int, ...], ...]:
     """The groups that matter: those of several arrays, one of which is written."""
+    reach = 0
+    for low, high, _ in sorted(spans):
+        if low < reach:
+            break
+        reach = high
+    else:  # the usual case, on the launch path
+        return ()
     shared = [run for run in overlapping_runs(spans) if len(run) > 1 and any(name in written for name in run)]
     return tuple(sorted(tuple(sorted(run)) for run in shared)) if shared else ()
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -46,6 +46,14 @@ class Library:
 
     def empty(self, shape: Shape, dtype: DType, device: str) -> Any:
         raise NotImplementedError
+
+    def allocator(self, shape: Shape, dtype: DType, device: str) -> Callable[[], Any]:
+        """`empty`, for many calls with the same arguments."""
+        return functools.partial(self.empty, shape, dtype, device)
+
+    def lacks_memory(self, array: Any, address: int) -> bool:
+        """Of an array that has elements."""
+        return False
 
     def address(self, array: Any) -> int:
         """Of an array from `empty`."""

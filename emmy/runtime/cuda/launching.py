@@ -89,7 +89,8 @@ class Plan:
 
     def prepare(self, values: Sequence[Any]) -> Ready:
         """`values` has an address for each array, and a number for each scalar."""
-        key = tuple([repr(values[index]) for index in self._formula_scalars])  # since 0.0 == -0.0
+        scalars = self._formula_scalars
+        key = tuple([repr(values[index]) for index in scalars]) if scalars else ()  # since 0.0 == -0.0
         geometry = self._geometries.get(key) or self._geometries.remember(key, self._measure(values))
         cells = array(
             "Q", [values[index] if dtype is None else _bits(values[index], dtype) for _, index, dtype in self._varying]
@@ -108,14 +109,14 @@ class Plan:
 
 
 class Ready:
-    __slots__ = ("_blocks", "_configs", "_parameters", "_plan", "_storage")
+    __slots__ = ("_blocks", "_configs", "_parameters", "_storage", "plan")
 
     def __init__(self, plan: Plan, geometry: _Geometry, parameters: int, storage: list[Any]) -> None:
-        self._plan, self._parameters, self._storage = plan, parameters, storage
+        self.plan, self._parameters, self._storage = plan, parameters, storage
         self._blocks, self._configs = geometry.blocks, geometry.configs
 
     def launch(self) -> None:
-        plan = self._plan
+        plan = self.plan
         stream = plan.stream_of(plan.card.ordinal)
         if not self._blocks[0]:
             return
@@ -131,7 +132,7 @@ class Ready:
         self._launch_carefully(config, stream, others)
 
     def _launch_carefully(self, config: Any, stream: int, others: Collection[int]) -> None:
-        plan, card = self._plan, self._plan.card
+        plan, card = self.plan, self.plan.card
         if others and stream and card.is_capturing(stream):  # a graph cannot wait for work outside it
             others = [other for other in others if other and card.is_capturing(other)]
         with card.event() if others else card.current() as event:  # made first: nothing may fail after the launch

@@ -25,6 +25,7 @@ from emmy.runtime.jit.calls import plan_of, run_on_gpu
 from emmy.runtime.jit.devices import RECORDER, resolve
 from emmy.runtime.jit.interface import Interface
 from emmy.runtime.jit.options import requested, situation
+from emmy.runtime.jit.recording import current_capture
 
 VERSION = 1
 _HEADER = re.compile(rb"// emmy export (\d+)\n(?:// sha256 (\w+)\n)?")
@@ -98,6 +99,8 @@ class LoadedKernel:
         given, key = self._with_key(given)
         if key is not None and (hit := self._warm.hits.get(key) or self._warm.at_new_addresses(key)):
             hit.ready.launch()
+            if capture := current_capture():
+                capture.add(hit.ready.plan, given)
             for position, mark_written in hit.outputs:
                 mark_written(given[position])
             return
@@ -118,6 +121,8 @@ class LoadedKernel:
             return
         plan = plan_of(function_on(card, self._digest, self.ptx, self.launch), conditions, arguments)
         run_on_gpu(plan, arguments, ordinal is not None)
+        if capture := current_capture():
+            capture.add(plan, arguments)
         if key is not None and ordinal is not None:
             self._warm.add(key, given, arguments, plan)
         for index in conditions.written:

@@ -20,7 +20,7 @@ from emmy.runtime.jit.devices import RECORDER, resolve
 from emmy.runtime.jit.interface import Expected, Interface
 from emmy.runtime.jit.options import Block, requested, situation, validate
 from emmy.runtime.jit.pass_keys import PassWatch
-from emmy.runtime.jit.replay import CAPTURING, Captured, captured
+from emmy.runtime.jit.recording import current_capture
 from emmy.runtime.jit.tracing import Traces
 from emmy.runtime.jit.warm import DESCRIBERS, WarmCache
 
@@ -80,6 +80,8 @@ class Kernel:
                 return self._call(given, constants, key)
             ready, outputs = hit
             ready.launch()
+            if capture := current_capture():
+                capture.add(ready.plan, given)
             for position, mark_written in outputs:
                 mark_written(given[position])
             return None
@@ -163,9 +165,9 @@ class Kernel:
             if call.options.device == "cuda":
                 plan = plan_for(call)
                 run_on_gpu(plan, call.arguments, call.is_on_gpu)
-                if CAPTURING in requests:
-                    captured.get().append(Captured(plan, call.arguments))
-                elif call.is_on_gpu and key is not None and call.warm is not None:
+                if capture := current_capture():
+                    capture.add(plan, call.arguments)
+                if call.is_on_gpu and key is not None and call.warm is not None:
                     call.warm.add(key, given, call.arguments, plan)
             else:
                 result = self.report = run_on_host(call)

@@ -1,4 +1,4 @@
-"""Launch replay: runs a host function once for each layout of its arguments, and then only repeats its launches.
+"""Launch replay: runs a host function for each layout of its arguments, and then only repeats its launches.
 
 Choosing tiles and checking arguments takes the host longer than a short prompt's kernels take the GPU. A CUDA graph
 would be tied to addresses; a recording is not, so all the layers of a model share one.
@@ -8,145 +8,90 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, cast
 
-from emmy.ir.types import u8
+from emmy.errors import EmmyError, Function, entry_point
+from emmy.lang.host.guard import NEVER_HOLDS, Guard
 from emmy.runtime.arrays.dispatch import view
-from emmy.runtime.arrays.overlap import alias_groups
-from emmy.runtime.arrays.views import Library, View
-from emmy.runtime.cuda.launching import Plan, Ready
-from emmy.runtime.jit.arguments import Scalar
+from emmy.runtime.cuda.launching import Ready
 from emmy.runtime.jit.devices import RECORDER
-from emmy.runtime.jit.options import Block, requested, situation
-from emmy.runtime.jit.signature import MAX_ALIGNMENT
-from emmy.runtime.jit.warm import DESCRIBERS, SCALAR_FACTS
+from emmy.runtime.jit.options import scope, situation
+from emmy.runtime.jit.pass_keys import PassWatch
+from emmy.runtime.jit.recording import Capture, Recording, Unrepeatable, current_capture
+from emmy.runtime.jit.warm import describe_call, is_array
 from emmy.runtime.memo import Memo
 
-CAPTURING = "capturing"  # in the scope while launches are captured, which keeps them out of the kernels' warm caches
-_SCRATCH_ALIGNMENT = 512
+_MOST_PLACEMENTS = 4  # recordings of one layout, which differ in alignment or overlap
+_CALLS_BEFORE_A_RETRY = 256
 
 
-class Captured(NamedTuple):
-    plan: Plan
-    arguments: Sequence[View | Scalar]
+@entry_point
+def replayed(function: Function, *, after: int = 3) -> Function:
+    """Makes an entry point whose warm calls on GPU arrays skip its Python, and only allocate and launch.
 
-
-captured: ContextVar[list[Captured]] = ContextVar("emmy.captured")
-
-
-class Replayed:
-    """The function takes arrays and numbers by position. It returns None, an array that it made, or a tuple of those.
-
-    All that it does with memory must be `emmy.empty`, and launches of kernels on `emmy.view`s of its arguments and of
-    those arrays. Work done by PyTorch, or a kernel's changed global, would be missed.
+    What it launches must follow from its arguments and the options alone, and all that it does with memory must be
+    `emmy.view`, `emmy.empty` and kernels. Work done by PyTorch, or a changed global, a kernel's too, would be missed.
+    A recording costs several calls, so `after` calls that are alike run as they are before one is made.
     """
+    if not callable(function):
+        raise EmmyError(f"emmy.replayed takes a function, not {function!r}.")
+    if type(after) is not int or after < 0:
+        raise EmmyError(f"after={after!r} is not valid: use an integer, zero or more.")
+    history = _History(function, after)
+    recordings, prepared = history.recordings, history.prepared
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        functools.update_wrapper(self, function)
-        self._function = function
-        self._recordings: Memo[Any, _Recording] = Memo(256)
-
-    def __call__(self, *given: Any) -> Any:
+    @functools.wraps(function)
+    def call(*given: Any, **keywords: Any) -> Any:
         try:
-            described = [DESCRIBERS[type(value)](value) for value in given]
-        except (KeyError, RuntimeError):  # an array with no quick description, or none yet
-            return self._function(*given)
-        key = situation(), *[entry[1:] if len(entry) > SCALAR_FACTS else entry for entry in described]
-        if (recording := self._recordings.get(key)) is None:
-            return self._record(key, given, [at for at, entry in enumerate(described) if len(entry) > SCALAR_FACTS])
-        results = recording.replay(given, [described[position][0] for position in recording.positions])
-        if results is None:
-            return self._function(*given)
-        return tuple(results) if recording.returns_tuple else results[0] if results else None
+            values = (*keywords.values(), *given) if keywords else given  # an epilogue then ends the look at once
+            facts = [situation(), *keywords]
+            # An enclosing recording must see each launch.
+            if current_capture() or (addresses := describe_call(values, facts)) is None:
+                return function(*given, **keywords)
+            for recording in recordings.get(key := tuple(facts), ()):
+                if recording.passes.holds() and (results := recording.replay(values, addresses, prepared)):
+                    return results[0]
+            return history.run(key, values, given, keywords)
+        except EmmyError as error:
+            error.for_user()
+            raise
 
-    def _record(self, key: Any, given: Sequence[Any], positions: list[int]) -> Any:
-        arrays = [view(given[position]) for position in positions]
-        is_repeatable = len({id(array.base) for array in arrays}) == len(arrays) and RECORDER not in requested({})
-        if not (is_repeatable and arrays) or any(array.ordinal is None for array in arrays):
-            return self._function(*given)
-        launches: list[Captured] = []
-        token = captured.set(launches)
+    return cast(Function, call)
+
+
+class _History:
+    """What one function has been called with. It holds no array."""
+
+    def __init__(self, function: Callable[..., Any], after: int) -> None:
+        self.recordings: Memo[Any, Sequence[Recording]] = Memo(1024)
+        self.prepared: Memo[Any, list[Ready]] = Memo(4096)
+        self._function, self._after = function, after
+        self._waits: Memo[int, int] = Memo(4096)  # calls until the next recording, by the key's hash
+        self._passes: PassWatch | Guard = NEVER_HOLDS
+
+    def run(self, key: Any, values: Sequence[Any], given: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """For a call that no recording serves."""
+        if wait := self._waits.get(mark := hash(key), self._after):
+            self._waits.remember(mark, wait - 1)
+            return self._function(*given, **keywords)
+        kept = [recording for recording in self.recordings.get(key, ()) if recording.passes.holds()]
+        if RECORDER in dict(scope.get()) or len(kept) >= _MOST_PLACEMENTS:
+            return self._function(*given, **keywords)
         try:
-            with Block({CAPTURING: True}):
-                result = self._function(*given)
-        finally:
-            captured.reset(token)
-        self._recordings.remember(key, _Recording(positions, arrays, launches, result))
+            arrays = {at: view(value) for at, value in enumerate(values) if is_array(value)}
+        except EmmyError:  # left to the function, which knows the argument's name
+            arrays = {}
+        if not arrays or any(array.ordinal is None for array in arrays.values()):
+            self._waits.remember(mark, _CALLS_BEFORE_A_RETRY)
+            return self._function(*given, **keywords)
+        if not (passes := self._passes).holds():
+            passes = self._passes = PassWatch()
+        capture = Capture()
+        with capture.running():
+            result = self._function(*given, **keywords)
+        try:
+            self.recordings.remember(key, [*kept, Recording(values, arrays, capture, result, passes)])
+            self._waits.pop(mark, None)
+        except Unrepeatable:
+            self._waits.remember(mark, _CALLS_BEFORE_A_RETRY)
         return result
-
-
-class _Recording:
-    """It holds no array. An address is an offset from a source: an argument, a result, or last the scratch memory."""
-
-    def __init__(self, positions: list[int], arrays: list[View], launches: list[Captured], result: Any) -> None:
-        self.positions, self.returns_tuple = positions, isinstance(result, tuple)
-        self._library: Library = arrays[0].library.lasting
-        self._device, self._bounds = arrays[0].device, [array.bounds() for array in arrays]
-        results = [view(one) for one in (result if self.returns_tuple else [result]) if one is not None]
-        self._results = [(one.shape, one.dtype) for one in results]
-        origins = {id(one.base): (source, one.address) for source, one in enumerate([*arrays, *results])}
-        places, self._scratch_bytes = _plan_scratch(launches, origins)
-        origins |= {identity: (len(arrays) + len(results), origin) for identity, origin in places.items()}
-
-        def source_of(argument: View | Scalar) -> tuple[int | None, Any]:
-            if isinstance(argument, Scalar):
-                return None, argument.value
-            source, origin = origins[id(argument.base)]
-            return source, argument.address - origin
-
-        self._steps = [(plan, [*map(source_of, arguments)]) for plan, arguments in launches]
-        written = {values[index][0] for plan, values in self._steps for index in plan.conditions.written}
-        self._written = [source for source in range(len(arrays)) if source in written]
-        self._placement = self._placement_at([array.address for array in arrays])
-        self._ready: Memo[tuple[int, ...], list[Ready]] = Memo(512)
-
-    def _placement_at(self, addresses: Sequence[int]) -> Any:
-        """What the kernels' signatures took from the addresses."""
-        pairs = enumerate(zip(addresses, self._bounds, strict=True))
-        spans = [(at + low, at + high, source) for source, (at, (low, high)) in pairs]
-        return [address % MAX_ALIGNMENT for address in addresses], self._written and alias_groups(spans, self._written)
-
-    def replay(self, given: Sequence[Any], addresses: list[int]) -> list[Any] | None:
-        """None, with nothing done, where the arrays are aligned or overlap otherwise than the recorded ones."""
-        library, device = self._library, self._device
-        made = [library.empty(shape, dtype, device) for shape, dtype in (*self._results, ((self._scratch_bytes,), u8))]
-        sources = (*addresses, *map(library.address, made))
-        if (launches := self._ready.get(sources)) is None:
-            if self._placement_at(addresses) != self._placement:
-                return None
-            launches = []
-            for plan, values in self._steps:  # the GPU starts while the later ones are prepared
-                launches.append(plan.prepare([n if source is None else sources[source] + n for source, n in values]))
-                launches[-1].launch()
-            self._ready.remember(sources, launches)
-        else:
-            for launch in launches:
-                launch.launch()
-        for source in self._written:
-            library.mark_written(given[self.positions[source]])
-        return made[:-1]
-
-
-def _plan_scratch(launches: list[Captured], others: dict[int, Any]) -> tuple[dict[int, int], int]:
-    """For each temporary, the address that the scratch memory would have had; and that memory's size.
-
-    Temporaries share bytes where their lives do not meet.
-    """
-    lives: dict[int, tuple[View, int, int]] = {}
-    for step, (plan, arguments) in enumerate(launches):
-        for index, argument in enumerate(arguments):
-            if isinstance(argument, View) and (identity := id(argument.base)) not in others:
-                is_known = identity in lives or index in plan.conditions.written or not argument.size
-                assert is_known, "a replayed function may read only its arguments"
-                temporary, first, _ = lives.get(identity) or (view(argument.base), step, step)
-                lives[identity] = temporary, first, step
-    placed: list[tuple[int, int, int]] = []  # each one's bytes, and its last step
-    origins = {}
-    for identity, (temporary, first, last) in lives.items():
-        size, offset = -(-temporary.bounds()[1] // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT, 0
-        for start, end, _ in sorted(other for other in placed if other[2] >= first):
-            offset = max(offset, end) if start < offset + size else offset
-        placed.append((offset, offset + size, last))
-        origins[identity] = temporary.address - offset
-    return origins, max((end for _, end, _ in placed), default=0)

@@ -5,6 +5,7 @@ An argument's description starts with its address or value. The rest is all else
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -12,6 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from emmy.errors import EmmyError
+from emmy.ir.types import DType
+from emmy.runtime.arrays import dispatch
 from emmy.runtime.arrays.libraries import CuPy, Torch
 from emmy.runtime.arrays.overlap import alias_groups
 from emmy.runtime.arrays.views import View
@@ -77,13 +81,63 @@ DESCRIBERS: dict[type, Callable[[Any], Description]] = {
     **dict.fromkeys((bool, np.bool_, np.int8, np.uint8, np.int32, np.uint32, np.int64), _describe_integer),
 }
 
+_CONSTANTS: set[type] = {type(None), bool, int, str, type, DType}  # equal only where they mean the same
+_TENSORS: dict[type, Torch] = {}
+
 
 def learn(kind: type, view: View) -> None:
     """Adds a library's array class, on meeting one. A subclass could mean anything, so it goes by its view."""
     if isinstance(view.library, Torch) and kind in (view.library.torch.Tensor, view.library.torch.nn.Parameter):
-        DESCRIBERS[kind] = _tensor_describer(view.library)
+        DESCRIBERS[kind], _TENSORS[kind] = _tensor_describer(view.library), view.library
     elif isinstance(view.library, CuPy) and kind is view.library.cupy.ndarray:
         DESCRIBERS[kind] = _describe_cupy
+
+
+def describe_call(values: Sequence[Any], facts: list[Any]) -> list[int] | None:
+    """The arrays' addresses. It adds all else about a host function's arguments to `facts`, the numbers' values too.
+
+    None where one has no quick description.
+    """
+    addresses = []
+    try:
+        for value in values:
+            kind = type(value)
+            if library := _TENSORS.get(kind):  # as its describer, without the call and the slice
+                if value.requires_grad and library.torch.is_grad_enabled():
+                    return None
+                if library.forward_ad._current_level >= 0 and library.needs_gradient(value):
+                    return None
+                addresses.append(value.data_ptr())
+                facts += value.shape, value.stride(), value.dtype, value.device, value.is_neg()
+            elif kind in _CONSTANTS:
+                facts += kind, value
+            elif describe := DESCRIBERS.get(kind):
+                if len(description := describe(value)) > SCALAR_FACTS:
+                    addresses.append(description[0])
+                    description = description[1:]
+                facts.append(description)
+            else:
+                _meet(value)
+                return None
+    except (RuntimeError, ValueError):  # a tensor with no plain memory
+        return None
+    return addresses
+
+
+def _meet(value: Any) -> None:
+    """Operators hand their kernels only views, so no kernel may have met a library's classes."""
+    kind = type(value)
+    name = kind.__module__.partition(".")[0], kind.__name__
+    if name == ("torch", "dtype") or isinstance(value, np.dtype):
+        _CONSTANTS.add(kind)
+    elif name in (("torch", "Tensor"), ("torch", "Parameter"), ("cupy", "ndarray")):
+        with contextlib.suppress(EmmyError):
+            learn(kind, dispatch.view(value))
+
+
+def is_array(value: Any) -> bool:
+    """Of a value that `describe_call` takes."""
+    return type(value) in DESCRIBERS and len(DESCRIBERS[type(value)](value)) > SCALAR_FACTS
 
 
 class Hit(NamedTuple):
@@ -128,13 +182,17 @@ class WarmCache:
             outputs: list[tuple[int, Callable[[Any], None]]] = []
             for index in plan.conditions.written:
                 if isinstance(views[index].library, Torch):
-                    mark = views[index].library.mark_written
-                    is_view = isinstance(given[positions[index]], View)
-                    outputs.append((positions[index], functools.partial(_mark_base, mark) if is_view else mark))
+                    outputs.append((positions[index], marker_of(given[positions[index]], views[index])))
             bounds = [(*view.bounds(), index) for index, view in views.items()]
             layout = _Layout(positions, bounds, plan.conditions.written, outputs, Memo(64))
             self._layouts.remember(_without_values(key), layout)
         layout.plans.remember(layout.placement([key[2 + position][0] for position in positions]), plan)
+
+
+def marker_of(given: Any, view: View) -> Callable[[Any], None]:
+    """What tells the library of a write to an argument like the one given."""
+    mark = view.library.lasting.mark_written
+    return functools.partial(_mark_base, mark) if isinstance(given, View) else mark
 
 
 def _mark_base(mark: Callable[[Any], None], view: View) -> None:

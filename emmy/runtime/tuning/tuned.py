@@ -19,6 +19,7 @@ from emmy.runtime.jit.compiled import CompiledKernel
 from emmy.runtime.jit.devices import RECORDER, default_card
 from emmy.runtime.jit.kernel import Kernel
 from emmy.runtime.jit.options import Block, requested, situation, validate
+from emmy.runtime.jit.recording import current_capture
 from emmy.runtime.jit.signature import MAX_ALIGNMENT
 from emmy.runtime.memo import Memo
 from emmy.runtime.tuning import winners
@@ -65,6 +66,8 @@ class TunedKernel(Kernel):
                 choice = tuning, *self._split(tuning.winner)
                 if is_final and None not in description[:2]:
                     self._choices.remember(description, choice)
+                elif not is_final and (capture := current_capture()):
+                    capture.is_final = False
             self.tuning, kernel, chosen = choice
             self.report = kernel(*given, **chosen, **constants)
             return self.report
