@@ -389,7 +389,7 @@ class Driver:
     ):
         need(self.gpus[self.ordinal].capability >= (9, 0), NOT_SUPPORTED)
         rank, swizzle = rank & 0xFF, (0, 32, 64, 128)[swizzle & 0xFF]
-        size = {0: 1, 5: 8, 6: 2, 9: 2}.get(dtype & 0xFF, 4)
+        size = {0: 1, 1: 2, 4: 8, 5: 8, 6: 2, 9: 2}.get(dtype & 0xFF, 4)
         need(out % 64 == 0 and 0 < rank <= 5)
         lengths, pitches, box = (
             read(lengths, c_uint64, rank),

@@ -90,7 +90,8 @@ class ScalarWriter:
         if dtype.bits == 64 and count.startswith("%"):
             # LLVM would drop the test below for PTX's own clamping, which sees only the count's low 32 bits.
             short = self.define(f"trunc i64 {self.call(type, 'llvm.umin.i64', f'i64 {count}', 'i64 64')} to i32")
-            return self.define(f'call i64 asm "shl.b64 $0, $1, $2;", "=l,l,r"(i64 {x}, i32 {short}) {PURE_CALL}')
+            opcode = "shl.b64" if kind == "shl" else "shr.u64"
+            return self.define(f'call i64 asm "{opcode} $0, $1, $2;", "=l,l,r"(i64 {x}, i32 {short}) {PURE_CALL}')
         shifted = self.define(f"{'shl' if kind == 'shl' else 'lshr'} {type} {x}, {count}")
         inside = self.define(f"icmp ult {type} {count}, {dtype.bits}")
         return self.define(f"select i1 {inside}, {type} {shifted}, {type} 0")

@@ -135,7 +135,7 @@ class ThreadBuilder(FoldingBuilder):
             bits = to_bits(low.dtype, [low.constant, high.constant]).tolist()
             return self.const(bits[0] | bits[1] << 16, i32)
         sources = [op.operands[0] for value in (low, high) if (op := value.made_by("cast"))]
-        if [source.dtype for source in sources] == [f32, f32]:
+        if low.dtype.is_float and [source.dtype for source in sources] == [f32, f32]:
             return self.emit(RoundAndPack(dtype=low.dtype.name), sources, [i32])[0]
         return self.emit(Pack(), [low, high], [i32])[0]
 
@@ -143,7 +143,7 @@ class ThreadBuilder(FoldingBuilder):
         if dtype.bits == 64:
             halves = zip(words[::2], words[1::2], strict=True)
             return [
-                self.apply("or", self.cast(self.cast(low, u32), i64), self.apply("shl", self.cast(high, i64), 32))
+                self.apply("or", self.cast(self.cast(low, u32), dtype), self.apply("shl", self.cast(high, dtype), 32))
                 for low, high in halves
             ]
         if dtype.bits == 32:

@@ -10,7 +10,7 @@ from emmy.ir.core import Value
 from emmy.ir.layout import Layout, uniform_layout
 from emmy.ir.ops import AllFinite, Const, Dim, Elementwise, Funnel, Iota, Print, Reduce, fold_identity
 from emmy.ir.ops.thread import Printf
-from emmy.ir.types import Memory, f32, i32, i64
+from emmy.ir.types import Memory, f32, i32, i64, u64
 
 
 def _elementwise(b: Lowering, op: Elementwise) -> list[list[Value]]:
@@ -146,7 +146,7 @@ def _print(b: Lowering, op: Print) -> None:
     widest = max(op.operands, key=lambda value: len(value.shape), default=None)
     layout = b.layout(widest) if widest else uniform_layout(b.warps)
     labels = [label.replace("%", "%%") for label in op.labels]
-    fields = ["%g" if value.dtype.is_float else "%lld" for value in op.operands]
+    fields = ["%g" if value.dtype.is_float else "%llu" if value.dtype is u64 else "%lld" for value in op.operands]
     text = "".join(label + field for label, field in zip(labels, [*fields, "\n"], strict=True))
     if layout.rank:
         text = f"[{', '.join(['%lld'] * layout.rank)}] {text}"
@@ -157,7 +157,11 @@ def _print(b: Lowering, op: Print) -> None:
     for register, position in enumerate(b.positions(layout)):
         values = [*map(b.whole, position), *(column[register] for column in columns)]
         with b.when(b.all(*printers, b.is_live(position, widest.shape if widest else ()))):
-            b.emit(Printf(format=text), [b.cast(value, f32 if value.dtype.is_float else i64) for value in values])
+            b.emit(Printf(format=text), [b.cast(value, _printed_as(value.dtype)) for value in values])
+
+
+def _printed_as(dtype: DType) -> DType:
+    return f32 if dtype.is_float else u64 if dtype is u64 else i64
 
 
 RULES: Rules = {

@@ -76,11 +76,14 @@ bf16 = DType("bf16", 16, "float", np.dtype(np.float32))
 f32 = DType("f32", 32, "float", np.dtype(np.float32))
 i8 = DType("i8", 8, "int", np.dtype(np.int8))
 u8 = DType("u8", 8, "uint", np.dtype(np.uint8))
+i16 = DType("i16", 16, "int", np.dtype(np.int16))
+u16 = DType("u16", 16, "uint", np.dtype(np.uint16))
 i32 = DType("i32", 32, "int", np.dtype(np.int32))
 u32 = DType("u32", 32, "uint", np.dtype(np.uint32))
 i64 = DType("i64", 64, "int", np.dtype(np.int64))
+u64 = DType("u64", 64, "uint", np.dtype(np.uint64))
 bool_ = DType("bool", 8, "bool", np.dtype(np.bool_))
-DTYPES = {dtype.name: dtype for dtype in (f16, bf16, f32, i8, u8, i32, u32, i64, bool_)}
+DTYPES = {dtype.name: dtype for dtype in (f16, bf16, f32, i8, u8, i16, u16, i32, u32, i64, u64, bool_)}
 
 SHORT_AXIS = 1 << 29  # a few such lengths can be added in 32 bits
 

@@ -1,6 +1,6 @@
 """The tracer, and all that a kernel's body can call."""
 
-from emmy.ir.types import bf16, f16, f32, i8, i32, i64, u8, u32
+from emmy.ir.types import bf16, f16, f32, i8, i16, i32, i64, u8, u16, u32, u64
 from emmy.ir.types import bool_ as bool
 from emmy.lang.arrays import Array, atomic_add, atomic_max, load, static, store, tma_load
 from emmy.lang.control import check, grid, otherwise, range, tiles, when
@@ -75,6 +75,7 @@ __all__ = [
     "full",
     "grid",
     "i8",
+    "i16",
     "i32",
     "i64",
     "isfinite",
@@ -102,7 +103,9 @@ __all__ = [
     "tiles",
     "tma_load",
     "u8",
+    "u16",
     "u32",
+    "u64",
     "var",
     "when",
     "where",

@@ -6,10 +6,20 @@ from emmy.hardware.products import CHUNK_MULTIPLE
 from emmy.ir.builder import constant_value
 from emmy.ir.core import Value
 from emmy.ir.ops import FUNCTIONS, Accumulation, Dot
-from emmy.ir.types import DType, TileType, bf16, bool_, f16, f32, i32, i64
+from emmy.ir.types import DType, TileType, bf16, bool_, f16, f32, i32, i64, u64
 from emmy.lang.movement import common_shape, constant_int, spread
 from emmy.lang.powers import NO_NEGATIVE_POWERS, refuse_negative_exponent
-from emmy.lang.promotion import Operand, common_dtype, convert, dtype_of, float_dtype, holds, is_weak, shape_of
+from emmy.lang.promotion import (
+    Operand,
+    as_value,
+    common_dtype,
+    convert,
+    dtype_of,
+    float_dtype,
+    holds,
+    is_weak,
+    shape_of,
+)
 from emmy.lang.tracer import current, error
 
 _BITWISE = {"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
@@ -82,6 +92,8 @@ def float_function(kind: str, x: Operand) -> Value:
 def binary(kind: str, x: Operand, y: Operand) -> Value:
     if kind == "pow":
         return _power(x, y)
+    if FUNCTIONS[kind].is_comparison and any(dtype_of(a) is u64 and _is_signed(b) for a, b in ((x, y), (y, x))):
+        return _compare_across_signs(kind, x, y)
     dtype = float_dtype(x, y) if kind == "div" else common_dtype(x, y)
     if dtype.is_float:
         if kind in _BITWISE:
@@ -95,8 +107,21 @@ def binary(kind: str, x: Operand, y: Operand) -> Value:
             raise error("bools cannot be subtracted: use ^, or convert them with .to(emmy.i32)")
         return _emit(_BOOL_KINDS[kind], bool_, x, y) if kind in _BOOL_KINDS else _emit(kind, i32, x, y)
     if FUNCTIONS[kind].is_comparison and not (_surely_fits(x, dtype) and _surely_fits(y, dtype)):
-        dtype = i64
+        dtype = u64 if dtype is u64 else i64
     return _emit(kind, dtype, x, y)
+
+
+def _is_signed(x: Operand) -> bool:
+    return x.dtype.kind == "int" if isinstance(x, Value) else isinstance(x, int) and x < 0
+
+
+def _compare_across_signs(kind: str, x: Operand, y: Operand) -> Value:
+    """Of a u64 and a signed integer, which no dtype holds together. A negative one is below every u64."""
+    signed = as_value(x if _is_signed(x) else y)
+    unsigned = current().cast(signed, u64)
+    by_bits = _emit(kind, u64, unsigned, y) if _is_signed(x) else _emit(kind, u64, x, unsigned)
+    if_negative = kind == "ne" or (kind != "eq" and _is_signed(x))
+    return _emit("select", bool_, binary("lt", signed, 0), if_negative, by_bits)
 
 
 def _surely_fits(x: Operand, dtype: DType) -> bool:

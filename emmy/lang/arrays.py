@@ -13,7 +13,7 @@ from emmy.ir.ops import Atomic, AtomicAdd, AtomicMax, Dim, Load, Store, ThreadAc
 from emmy.ir.types import DType, TileType, bool_, i64
 from emmy.lang import movement
 from emmy.lang.arithmetic import as_condition
-from emmy.lang.promotion import assign, convert, dtype_of
+from emmy.lang.promotion import as_index, assign, dtype_of
 from emmy.lang.spans import Span, span
 from emmy.lang.tile import Tile, TileLike, operand
 from emmy.lang.traced import Opaque
@@ -148,7 +148,7 @@ def _as_position(array: Array, axis: int, item: Any) -> Span | Value:
         raise error(f"an index into {array} must be a span or an integer, not {dtype_of(position)}: {fix}")
     if not isinstance(item, Tile):
         _refuse_negative(array, axis, int(item))
-    return convert(position, dtype_of(position))
+    return as_index(position)
 
 
 def _place_axes(items: list[Span | Value | None]) -> list[Span | int | None]:

@@ -85,7 +85,7 @@ def stack(tiles: Sequence[TileLike], axis: int = 0) -> Tile:
 
 @entry_point
 def cumsum(x: Tile, axis: int | None = None) -> Tile:
-    """Running sums, in f32 for floats and in i64 for integers and bools."""
+    """Running sums, in f32 for floats, in u64 for u64, and in i64 for other integers and bools."""
     return _tile(x).cumsum(axis)
 
 

@@ -14,9 +14,12 @@ _DTYPES = {
     "float32 float float64 double": "f32",
     "int8": "i8",
     "uint8": "u8",
-    "int32 int int16": "i32",
+    "int16 short": "i16",
+    "uint16": "u16",
+    "int32 int": "i32",
     "uint32": "u32",
     "int64 long": "i64",
+    "uint64": "u64",
     "bool bool_ int1": "bool",
 }
 DTYPE_NAMES = _by_each_name(_DTYPES)

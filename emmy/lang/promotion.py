@@ -5,7 +5,7 @@ from functools import reduce
 from typing import Any
 
 from emmy.ir.core import Value
-from emmy.ir.types import DTYPES, DType, bool_, f32, i32, i64
+from emmy.ir.types import DTYPES, DType, bool_, f32, i32, i64, u64
 from emmy.lang.phrase_book import DTYPE_NAMES
 from emmy.lang.tracer import current, error
 
@@ -45,7 +45,10 @@ def promote(a: DType, b: DType) -> DType:
         return a if a is b else f32
     if a.is_float or b.is_float:
         return a if a.is_float else b
-    return next(dtype for dtype in (a, b, i32, i64) if holds(dtype, *a.limits) and holds(dtype, *b.limits))
+    for dtype in (a, b, i32, i64):
+        if holds(dtype, *a.limits) and holds(dtype, *b.limits):
+            return dtype
+    raise error(f"no integer dtype holds both {a} and {b}: convert one side with .to(emmy.u64) or .to(emmy.i64)")
 
 
 def _category(dtype: DType) -> int:
@@ -54,14 +57,15 @@ def _category(dtype: DType) -> int:
 
 def common_dtype(*operands: Operand) -> DType:
     """Weak operands count only where they are of a higher category (bool, integer, float) than all the others."""
-    strong = reduce(promote, (dtype_of(x) for x in operands if not is_weak(x)), bool_)
+    # Floats go first, since they take in any two integers.
+    strong = reduce(promote, sorted((dtype_of(x) for x in operands if not is_weak(x)), key=_category)[::-1], bool_)
     weak = reduce(promote, (dtype_of(x) for x in operands if is_weak(x)), bool_)
     return weak if _category(weak) > _category(strong) else strong
 
 
 def float_dtype(*operands: Operand) -> DType:
-    dtype = common_dtype(*operands)
-    return dtype if dtype.is_float else f32
+    floats = [x for x in operands if dtype_of(x).is_float]
+    return common_dtype(*floats) if floats else f32
 
 
 def convert(x: Operand, dtype: DType) -> Value:
@@ -74,7 +78,7 @@ def convert(x: Operand, dtype: DType) -> Value:
     is_narrowed = x in tracer.weak and x.dtype is i64 and dtype.is_integer and dtype is not i64
     if is_narrowed and (x, dtype) not in tracer.known_to_fit:
         tracer.known_to_fit.add((x, dtype))
-        low, high = dtype.limits
+        low, high = dtype.limits[0], min(dtype.limits[1], i64.limits[1])
         fits = tracer.apply("and", tracer.apply("le", low, x), tracer.apply("le", x, high))
         name = f"`{x.name}`" if x.name else "a Python int"
         tracer.check_at_launch(fits, f"{name} does not fit {dtype}, which holds {_range_and_fix(dtype)}")
@@ -82,8 +86,15 @@ def convert(x: Operand, dtype: DType) -> Value:
 
 
 def _range_and_fix(dtype: DType) -> str:
-    fix = "use a float" if dtype is i64 else "widen the other side with .to(emmy.i64)"
-    return f"{dtype.limits[0]} to {dtype.limits[1]}: {fix}"
+    fixes = {i64: "use a float, or u64", u64: "use a float, or convert the other side with .to(emmy.i64)"}
+    return f"{dtype.limits[0]} to {dtype.limits[1]}: {fixes.get(dtype, 'widen the other side with .to(emmy.i64)')}"
+
+
+def as_index(x: Operand) -> Value:
+    """An integer in a dtype that i64 holds. A u64 saturates: were it to wrap, a span could reach back into the array."""
+    if isinstance(x, Value) and x.dtype is u64:
+        return current().cast(current().apply("min", x, i64.limits[1]), i64)
+    return convert(x, dtype_of(x))
 
 
 def as_value(x: Operand) -> Value:

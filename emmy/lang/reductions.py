@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from emmy.ir.core import Value
 from emmy.ir.ops import Reduce
-from emmy.ir.types import DType, TileType, bool_, f32, i32, i64
+from emmy.ir.types import DType, TileType, bool_, f32, i32, i64, u64
 from emmy.lang.arithmetic import as_condition, binary, select
 from emmy.lang.movement import as_axis, as_tuple, broadcast, concatenate, iota, reshape, spread, take
 from emmy.lang.promotion import Operand, as_value
@@ -22,7 +22,7 @@ def _as_axes(axis: Any, rank: int) -> list[int]:
 
 
 def _sum_dtype(dtype: DType) -> DType:
-    return f32 if dtype.is_float else i64
+    return f32 if dtype.is_float else u64 if dtype is u64 else i64
 
 
 def _identity(combine: str, dtype: DType) -> int | float:

@@ -7,7 +7,7 @@ from emmy.ir.core import Value
 from emmy.ir.types import i64
 from emmy.lang.functions import arange, maximum, minimum
 from emmy.lang.movement import constant_size
-from emmy.lang.promotion import convert, dtype_of, shape_of
+from emmy.lang.promotion import as_index, convert, dtype_of, shape_of
 from emmy.lang.tile import Tile, operand
 from emmy.lang.traced import Opaque
 from emmy.lang.tracer import current, error
@@ -20,7 +20,7 @@ def as_position(x: Any, what: str) -> Value:
         raise error(f"{what} must be a scalar, not a tile of shape {shape_of(value)}: load it with a scalar index")
     if not dtype_of(value).is_integer:
         raise error(f"{what} must be an integer, not {dtype_of(value)}: divide with // or emmy.cdiv, or use .to(dtype)")
-    return convert(value, i64)
+    return convert(as_index(value), i64)
 
 
 class Span(Opaque):

@@ -10,8 +10,8 @@ import numpy as np
 
 from emmy.errors import Location
 from emmy.ir.core import Value
-from emmy.ir.types import DTYPES, DType, TileType, bf16, bool_, f32
-from emmy.lang import arithmetic, movement, reductions
+from emmy.ir.types import DTYPES, DType, TileType, bf16, bool_, f32, i16, u16, u64
+from emmy.lang import arithmetic, bits, movement, reductions
 from emmy.lang.host.rebinding import refuse_alias
 from emmy.lang.phrase_book import spelling_of
 from emmy.lang.promotion import Operand, as_dtype, as_value, assign
@@ -19,7 +19,8 @@ from emmy.lang.traced import Traced
 from emmy.lang.tracer import Cell, current, error, user_location
 
 Axis = int | tuple[int, ...] | None
-_NUMPY_DTYPES = {dtype.carrier: dtype for dtype in DTYPES.values() if dtype is not bf16}
+# Any other NumPy scalar counts as a Python number.
+_NUMPY_DTYPES = {dtype.carrier: dtype for dtype in DTYPES.values() if dtype not in (bf16, i16, u16, u64)}
 
 
 def operand(x: Any) -> Operand:
@@ -145,12 +146,8 @@ class Tile(Traced):
     astype = to
 
     def bitcast(self, dtype: DType) -> Tile:
-        """The same bits, read as another dtype of the same width."""
-        if self.dtype is bool_:
-            raise error("a bool has no bits to read: convert it with .to(dtype)")
-        if as_dtype(dtype).bits != self.dtype.bits or dtype is bool_:
-            raise error(f"{self.dtype} cannot be bitcast to {dtype}: that needs a number type of the same width")
-        return Tile(current().elementwise("bitcast", [self._read()], dtype))
+        """The same bits, read as another dtype. Another width scales the last axis, as NumPy's `view` does."""
+        return Tile(bits.bitcast(self._read(), as_dtype(dtype)))
 
     @property
     def T(self) -> Tile:
@@ -190,7 +187,7 @@ class Tile(Traced):
         return iter([self[position] for position in range(len(self))])
 
     def sum(self, axis: Axis = None, *, keepdims: bool = False, where: TileLike = True) -> Tile:
-        """In f32 for floats, and in i64 for integers and bools."""
+        """In f32 for floats, in u64 for u64, and in i64 for other integers and bools."""
         return Tile(reductions.reduce("add", self._read(), axis, keepdims, operand(where)))
 
     def mean(self, axis: Axis = None, *, keepdims: bool = False, where: TileLike = True) -> Tile:

@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from emmy.ir.types import DTYPES, DType, bf16, bool_, f16, f32, i8, i32, i64, u8, u32
+from emmy.ir.types import DTYPES, DType, bf16, bool_, f16, f32, i8, i16, i32, i64, u8, u16, u32, u64
 from emmy.runtime.arrays.views import Library, Shape, View, dense_strides, storage_dtype
 
 _LONG_NAMES = {f16: "float16", bf16: "bfloat16", f32: "float32", i8: "int8", u8: "uint8", i32: "int32"}
-_LONG_NAMES |= {u32: "uint32", i64: "int64", bool_: "bool"}
+_LONG_NAMES |= {i16: "int16", u16: "uint16", u32: "uint32", i64: "int64", u64: "uint64", bool_: "bool"}
 BY_LONG_NAME = {name: dtype for dtype, name in _LONG_NAMES.items()}
 _dense_strides = functools.lru_cache(maxsize=1024)(dense_strides)
 

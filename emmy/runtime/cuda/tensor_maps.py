@@ -15,6 +15,7 @@ from emmy.runtime.cuda.driver import Card
 
 Shape = tuple[int, ...]
 _ELEMENTS = {"f16": "FLOAT16", "bf16": "BFLOAT16", "f32": "FLOAT32", "i32": "INT32", "u32": "UINT32", "i64": "INT64"}
+_ELEMENTS |= {"i16": "UINT16", "u16": "UINT16", "u64": "UINT64"}  # a copy needs only the width
 _PITCH_UNIT = 16
 _MAX_PITCH = (1 << 40) - _PITCH_UNIT
 # On Blackwell the driver sets a bit in maps of small arrays that makes the hardware read past their allocation.

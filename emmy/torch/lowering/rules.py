@@ -18,6 +18,7 @@ from emmy.torch.lowering.sizes import HostNumber
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 RULES: dict[str, Callable[..., Any]] = {}  # by the names of overloads, such as "aten.add.Tensor"
+_NOT_LOWERED = (emmy.i16, emmy.u16, emmy.u64)  # the rules' sums, sorts and constants are not written for these
 
 
 class Unsupported(Exception):
@@ -101,7 +102,9 @@ class Context(Builder):
 
 
 def dtype_of(dtype: torch.dtype) -> DType | None:
-    return torch_library().dtypes.get(dtype)
+    """None for one that stays PyTorch's."""
+    own = torch_library().dtypes.get(dtype)
+    return None if own in _NOT_LOWERED else own
 
 
 def promoted(*operands: Any) -> DType:

@@ -1,5 +1,6 @@
 """Where a thread is, what the lanes of a warp tell each other, and instructions that touch no memory."""
 
+import re
 import sys
 
 import numpy as np
@@ -52,7 +53,8 @@ def _tile(event: Issue[BeginTile], number: Register) -> None:
 
 @meaning(Printf)
 def _printf(event: Issue[Printf], *values: Register) -> None:
-    template, columns = event.op.format.replace("%lld", "%d"), [event.threads.pick(value) for value in values]
+    template = re.sub("%%|%ll[du]", lambda field: "%%" if field[0] == "%%" else "%d", event.op.format)
+    columns = [event.threads.pick(value) for value in values]
     for thread in range(event.threads.count):
         sys.stdout.write(template % tuple(column[thread].item() for column in columns))
 

@@ -36,7 +36,7 @@ class BeginTile(Builtin):
 
 
 class Printf(Builtin):
-    """It takes i64 for %lld and f32 for %g."""
+    """It takes i64 for %lld, u64 for %llu and f32 for %g."""
 
     kind = "printf"
     values = Operands()
