@@ -61,6 +61,11 @@ class ScalarWriter:
             return self.define(f"fcmp {_FLOAT_PREDICATES[kind]} float {', '.join(names)}")
         if kind in _APPROXIMATIONS:
             return self.unary_asm("float", _APPROXIMATIONS[kind], names[0])
+        if kind == "round":
+            return self.unary_asm("float", "cvt.rni.f32.f32", names[0])
+        if kind in ("fmin", "fmax"):  # LLVM's minnum may fold a signalling NaN otherwise than the card does
+            arguments = ", ".join(f"float {name}" for name in names)
+            return self.define(f'call float asm "{kind[1:]}.f32 $0, $1, $2;", "=f,f,f"({arguments}) {PURE_CALL}')
         if kind == "neg":
             return self.define(f"fneg float {names[0]}")
         return self.call("float", f"llvm.{_FLOAT_INTRINSICS[kind]}.f32", *(f"float {name}" for name in names))

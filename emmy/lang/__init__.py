@@ -4,6 +4,7 @@ from emmy.ir.types import bf16, f16, f32, i8, i16, i32, i64, u8, u16, u32, u64
 from emmy.ir.types import bool_ as bool
 from emmy.lang.arrays import Array, atomic_add, atomic_max, load, static, store, tma_load
 from emmy.lang.control import check, grid, otherwise, range, tiles, when
+from emmy.lang.diagonals import eye, tril, triu
 from emmy.lang.functions import (
     abs,
     arange,
@@ -41,6 +42,7 @@ from emmy.lang.functions import (
     where,
     zeros,
 )
+from emmy.lang.math import acos, asin, atan, atan2, expm1, fmax, fmin, log1p, round, sigmoid, sign, softplus, tan
 from emmy.lang.phrase_book import add_own_names
 from emmy.lang.spans import Span, span
 from emmy.lang.tile import Tile, Variable
@@ -51,7 +53,11 @@ __all__ = [
     "Tile",
     "Variable",
     "abs",
+    "acos",
     "arange",
+    "asin",
+    "atan",
+    "atan2",
     "atomic_add",
     "atomic_max",
     "bf16",
@@ -68,10 +74,14 @@ __all__ = [
     "erf",
     "exp",
     "exp2",
+    "expm1",
+    "eye",
     "f16",
     "f32",
     "floor",
     "fma",
+    "fmax",
+    "fmin",
     "full",
     "grid",
     "i8",
@@ -83,6 +93,7 @@ __all__ = [
     "isnan",
     "load",
     "log",
+    "log1p",
     "log2",
     "maximum",
     "minimum",
@@ -92,16 +103,23 @@ __all__ = [
     "print",
     "random",
     "range",
+    "round",
     "rsqrt",
+    "sigmoid",
+    "sign",
     "sin",
+    "softplus",
     "span",
     "sqrt",
     "stack",
     "static",
     "store",
+    "tan",
     "tanh",
     "tiles",
     "tma_load",
+    "tril",
+    "triu",
     "u8",
     "u16",
     "u32",

@@ -25,7 +25,7 @@ from emmy.lang.tracer import current, error
 _BITWISE = {"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
 _BOOL_KINDS = {"add": "or", "max": "or", "mul": "and", "min": "and", **{k: k for k in ("and", "or", "xor", "eq", "ne")}}
 _FLOAT_KINDS = {"floordiv": "ffloordiv", "mod": "fmod"}
-_ARITHMETIC = {"add", "sub", "mul", "div", "ffloordiv", "fmod", "pow"}
+_ARITHMETIC = {"add", "sub", "mul", "div", "ffloordiv", "fmod", "pow", "atan2"}
 _SMALLEST_NORMAL = {f16: 2.0**-14, bf16: 2.0**-126}
 _MULTIPLIED_POWERS = range(-2, 9)  # each multiplication rounds, so a longer chain loses to `pow`
 
@@ -74,19 +74,19 @@ def as_condition(x: Operand, what: str) -> Value:
 
 
 def unary(kind: str, x: Operand) -> Value:
-    """`neg`, `abs`, `not` and `floor`, which keep the dtype."""
+    """`neg`, `abs`, `not`, `floor` and `round`, which keep the dtype."""
     dtype = dtype_of(x)
     if kind == "neg" and dtype is bool_:
         raise error("a bool has no negative: use ~ for `not`, or convert it with .to(emmy.i32)")
     if kind == "not" and dtype.is_float:
         raise error(f"~ needs bools or integers, not {dtype}")
-    if (kind == "floor" and not dtype.is_float) or (kind == "abs" and dtype.kind in ("bool", "uint")):
+    if (kind in ("floor", "round") and not dtype.is_float) or (kind == "abs" and dtype.kind in ("bool", "uint")):
         return convert(x, dtype)
     return _emit(kind, dtype, x)
 
 
-def float_function(kind: str, x: Operand) -> Value:
-    return _emit(kind, float_dtype(x), x)
+def float_function(kind: str, *operands: Operand) -> Value:
+    return _emit(kind, float_dtype(*operands), *operands)
 
 
 def binary(kind: str, x: Operand, y: Operand) -> Value:

@@ -1,7 +1,9 @@
 """How to write in Emmy what NumPy, PyTorch and Triton call by another name. For error messages."""
 
-import difflib
+import math
 from collections.abc import Iterable
+
+import numpy as np
 
 
 def _by_each_name(table: dict[str, str]) -> dict[str, str]:
@@ -37,8 +39,9 @@ _SPELLINGS = _by_each_name(
         "device_print": "write emmy.print",
         "rand randn": "write emmy.random(seed, index), which is uniform",
         "dot matmul mm": "write `x @ y` on 2-D tiles, or `acc += x @ y`",
-        "sigmoid": "write 1 / (1 + emmy.exp(-x))",
-        "silu": "write x / (1 + emmy.exp(-x))",
+        "expit": "write emmy.sigmoid(x)",
+        "logsigmoid log_sigmoid": "write -emmy.softplus(-x)",
+        "silu": "write x * emmy.sigmoid(x)",
         "relu": "write emmy.maximum(x, 0)",
         "gelu": "write 0.5 * x * (1 + emmy.erf(x * 0.5**0.5))",
         "softmax": "write e = emmy.exp(x - x.max(-1, keepdims=True)), then e / e.sum(-1, keepdims=True)",
@@ -47,7 +50,11 @@ _SPELLINGS = _by_each_name(
         "cat hstack vstack": "write emmy.concatenate([x, y], axis)",
         "pow power square": "write x ** y",
         "absolute fabs": "write abs(x)",
-        "round rint": "write emmy.floor(x + 0.5), which takes ties upwards",
+        "rint around": "write emmy.round(x)",
+        "sgn": "write emmy.sign(x)",
+        **{f"arc{name}": f"write emmy.a{name}(...)" for name in ("sin", "cos", "tan", "tan2")},
+        "identity": "write emmy.eye(n)",
+        "tile repeat": "emmy.broadcast_to repeats a tile, and emmy.tiles is the loop over spans",
         "masked_fill": "write emmy.where(mask, value, x)",
         "amax": "write x.max(axis)",
         "amin": "write x.min(axis)",
@@ -71,11 +78,13 @@ _KEYWORDS = {
     "dim": "axis",
     "keepdim": "keepdims",
     "keep_dims": "keepdims",
+    "diagonal": "k",
     "mask": "where",
     "other": "fill",
     "min": "low",
     "max": "high",
 }
+_REAL_NAMES = frozenset([*dir(np), *dir(np.ndarray), *dir(math)])  # whoever writes one of these means it
 _functions: set[str] = set()
 _methods: set[str] = set()
 
@@ -104,10 +113,30 @@ def keyword_for(name: str) -> str | None:
     return _KEYWORDS.get(name)
 
 
+def _is_slip(written: str, meant: str) -> bool:
+    """Whether they differ in case, and by at most a letter that is added, dropped, swapped with the next, or wrong."""
+    extra, missing = written.lower(), meant.lower()
+    while extra and extra[:1] == missing[:1]:
+        extra, missing = extra[1:], missing[1:]
+    while extra and extra[-1:] == missing[-1:]:
+        extra, missing = extra[:-1], missing[:-1]
+    if any(map(str.isdigit, extra + missing)):
+        return False
+    if len(extra) == len(missing) == 1:
+        return len(meant) > 4  # a short word with another letter is another word, as `scan` is to `span`
+    return len(extra + missing) <= 1 or (len(extra) == 2 and extra == missing[::-1])
+
+
+def meant_by(name: str, known: Iterable[str]) -> str | None:
+    """The known name that this one misspells, if there is one."""
+    slips = [each for each in known if _is_slip(name, each)]
+    return min(slips, key=lambda each: (each[:1] != name[:1], each.lower() != name.lower()), default=None)
+
+
 def fix_for(name: str, known: Iterable[str]) -> str:
-    """For a name that is not among the `known`: Emmy's spelling, else the nearest of those, else them all."""
+    """For a name that is not among the `known`: Emmy's spelling, else the one that it misspells, else them all."""
     public = sorted(each for each in known if not each.startswith("_"))
     if spelling := spelling_of(name):
         return spelling
-    close = difflib.get_close_matches(name, public, n=1)
-    return f"did you mean `{close[0]}`?" if close else f"it has {', '.join(public)}"
+    meant = None if name in _REAL_NAMES else meant_by(name, public)
+    return f"did you mean `{meant}`?" if meant else f"it has {', '.join(public)}"

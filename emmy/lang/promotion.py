@@ -91,7 +91,7 @@ def _range_and_fix(dtype: DType) -> str:
 
 
 def as_index(x: Operand) -> Value:
-    """An integer in a dtype that i64 holds. A u64 saturates: were it to wrap, a span could reach back into the array."""
+    """An integer in a dtype that i64 holds. A u64 saturates, since a span that wrapped could reach the array."""
     if isinstance(x, Value) and x.dtype is u64:
         return current().cast(current().apply("min", x, i64.limits[1]), i64)
     return convert(x, dtype_of(x))

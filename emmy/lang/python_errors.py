@@ -1,6 +1,5 @@
 """Turns an exception from a kernel's own Python into an EmmyError, with a fix where the mistake is a common one."""
 
-import difflib
 import inspect
 import re
 from types import FrameType, TracebackType
@@ -9,7 +8,7 @@ from typing import Any
 from emmy.errors import EmmyError, Location
 from emmy.lang.functions import mma, mma_hybrid
 from emmy.lang.host.bytecode import bytecode_of
-from emmy.lang.phrase_book import DTYPE_NAMES, fix_for, keyword_for, spelling_of
+from emmy.lang.phrase_book import DTYPE_NAMES, fix_for, keyword_for, meant_by, spelling_of
 from emmy.lang.tile import Tile
 from emmy.lang.traced import NUMPY_ARRAY_IN_KERNEL, Traced
 from emmy.lang.tracer import is_users
@@ -100,8 +99,8 @@ def _package_of(frame: FrameType, callee: list[str]) -> str:
 def _for_undefined(name: str, frame: FrameType) -> str:
     if name in ("tl", "triton"):
         return "Emmy's functions stand in emmy itself: write emmy.exp for tl.exp, and x[rows] for tl.load"
-    if close := difflib.get_close_matches(name, _names(frame), n=1):
-        return f"Did you mean `{close[0]}`?"
+    if meant := meant_by(name, _names(frame)):
+        return f"Did you mean `{meant}`?"
     spelling = spelling_of(name) if name not in DTYPE_NAMES else None
     return "Define or import it, or make it a parameter" + (f"; for Emmy's, {spelling}" if spelling else "")
 

@@ -13,7 +13,6 @@ from emmy.ir.core import Value
 from emmy.ir.types import DTYPES, DType, TileType, bf16, bool_, f32, i16, u16, u64
 from emmy.lang import arithmetic, bits, movement, reductions
 from emmy.lang.host.rebinding import refuse_alias
-from emmy.lang.phrase_book import spelling_of
 from emmy.lang.promotion import Operand, as_dtype, as_value, assign
 from emmy.lang.traced import Traced
 from emmy.lang.tracer import Cell, current, error, user_location
@@ -118,6 +117,11 @@ class Tile(Traced):
 
     def __abs__(self) -> Tile:
         return Tile(arithmetic.unary("abs", self._read()))
+
+    def __round__(self, digits: int | None = None) -> Tile:
+        if digits is not None and movement.constant_int(digits, "the number of digits"):
+            raise error("a tile rounds only to whole numbers: for two digits, write round(x * 100) / 100")
+        return Tile(arithmetic.unary("round", self._read()))
 
     def __invert__(self) -> Tile:
         return Tile(arithmetic.unary("not", self._read()))
@@ -245,9 +249,6 @@ class Tile(Traced):
             f"{self._name('this value')} is known only when the kernel runs, so it is no Python float: "
             "use .to(emmy.f32), and Emmy's functions such as emmy.sqrt in place of the math module's"
         )
-
-    def __round__(self, *_: Any) -> NoReturn:
-        raise error(f"Python cannot round a traced value: {spelling_of('round')}")
 
     def __format__(self, specification: str) -> str:
         if specification:

@@ -65,7 +65,7 @@ CHECKS = [
     Check("float arithmetic", tiles.float_arithmetic),
     Check("integer arithmetic", tiles.integer_arithmetic),
     Check("conversions", tiles.conversions),
-    Check("log, sin, cos", tiles.exact_math),
+    Check("logarithms, expm1, trigonometry", tiles.exact_math),
     Check("float remainder", tiles.remainder),
     # The bounds are the GPU's, from docs/language.md.
     Check("exp2", partial(tiles.approximate, function=emmy.exp2, exact=math.exp2, low=-125, high=127, ulps=2.5)),
@@ -75,6 +75,10 @@ CHECKS = [
     Check(
         "rsqrt",
         partial(tiles.approximate, function=emmy.rsqrt, exact=tiles.reciprocal_root, low=0.01, high=99, ulps=2.5),
+    ),
+    Check("sigmoid", partial(tiles.approximate, function=emmy.sigmoid, exact=tiles.logistic, low=-20, high=9, ulps=13)),
+    Check(
+        "softplus", partial(tiles.approximate, function=emmy.softplus, exact=tiles.softplus, low=-20, high=9, ulps=11)
     ),
     Check("random numbers", tiles.random_numbers),
     Check("print", tiles.printing),

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import emmy
-from emmy import Array, DType, Tile, View, bf16, f16, f32, i8, i32, i64, u8, u32
+from emmy import Array, DType, Tile, View, bf16, f16, f32, i8, i16, i32, i64, u8, u16, u32, u64
 from emmy.selftest.arrays import Arrays, read
 from emmy.selftest.verdicts import Bounded
 
@@ -102,9 +102,10 @@ def _applied(arrays: Arrays, functions: Functions, count: int, x: View, y: View)
 def float_arithmetic(arrays: Arrays) -> list[View]:
     def functions(x: Tile, y: Tile) -> list[Tile]:
         rounded = [x + y, x - y, x * y, x / y, x * y + x, emmy.fma(x, y, x), emmy.sqrt(x), emmy.floor(x)]
-        return [*rounded, -x, abs(x), emmy.maximum(x, y), emmy.minimum(x, y), x < y, x <= y, x == y, x != y]
+        extremes = [emmy.maximum(x, y), emmy.minimum(x, y), emmy.fmax(x, y), emmy.fmin(x, y)]
+        return [*rounded, *extremes, emmy.round(x), -x, abs(x), x < y, x <= y, x == y, x != y]
 
-    return [_applied(arrays, functions, 16, *_floats(arrays, dtype)) for dtype in (f32, f16, bf16)]
+    return [_applied(arrays, functions, 19, *_floats(arrays, dtype)) for dtype in (f32, f16, bf16)]
 
 
 def integer_arithmetic(arrays: Arrays) -> list[View]:
@@ -114,16 +115,17 @@ def integer_arithmetic(arrays: Arrays) -> list[View]:
 
     def operand(dtype: DType) -> View:
         length = arrays.length(500, 100_000)
-        wide = arrays.random.integers(*dtype.limits, length, endpoint=True)
-        return arrays.of(wide >> arrays.random.integers(0, dtype.bits, length), dtype)
+        wide = arrays.random.integers(*dtype.limits, length, dtype.carrier, endpoint=True)
+        return arrays.of(wide >> arrays.random.integers(0, dtype.bits, length, dtype.carrier), dtype)
 
-    return [_applied(arrays, functions, 14, operand(dtype), operand(dtype)) for dtype in (i8, i32, u32, i64)]
+    dtypes = i8, i16, u16, i32, u32, i64, u64
+    return [_applied(arrays, functions, 14, operand(dtype), operand(dtype)) for dtype in dtypes]
 
 
 def conversions(arrays: Arrays) -> list[View]:
     outputs = []
-    for x in (_floats(arrays, f32)[0], arrays.whole((500,), i64, -(1 << 40), 1 << 40)):
-        outs = [arrays.output(x.shape, dtype) for dtype in (f16, bf16, f32, i8, u8, i32, u32, i64)]
+    for x in (_floats(arrays, f32)[0], *(arrays.whole((500,), dtype, -(1 << 40), 1 << 40) for dtype in (i64, u64))):
+        outs = [arrays.output(x.shape, dtype) for dtype in (f16, bf16, f32, i8, u8, i16, u16, i32, u32, i64, u64)]
         convert(x, *outs)
         outputs += outs
     return outputs
@@ -133,9 +135,10 @@ def exact_math(arrays: Arrays) -> list[View]:
     """The recipes that use no approximate instruction."""
 
     def functions(x: Tile, y: Tile) -> list[Tile]:
-        return [emmy.log(x), emmy.log2(x), emmy.sin(x), emmy.cos(x)]
+        circular = [emmy.sin(x), emmy.cos(x), emmy.tan(x), emmy.asin(x), emmy.acos(x), emmy.atan(x), emmy.atan2(y, x)]
+        return [emmy.log(x), emmy.log2(x), emmy.log1p(x), emmy.expm1(x), *circular]
 
-    return [_applied(arrays, functions, 4, *_floats(arrays, f32))]
+    return [_applied(arrays, functions, 11, *_floats(arrays, f32))]
 
 
 def remainder(arrays: Arrays) -> list[View]:
@@ -159,6 +162,14 @@ def approximate(
 
 def reciprocal_root(x: float) -> float:
     return 1 / math.sqrt(x)
+
+
+def logistic(x: float) -> float:
+    return 1 / (1 + math.exp(-x))
+
+
+def softplus(x: float) -> float:
+    return math.log1p(math.exp(x))
 
 
 def reductions(arrays: Arrays) -> list[View]:

@@ -3,10 +3,13 @@
 import math
 
 from fuzz.drafts import Axis, Draft, Value
-from fuzz.reference_tiles import FLOATS, INTEGERS
+from fuzz.memory import itemsize
+from fuzz.reference_tiles import FLOATS, INTEGERS, sum_dtype
 
 SMALL = 4  # the bound on a product's operands, and on what is added atomically
 _EXTREMES = (2**31 - 1, -(2**31), 2**31, 2**31 - 40, 2**32 + 8, -(2**32), 2**30, 2**40)  # where 32 bits would wrap
+_FUNCTIONS = ("sigmoid({})", "softplus({})", "log1p(abs({}))", "expm1({})", "tan({})", "atan({})", "atan2({}, {})")
+_FUNCTIONS += ("asin({} / 4)", "acos({} / 4)")
 _ELEMENTS_PER_FUEL = 1024  # a large tile takes longer to compile
 
 
@@ -23,7 +26,7 @@ class Expressions(Draft):
         self.mixes_modes = self.chance(0.12)  # seldom, as one hybrid product rules wgmma out for the whole kernel
 
     def any_dtype(self):
-        return self.weighted({"f32": 6, "f16": 4, "bf16": 2, "i32": 3, "i64": 1, "i8": 1, "u8": 1, "u32": 1})
+        return self.weighted({"f32": 7, "f16": 5, "bf16": 2, **dict.fromkeys(INTEGERS, 1), "i32": 3})
 
     def any_size(self, beside=()):
         room = max(1, self.largest // math.prod(beside))
@@ -38,14 +41,14 @@ class Expressions(Draft):
     def cast(self, x, dtype):
         if x.dtype == dtype:
             return x
-        wraps = dtype in ("u8", "u32") and x.dtype not in (*FLOATS, "bool")
+        wraps = dtype[0] == "u" and x.dtype not in (*FLOATS, "bool")
         return Value(f"{x}.to(emmy.{dtype})", x.shape, dtype, 2**32 if wraps else x.bound)
 
     def at_most(self, x, bound):
         """Keeps the low bits, where clipping would hide most errors."""
         if x.bound <= bound:
             return x
-        low = f"({self.cast(x, 'i32')} & 7)" if x.dtype in ("u8", "u32") else f"(({self.cast(x, 'i32')} & 7) - 3)"
+        low = f"({self.cast(x, 'i32')} & 7)" if x.dtype[0] == "u" else f"(({self.cast(x, 'i32')} & 7) - 3)"
         return self.assign(self.cast(Value(low, x.shape, "i32", 4), x.dtype).text, x.shape, x.dtype, SMALL)
 
     def tile(self, shape, dtype):
@@ -54,7 +57,10 @@ class Expressions(Draft):
         ways = {self.load: 4, self.positions: 1}
         if self.fuel > 0:
             ways |= {self.arithmetic: 6, self.choice: 2, self.conversion: 1, self.reduction: 3 * (len(shape) < 3)}
+        if self.fuel > 0 and math.prod(shape) <= 2048:
+            ways[self.function] = 1
         if self.fuel > 0 and shape:
+            ways |= {self.triangle: len(shape) > 1, self.other_bits: dtype in INTEGERS}
             ways |= {self.transposition: len(shape) - 1, self.reshaping: 1, self.part: 2, self.joining: 1}
             ways |= {self.broadcast: 1, self.running_sum: math.prod(shape) <= 1024}
         if len(shape) == 2 and self.products_left > 0:
@@ -69,7 +75,7 @@ class Expressions(Draft):
     def operand(self, shape, dtype):
         """Something that broadcasts to the shape."""
         if self.chance(0.15):
-            return Value(str(self.between(0 if dtype in ("u8", "u32") else -3, 3)), (), dtype, 3)
+            return Value(str(self.between(0 if dtype[0] == "u" else -3, 3)), (), dtype, 3)
         return self.tile(self.narrower(shape) if self.chance(0.4) else shape, dtype)
 
     def other_operand(self, x):
@@ -165,7 +171,9 @@ class Expressions(Draft):
         """Some positions lie outside the array."""
         extent = self.between(1, 40)
         if self.chance(0.5):
-            index = self.load(shape, self.pick("i32", "i64", "i8", "u8", "u32"), values=(-1, extent))
+            index = self.load(
+                shape, self.pick("i32", "i64", "i8", "u8", "u32", "i16", "u16", "u64"), values=(-1, extent)
+            )
         else:
             index = f"{self.tile(shape, self.pick('i32', 'i64'))} % {extent + 1}{self.pick('', ' - 1')}"
         return Axis(str(index), math.prod(shape), extent, is_span=False)
@@ -220,21 +228,46 @@ class Expressions(Draft):
     def arithmetic(self, shape, dtype, x=None):
         x = x or self.tile(shape, dtype)
         forms = ["{} + {}", "{1} - {0}", "{} * {}", "emmy.maximum({}, {})", "emmy.minimum({1}, {0})"]
-        if dtype in INTEGERS:
+        if dtype in FLOATS:
+            forms += [self.pick("emmy.fmax({}, {})", "emmy.fmin({1}, {0})")]
+        else:
             forms += ["{} // {}", "{} % {}", "{} ^ {}", "{} & {}", "{} | {}"]
         if self.chance(0.15):
-            forms = ["-{}", "abs({})"] + ["~{}", "{} >> 1", "{} << 2", "{} // 3", "{} % 4"] * (dtype in INTEGERS)
+            forms = ["-{}", "abs({})", "emmy.sign({})"]
+            forms += ["emmy.round({} / 2)"] if dtype in FLOATS else ["~{}", "{} >> 1", "{} << 2", "{} // 3", "{} % 4"]
             text, bound = self.pick(*forms).format(x), 4 * x.bound + 3
         else:
             form, y = self.pick(*forms), self.other_operand(x)
             text, bound = form.format(x, y), x.bound * y.bound if "*" in form else 2 * max(x.bound, y.bound)
-        return self.assign(text, shape, dtype, 2**32 if dtype in ("u8", "u32") else bound)
+        return self.assign(text, shape, dtype, 2**32 if dtype[0] == "u" else bound)
 
     def choice(self, shape, dtype, x=None):
         x = x or self.tile(shape, dtype)
         y = self.other_operand(x)
         condition = self.condition(self.narrower(shape) if self.chance(0.4) else shape)
         return self.assign(f"emmy.where({condition}, {x}, {y})", shape, dtype, max(x.bound, y.bound))
+
+    def function(self, shape, dtype):
+        """Of whole numbers from -3 to 4, in sixteenths. None is near a tie, so the last bits cannot show."""
+        form = self.pick(*_FUNCTIONS)
+        self.fuel -= 2
+        operands = [self.cast(self.tile(shape, dtype), "i32") for _ in range(form.count("{}"))]
+        call = form.format(*(f"(({x} & 7) - 3).to(emmy.f32)" for x in operands))
+        return self.assign(f"emmy.round(emmy.{call} * 16)", shape, "f32", 1000)
+
+    def triangle(self, shape, dtype):
+        k = self.scalar(-8, 8) if self.chance(0.5) else self.between(-2, 2)
+        if len(shape) == 2 and self.chance(0.25):
+            return self.assign(f"emmy.eye({shape[0]}, {shape[1]}, {k}, emmy.{dtype})", shape, dtype, 1)
+        x = self.tile(shape, dtype)
+        return self.assign(f"emmy.{self.pick('tril', 'triu')}({x}, {k})", shape, dtype, x.bound)
+
+    def other_bits(self, shape, dtype):
+        """Among integers alone: the reference keeps neither a NaN's bits nor the sign of a zero."""
+        row, room = shape[-1] * itemsize(dtype), max(shape[-1], self.largest // math.prod(shape[:-1]))
+        source = self.pick(*(it for it in INTEGERS if row % itemsize(it) == 0 and row // itemsize(it) <= room))
+        x = self.tile((*shape[:-1], row // itemsize(source)), source)
+        return self.assign(f"{x}.bitcast(emmy.{dtype})", shape, dtype, 2**64)
 
     def conversion(self, shape, dtype):
         return self.tile(shape, self.any_dtype())
@@ -257,7 +290,7 @@ class Expressions(Draft):
         mask = "" if how.startswith("arg") else self.mask(x.shape, 0.3)
         if how == "sum":
             x = self.at_most(x, 2**21 / count) if x.dtype in FLOATS else x
-            dtype, bound = "f32" if x.dtype in FLOATS else "i64", x.bound * count
+            dtype, bound = sum_dtype(x.dtype), x.bound * count
         else:
             dtype, bound = ("i64", count) if how.startswith("arg") else (x.dtype, math.inf if mask else x.bound)
         return self.assign(f"{x}.{how}({axis}{', keepdims=True' * keepdims}{mask})", shape, dtype, bound)
@@ -265,9 +298,7 @@ class Expressions(Draft):
     def running_sum(self, shape, dtype):
         x, axis = self.at_most(self.tile(shape, dtype), 1000), self.between(0, len(shape) - 1)
         self.fuel -= 4
-        return self.assign(
-            f"emmy.cumsum({x}, {axis})", shape, "f32" if dtype in FLOATS else "i64", x.bound * shape[axis]
-        )
+        return self.assign(f"emmy.cumsum({x}, {axis})", shape, sum_dtype(dtype), x.bound * shape[axis])
 
     def transposition(self, shape, dtype):
         order = (1, 0) if len(shape) == 2 else tuple(self.shuffled(range(len(shape))))

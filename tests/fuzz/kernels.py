@@ -11,6 +11,7 @@ from fuzz.reference_tiles import FLOATS
 SCHEDULES = ("sm_90a", "sm_120", "sm_89")
 _DEEPEST = 5  # scopes, the function's and the grid's among them
 _VARIABLE_BOUND = 20_000
+_WITHOUT_ATOMICS = ("i16", "u16", "u64")
 _WARPS = (4, 8, 1, 2, 3, 6, 12, 16, 20, 24, 32)
 
 
@@ -378,10 +379,11 @@ class _Writer(Expressions):
         index = f"(emmy.arange({size}) * {step} + {self.scalar(0, 3)}) % {extent}{self.pick('', ' - 1')}"
         return Axis(index, size, extent, is_span=False)
 
-    def output(self, x):
+    def output(self, x, avoided=()):
         x = x or self.tile(self.shape(), self.any_dtype())
         if self.chance(0.4):
             x = self.cast(x, self.pick("f16", "bf16", "f32") if x.dtype in FLOATS else self.any_dtype())
+        x = self.cast(x, "i32") if x.dtype in avoided else x
         axes = self.own_indices(x.shape)
         return x, self.array("out", x.dtype, axes, is_written=True), axes
 
@@ -414,13 +416,14 @@ class _Writer(Expressions):
         name = self.pick("atomic_add", "atomic_add", "atomic_max")
         x = x or self.tile(self.shape(), self.any_dtype())
         if self.chance(0.5):  # no position repeats, so the old values are defined
-            x, array, axes = self.output(x)
+            x, array, axes = self.output(x, _WITHOUT_ATOMICS)
             call = f"emmy.{name}({array}, {as_arguments(axes)}, value={x}{self.mask(x.shape, 0.3)})"
             old = self.assign(call, x.shape, x.dtype, math.inf)
             if self.chance(0.6):
                 self.store(old)
             return
         x = self.cast(self.at_most(x, SMALL), "f32") if x.dtype in FLOATS else x
+        x = self.cast(x, "i32") if x.dtype in _WITHOUT_ATOMICS else x
         axes = self.indices(x.shape, gathers=0.4)
         array = self.array("out", x.dtype, axes, is_written=True)
         self.line(f"emmy.{name}({array}, {as_arguments(axes)}, value={x}{self.mask(x.shape, 0.3)})")

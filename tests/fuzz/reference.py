@@ -10,6 +10,7 @@ import numpy as np
 from fuzz.reference_tiles import Product, Tile, Variable, as_tile, combine, convert, run
 
 f16, bf16, f32, i8, u8, i32, u32, i64, bool = "f16", "bf16", "f32", "i8", "u8", "i32", "u32", "i64", "bool"
+i16, u16, u64 = "i16", "u16", "u64"
 
 
 def execute(function, arguments, accumulate):
@@ -167,6 +168,35 @@ def minimum(x, y):
 
 def exp2(x):
     return Tile(np.exp2(x.values), x.dtype)
+
+
+def fmax(x, y):
+    return combine(np.fmax, x, y)
+
+
+def fmin(x, y):
+    return combine(np.fmin, x, y)
+
+
+def _keeping_dtype(function):
+    return lambda x, *others: Tile(function(x.values, *(other.values for other in others)), x.dtype)
+
+
+round, sign, log1p, expm1, tan = map(_keeping_dtype, (np.round, np.sign, np.log1p, np.expm1, np.tan))
+asin, acos, atan, atan2 = map(_keeping_dtype, (np.arcsin, np.arccos, np.arctan, np.arctan2))
+sigmoid, softplus = _keeping_dtype(lambda x: 1 / (1 + np.exp(-x))), _keeping_dtype(lambda x: np.logaddexp(0, x))
+
+
+def tril(x, k):
+    return Tile(np.tril(x.values, int(k)), x.dtype)
+
+
+def triu(x, k):
+    return Tile(np.triu(x.values, int(k)), x.dtype)
+
+
+def eye(rows, columns, k, dtype):
+    return Variable(np.eye(rows, columns, int(k)), dtype)
 
 
 def mma(x, y):

@@ -1,4 +1,4 @@
-"""The tiles of docs/language.md on NumPy, with none of Emmy's code. Floats are held in FP64, and integers in int64.
+"""The tiles of docs/language.md on NumPy, with none of Emmy's code. Floats are held in FP64, and integers in 64 bits.
 
 Each operation rounds once to its dtype, which leaves open only the order of a sum. So every sum is required to be
 exact in any order, and then a device's result must equal the reference's in every element.
@@ -11,6 +11,7 @@ import numpy as np
 
 FLOATS = ("f16", "bf16", "f32")
 INTEGERS = {"i8": np.int8, "u8": np.uint8, "i32": np.int32, "u32": np.uint32, "i64": np.int64}
+INTEGERS |= {"i16": np.int16, "u16": np.uint16, "u64": np.uint64}
 # A tensor core truncates the terms that it aligns, so f32 sums keep two bits in hand.
 _EXACT_UNITS = {"f16": 2**11, "f32": 2**22}
 _LARGEST_F16 = 65504
@@ -45,14 +46,19 @@ def convert(values, dtype):
     if dtype == "bool":
         return values != 0
     if dtype == "bf16":
-        fraction, exponent = np.frexp(values.astype(np.float64))
+        fraction, exponent = np.frexp(values if values.dtype.kind == "f" else convert(values, "f32"))
         return convert(np.ldexp(np.rint(fraction * 256), exponent - 8), "f32")
     if dtype in FLOATS:
         return values.astype(np.float16 if dtype == "f16" else np.float32).astype(np.float64)
+    held = np.uint64 if dtype == "u64" else np.int64
     if values.dtype.kind == "f":
         low, high = limits(dtype)
-        return np.where(values >= high, high, np.clip(np.nan_to_num(values), low, high).astype(np.int64))
-    return values.astype(INTEGERS[dtype]).astype(np.int64)
+        return np.where(values >= high, high, np.clip(np.nan_to_num(values), low, high).astype(held))
+    return values.astype(INTEGERS[dtype]).astype(held)
+
+
+def sum_dtype(dtype):
+    return "f32" if dtype in FLOATS else "u64" if dtype == "u64" else "i64"
 
 
 def _kind(dtype):
@@ -65,7 +71,7 @@ def _promote(x, y):
     if x in FLOATS:
         return "f32"
     ends = (*limits(x), *limits(y))
-    return next(dtype for dtype in INTEGERS if limits(dtype)[0] <= min(ends) and max(ends) <= limits(dtype)[1])
+    return next(it for it in (x, y, "i32", "i64") if limits(it)[0] <= min(ends) and max(ends) <= limits(it)[1])
 
 
 def as_tile(x):
@@ -81,7 +87,7 @@ def combine(function, x, y, result=None):
     else:
         dtype = max(*((y.dtype, x.dtype) if x.is_weak else (x.dtype, y.dtype)), key=_kind)
     if result == "bool" and dtype in INTEGERS:
-        dtype = "i64"
+        dtype = sum_dtype(dtype)
     values = function(convert(x.values, dtype), convert(y.values, dtype))
     return Tile(values, result or dtype, is_weak=x.is_weak and y.is_weak)
 
@@ -142,6 +148,9 @@ class Tile:
     def to(self, dtype):
         return Tile(self.values, dtype)
 
+    def bitcast(self, dtype):
+        return Tile(np.ascontiguousarray(self.values.astype(INTEGERS[self.dtype])).view(INTEGERS[dtype]), dtype)
+
     def copy(self):
         return self.to(self.dtype)
 
@@ -160,7 +169,7 @@ class Tile:
 
     def _total(self, add, terms, axis):
         if self.dtype not in FLOATS:
-            return Tile(add(terms.astype(np.int64)), "i64")
+            return Tile(add(convert(terms, sum_dtype(self.dtype))), sum_dtype(self.dtype))
         _require(abs(_finite(terms)).sum(axis).max() <= _EXACT_UNITS["f32"] * _unit(terms))
         return Tile(add(terms), "f32")
 

@@ -33,10 +33,8 @@ def results(name, points):
 @pytest.mark.parametrize(
     ("name", "exact", "points"),
     [
-        ("expm1", np.expm1, EVERYWHERE), ("sinh", np.sinh, EVERYWHERE), ("cosh", np.cosh, EVERYWHERE),
+        ("sinh", np.sinh, EVERYWHERE), ("cosh", np.cosh, EVERYWHERE),
         ("asinh", np.arcsinh, EVERYWHERE), ("acosh", np.arccosh, 1 + _SIZES), ("atanh", np.arctanh, WITHIN_ONE),
-        ("atan", np.arctan, EVERYWHERE), ("asin", np.arcsin, WITHIN_ONE), ("acos", np.arccos, WITHIN_ONE),
-        ("log1p", np.log1p, WITHIN_ONE), ("sigmoid", logistic, EVERYWHERE), ("round", np.round, np.arange(-64, 64) / 4),
     ],
 )  # fmt: skip
 def test_within_a_few_last_places(device, name, exact, points):

@@ -15,9 +15,12 @@ DTYPE_NAMES = {
     "float32": "f32",
     "int8": "i8",
     "uint8": "u8",
+    "int16": "i16",
+    "uint16": "u16",
     "int32": "i32",
     "uint32": "u32",
     "int64": "i64",
+    "uint64": "u64",
     "bool": "bool",
 }
 

@@ -10,7 +10,7 @@ from samples import BF16, F16, F32, normal, wide
 
 import emmy
 
-INTEGERS = [np.int8, np.uint8, np.int32, np.uint32, np.int64]
+INTEGERS = [np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32, np.int64, np.uint64]
 FLOATS = [F16, BF16, F32]
 
 
@@ -19,8 +19,8 @@ def edges(dtype):
         return np.array([False, True])
     if dtype in INTEGERS:
         limits = np.iinfo(dtype)
-        numbers = limits.min, -7, -2, -1, 0, 1, 2, 7, limits.bits - 1, limits.bits, 100, 65520, 2**32 + 3, limits.max
-        return np.array([n for n in numbers if limits.min <= n <= limits.max], dtype)
+        numbers = limits.min, -7, -2, -1, 0, 1, 2, 7, limits.bits - 1, limits.bits, 100, 65520, 2**32 + 3, 2**63
+        return np.array([n for n in (*numbers, limits.max) if limits.min <= n <= limits.max], dtype)
     limits = ml_dtypes.finfo(dtype)
     sizes = [0, limits.smallest_subnormal, 0.1, 1, 2.75, 128, 256, 65519, 1e5, 2.0**31, 2.0**32, 2.0**63, limits.max]
     with np.errstate(over="ignore"):
@@ -52,9 +52,11 @@ def test_integers_wrap_and_floor(device, dtype):
     assert_like_numpy(operators, *edge_pairs(dtype, dtype))
 
 
-@pytest.mark.parametrize("dtypes", [(np.int8, np.uint8), (np.int32, np.uint32), (np.uint32, np.int64)], ids=str)
+@pytest.mark.parametrize("dtypes", ["i1 u1", "i2 u2", "i4 u4", "u4 i8", "u8 i8", "i1 u8"])
 def test_signed_and_unsigned_compare_by_value(device, dtypes):
-    assert_like_numpy(lambda xp, x, y: comparisons(x, y), *edge_pairs(*dtypes))
+    assert_like_numpy(
+        lambda xp, x, y: comparisons(x, y), *edge_pairs(*(np.dtype(name).type for name in dtypes.split()))
+    )
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -69,7 +71,7 @@ def test_signed_zeros_and_subnormals(device, dtype):
     assert_same_numbers(evaluate(lambda x, y: operators(emmy, x, y), inputs, expected), expected)
 
 
-@pytest.mark.parametrize("dtype", [np.int8, np.uint32, np.int64, F16])
+@pytest.mark.parametrize("dtype", [np.int8, np.int16, np.uint32, np.int64, np.uint64, F16])
 def test_constants_fold_to_what_the_device_computes(device, dtype):
     def operators(x, y):
         return [x - y, x * y, x / y, x < y, emmy.minimum(x, y), *([] if dtype is F16 else [x // y, x % y, x >> y])]
@@ -93,6 +95,33 @@ def test_floats_round_each_operation_once(device, dtype):
 
     numbers = [0.0, 1.0, -1.5, 0.1, 3.3, -700.0, 6e4, 1e-7, np.inf, -np.inf, np.nan]
     assert_like_numpy(operators, *np.array(list(itertools.product(numbers, numbers))).T.astype(dtype, order="C"))
+
+
+@pytest.mark.parametrize("dtype", [*FLOATS, np.int8, np.uint16, np.uint64])
+def test_round_and_sign(device, dtype):
+    x = edges(dtype)
+    if dtype in FLOATS:
+        x = np.append(x, np.array([*np.arange(-12, 13) / 4, 0.49999997, 2**23 - 0.5, 2**23 + 1], F32))
+        with np.errstate(over="ignore"):
+            x = x.astype(dtype)
+    exact = wide(x) if dtype in FLOATS else x
+    expected = [result.astype(dtype) for result in (np.round(exact), np.round(exact), np.sign(exact))]
+    assert_same_numbers(evaluate(lambda x: [emmy.round(x), round(x), emmy.sign(x)], [x], expected), expected)
+
+
+@pytest.mark.parametrize("dtype", [*FLOATS, np.int16, np.bool_])
+def test_a_nan_loses_in_fmax_and_fmin(device, dtype):
+    def extremes(xp, x, y):
+        return [xp.fmax(x, y), xp.fmin(x, y), xp.fmax(x, True), xp.fmin(False, y)]
+
+    assert_like_numpy(extremes, *edge_pairs(dtype, dtype))
+
+
+def test_fmax_and_fmin_order_zeros_and_ignore_signalling_nans(device):
+    x, y = np.array([[0.0, -0.0, 0, 3], [-0.0, 0.0, 3, 0]], F32)
+    x.view(np.uint32)[2] = y.view(np.uint32)[3] = 0x7F800001
+    expected = np.array([[0.0, 0.0, 3, 3], [-0.0, -0.0, 3, 3]], F32)
+    assert_same_numbers(evaluate(lambda x, y: [emmy.fmax(x, y), emmy.fmin(x, y)], [x, y], expected), expected)
 
 
 def test_bools(device):
@@ -173,6 +202,7 @@ def test_clip(device):
 PROMOTIONS = """
     f16 f16 f16    f16 bf16 f32   f16 f32 f32   bf16 f32 f32   i64 f16 f16   i32 bf16 bf16   u8 f32 f32
     i8 u8 i32      i8 i32 i32     u8 i32 i32    u8 u32 u32     i8 u32 i64    i32 u32 i64     u32 i64 i64
+    u8 i16 i16     i8 i16 i16     i8 u16 i32    i16 u16 i32    u16 u32 u32   u32 u64 u64     u64 f16 f16
     bool i8 i8     bool f16 f16   bool bool bool
 """
 
@@ -196,7 +226,7 @@ def test_promotion(a, b, result):
     assert dtypes_of(mix) == [result] * 5
 
 
-@pytest.mark.parametrize("name", ["f16", "bf16", "f32", "i8", "u8", "i32", "u32", "i64"])
+@pytest.mark.parametrize("name", ["f16", "bf16", "f32", "i8", "u8", "i16", "u16", "i32", "u32", "i64", "u64"])
 def test_python_scalars_are_weak(name):
     def mix(count, scale):
         x = tile_of(name)

@@ -13,6 +13,9 @@ LARGEST = float(np.finfo(F32).max)
 NEAREST_TO_A_QUARTER_TURN = 16367173 * 2.0**72
 SPECIALS = [0.0, 1.0, 2.0, 3.0, 0.5, 0.1, 100.0, 1e-45, 2.0**-126, 2.0**24 - 1, LARGEST, np.inf]
 SPECIALS = np.array([*SPECIALS, *np.negative(SPECIALS), np.nan], F32)
+# Where a recipe changes its method, and the numbers on both sides.
+SEAMS = np.array([2.0**-25, 2.0**-24, math.log(2) / 2, 2**0.5 - 1, 0.57, 1, math.pi / 2, 17.33, 20], F32)
+SEAMS = np.concatenate([SEAMS, np.nextafter(SEAMS, F32.type(0)), np.nextafter(SEAMS, F32.type(99))])
 
 
 def samples(device, seed=0):
@@ -64,6 +67,14 @@ FUNCTIONS = {
     "erf": (np.vectorize(math.erf), 1.5, 2),
     "sin": (np.sin, 3.5, 3.5),
     "cos": (np.cos, 3.5, 3.5),
+    "tan": (np.tan, 4, 4),
+    "asin": (np.arcsin, 2, 2),
+    "acos": (np.arccos, 2, 2),
+    "atan": (np.arctan, 2, 2),
+    "expm1": (np.expm1, 2, 2),
+    "log1p": (np.log1p, 2, 2),
+    "sigmoid": (lambda x: np.exp(-np.logaddexp(0, -x)), 5, 13),
+    "softplus": (lambda x: np.logaddexp(0, x), 4.5, 11),
     "sqrt": (np.sqrt, 0.5, 0.5),
     "rsqrt": (lambda x: 1 / np.sqrt(x), 0.5, 2.5),
 }
@@ -73,12 +84,12 @@ FUNCTIONS = {
 def test_f32_is_within_a_few_ulps(device, name):
     reference, on_host, on_gpu = FUNCTIONS[name]
     hard = np.array([88.72283, 88.72284, -103.9, 131071, NEAREST_TO_A_QUARTER_TURN], F32)
-    x = np.concatenate([SPECIALS, hard, samples(device)])
+    x = np.concatenate([SPECIALS, hard, SEAMS, -SEAMS, samples(device)])
     assert_within(on_gpu if device == "cuda" else on_host, run(getattr(emmy, name), x), reference(wide(x)))
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16])
-@pytest.mark.parametrize("name", ["exp", "log", "tanh", "rsqrt"])
+@pytest.mark.parametrize("name", ["exp", "log", "tanh", "rsqrt", "sigmoid", "expm1"])
 def test_half_types_round_the_f32_result(device, name, dtype):
     x = np.append(SPECIALS, np.linspace(-9, 9, 200)).astype(dtype)
     assert_within(0.501, run(getattr(emmy, name), x), FUNCTIONS[name][0](wide(x)))
@@ -87,6 +98,16 @@ def test_half_types_round_the_f32_result(device, name, dtype):
 def test_exp2_flushes_subnormal_results(device):
     x = np.append(SPECIALS, np.linspace(-140, 130, 200, dtype=F32))
     assert_within(2.5, run(emmy.exp2, x), np.where(x < -126, 0, np.exp2(wide(x))))
+
+
+def test_atan2(device):
+    y, x = pairs(device)
+    assert_within(2, run(emmy.atan2, y, x), np.arctan2(wide(y), wide(x)))
+
+
+def test_atan2_of_a_number_beyond_f16(device):
+    y = np.array([60_000, -3], F16)
+    assert_within(0.501, run(lambda y: emmy.atan2(y, 70_000), y), np.arctan2(wide(y), 70_000))
 
 
 def test_pow(device):

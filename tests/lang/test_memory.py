@@ -33,7 +33,7 @@ def test_a_grid_covers_its_shape(device, shape, tile):
     np.testing.assert_array_equal(out, x)
 
 
-@pytest.mark.parametrize("dtype", [F16, BF16, np.int8, np.uint32, np.int64, np.bool_])
+@pytest.mark.parametrize("dtype", [F16, BF16, np.int8, np.int16, np.uint32, np.int64, np.uint64, np.bool_])
 def test_nothing_outside_a_view_is_written(device, dtype):
     x, whole = integers(20, 40, dtype=dtype), np.ones((32, 64), dtype)
     expected = whole.copy()

@@ -62,7 +62,20 @@ MISTAKES = [
     (lambda a, s: emmy.concatenate([square(), a[s]]), "cannot be joined"),  # here
     (lambda a, s: emmy.stack([square(), a[s]]), "one shape"),  # here
     (lambda a, s: a[s].to(np.float16), "emmy.f16"),  # here
-    (lambda a, s: a[s].bitcast(emmy.f16), "same width"),  # here
+    (lambda a, s: a[0].bitcast(emmy.f16), "x[None]"),  # here
+    (lambda a, s: a[s][:3].bitcast(emmy.i64), "multiple of 2"),  # here
+    (lambda a, s: square(emmy.u8).bitcast(emmy.bool), "`x != 0`"),  # here
+    (lambda a, s: a[s].to(emmy.u64) + s.index, ".to(emmy.u64) or .to(emmy.i64)"),  # here
+    (lambda a, s: emmy.maximum(square(emmy.i8), square(emmy.u64)), "no integer dtype holds both"),  # here
+    (lambda a, s: square(emmy.u64) + -1, "-1 does not fit u64"),  # here
+    (lambda a, s: square(emmy.u64) < 2**64, "does not fit u64"),  # here
+    (lambda a, s: s.index * 2**63, "or u64"),  # here
+    (lambda a, s: a[s].to(np.int16), "use emmy.i16"),  # here
+    (lambda a, s: emmy.tril(a[s]), "two axes"),  # here
+    (lambda a, s: emmy.triu(square(), 0.5), "`k` must be an integer"),  # here
+    (lambda a, s: emmy.tril(square(), diagonal=1), "`k=`"),  # here
+    (lambda a, s: emmy.eye(8, emmy.f16), "dtype=emmy.f16"),  # here
+    (lambda a, s: np.arctan2(a[s], 1), "emmy.atan2(...)"),  # here
     (lambda a, s: a[s] > 0 & a[s], "(a < b) & (c < d)"),  # here
     (lambda a, s: -(a[s] > 0), "~"),  # here
     (lambda a, s: square(emmy.u8) + 300, "300 does not fit u8"),  # here
@@ -98,7 +111,7 @@ MISTAKES = [
     (lambda a, s: tl.exp(a[s]), "emmy.exp for tl.exp"),  # here  # noqa: F821
     (lambda a, s: emmy.program_id(0), "emmy.grid"),  # here
     (lambda a, s: emmy.sum(a[s]), "x.sum(...)"),  # here
-    (lambda a, s: emmy.sigmoid(a[s]), "1 / (1 + emmy.exp(-x))"),  # here
+    (lambda a, s: emmy.silu(a[s]), "x * emmy.sigmoid(x)"),  # here
     (lambda a, s: a[s].to(emmy.float32), "emmy.f32"),  # here
     (lambda a, s: emmy.f32(a[s]), "x.to(dtype)"),  # here
     (lambda a, s: emmy.zeros(8, 8), "one tuple"),  # here
@@ -118,7 +131,7 @@ MISTAKES = [
     (lambda a, s: np.sum(a[s]), "np.sum cannot"),  # here
     (lambda a, s: np.where(a[s] > 0, 1, 0), "emmy.where(...)"),  # here
     (lambda a, s: np.ones(40)[s], "not an argument"),  # here
-    (lambda a, s: round(a[s]), "emmy.floor"),  # here
+    (lambda a, s: round(a[s], 2), "round(x * 100) / 100"),  # here
     (lambda a, s: f"{a[0]:.2f}", "emmy.print"),  # here
     (lambda a, s: s.start in {0, 8}, "no key"),  # here
     (lambda a, s: a[emmy.tiles(40, 8)], "`for` statement"),  # here
@@ -293,7 +306,30 @@ def test_a_mistake_outside_the_trace(mistake, words):
 
 
 def test_an_unknown_name_is_still_no_attribute():
-    assert not hasattr(emmy, "sigmoid")
+    assert not hasattr(emmy, "silu")
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    {
+        "maximun": "maximum",
+        "gird": "grid",
+        "sqr": "sqrt",
+        "arrange": "arange",
+        "Sigmoid": "sigmoid",
+        "zero": "zeros",
+    }.items(),
+)
+def test_a_slip_gets_a_suggestion(written, meant):
+    with pytest.raises(emmy.EmmyError, match=f"did you mean `{meant}`"):
+        getattr(emmy, written)
+
+
+@pytest.mark.parametrize("name", ["sinh", "erfc", "isin", "log10", "exp10", "f64", "i4", "spun", "atomic_mul", "trim"])
+def test_another_word_gets_no_suggestion(name):
+    with pytest.raises(emmy.EmmyError) as caught:
+        getattr(emmy, name)
+    assert "did you mean" not in caught.value.message
 
 
 def test_an_error_with_no_known_fix_keeps_its_cause():

@@ -179,7 +179,7 @@ ZEROS = np.zeros(4, np.float32)
         (np.broadcast_to(ZEROS[:1], 4), "broadcast"),
         (ZEROS.astype(">f4"), "byte-swapped"),
         (ZEROS.astype(np.float64), "float64.*float32"),
-        (OnlyDLPack(ZEROS.astype(np.int16)), "int16.*int32"),
+        (OnlyDLPack(ZEROS.astype(np.float64)), "float64.*float32"),
         (np.zeros(17, np.uint8)[1:].view(np.float32), "not aligned"),
         (np.zeros(4, "f4,u1")["f0"], "not aligned"),
         (np.ma.array(ZEROS), "mask"),

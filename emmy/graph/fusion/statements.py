@@ -28,7 +28,7 @@ from emmy.graph.ir.nodes import (
 
 _MOST_INLINED = 32  # operations
 _SLIGHT = 12  # so few operations are done again, for users that are as many times larger
-_DEAR = frozenset({"cos", "erf", "exp", "log", "pow", "sin", "tan", "tanh"})
+_DEAR = frozenset({"cos", "erf", "exp", "log", "pow", "sin", "softplus", "tan", "tanh"})
 
 
 def update_in_place(graph: Graph) -> list[Node]:

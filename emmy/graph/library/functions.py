@@ -14,25 +14,14 @@ _LOG2_E = math.log2(math.e)
 _LOG2_TAIL = (
     -1.7561441e-06, 6.0024835e-05, -0.00091811741, 0.0084588062, -0.053857844, -0.45857129, -1.1512034, -1.000001,
 )  # fmt: skip
-_ARCTANGENT = (
-    0.0028946188, -0.016262488, 0.043038338, -0.07537315, 0.10658906, -0.14209218, 0.19993542, -0.33333144,
-)  # fmt: skip
 
 
 def _polynomial(x: Tile, coefficients: tuple[float, ...]) -> Tile:
     return functools.reduce(lambda total, next_one: emmy.fma(total, x, next_one), coefficients)  # type: ignore[return-value, arg-type]
 
 
-def _is_negative(x: Tile) -> Tile:
-    return x.bitcast(emmy.i32) < 0
-
-
 def copysign(size: Tile, x: Tile) -> Tile:
-    return emmy.where(_is_negative(emmy.var(x, emmy.f32)), -emmy.abs(size), emmy.abs(size))
-
-
-def sigmoid(x: Tile) -> Tile:
-    return 1 / (1 + emmy.exp(-x))
+    return emmy.where(emmy.var(x, emmy.f32).bitcast(emmy.i32) < 0, -emmy.abs(size), emmy.abs(size))
 
 
 def silu(x: Tile) -> Tile:
@@ -44,7 +33,7 @@ def gelu(x: Tile) -> Tile:
 
 
 def gelu_tanh(x: Tile) -> Tile:
-    return x * sigmoid(x * emmy.fma(x * x, 0.044715, 1.0) * (2 * math.sqrt(2 / math.pi)))
+    return x * emmy.sigmoid(x * emmy.fma(x * x, 0.044715, 1.0) * (2 * math.sqrt(2 / math.pi)))
 
 
 def _logistic16(exponent: Tile) -> Tile:
@@ -75,19 +64,8 @@ def log10(x: Tile) -> Tile:
     return emmy.log2(x) * math.log10(2)
 
 
-def log1p(x: Tile) -> Tile:
-    """The second term makes up for the rounding of 1 + x."""
-    near = 1 + x
-    return emmy.log(near) + emmy.where(emmy.isfinite(near) & (near != 0), (x - (near - 1)) / near, 0.0)
-
-
-def expm1(x: Tile) -> Tile:
-    series = tuple(1 / math.factorial(n) for n in range(10, 1, -1))
-    return emmy.where(abs(x) < 0.75, emmy.fma(x * x, _polynomial(x, series), x), emmy.exp(x) - 1)
-
-
 def sinh(x: Tile) -> Tile:
-    grown = expm1(abs(x))
+    grown = emmy.expm1(abs(x))
     return copysign(emmy.where(abs(x) < 20, 0.5 * (grown + grown / (grown + 1)), cosh(x)), x)
 
 
@@ -98,51 +76,21 @@ def cosh(x: Tile) -> Tile:
 
 def asinh(x: Tile) -> Tile:
     size = abs(x)
-    near = log1p(size + size * size / (1 + emmy.sqrt(1 + size * size)))
+    near = emmy.log1p(size + size * size / (1 + emmy.sqrt(1 + size * size)))
     return copysign(emmy.where(size < 2.0**20, near, emmy.log(size) + math.log(2)), x)
 
 
 def acosh(x: Tile) -> Tile:
-    near = log1p(x - 1 + emmy.sqrt(x - 1) * emmy.sqrt(x + 1))
+    near = emmy.log1p(x - 1 + emmy.sqrt(x - 1) * emmy.sqrt(x + 1))
     return emmy.where(x < 2.0**20, near, emmy.log(x) + math.log(2))
 
 
 def atanh(x: Tile) -> Tile:
-    return copysign(0.5 * log1p(2 * abs(x) / (1 - abs(x))), x)
-
-
-def tan(x: Tile) -> Tile:
-    return emmy.sin(x) / emmy.cos(x)
-
-
-def atan2(y: Tile, x: Tile) -> Tile:
-    y, x = emmy.var(y, emmy.f32), emmy.var(x, emmy.f32)
-    small, large = emmy.minimum(abs(x), abs(y)), emmy.maximum(abs(x), abs(y))
-    slope = emmy.where(large == 0, 0.0, emmy.where(small == large, 1.0, small / large))
-    angle = emmy.fma(slope * slope * slope, _polynomial(slope * slope, _ARCTANGENT), slope)
-    angle = emmy.where(abs(y) > abs(x), math.pi / 2 - angle, angle)
-    return copysign(emmy.where(_is_negative(x), math.pi - angle, angle), y)
-
-
-def atan(x: Tile) -> Tile:
-    return atan2(x, emmy.var(1.0))
-
-
-def asin(x: Tile) -> Tile:
-    return atan2(x, emmy.sqrt((1 - x) * (1 + x)))
-
-
-def acos(x: Tile) -> Tile:
-    return atan2(emmy.sqrt((1 - x) * (1 + x)), x)
+    return copysign(0.5 * emmy.log1p(2 * abs(x) / (1 - abs(x))), x)
 
 
 def trunc(x: Tile) -> Tile:
     return copysign(emmy.floor(abs(x)), x)
-
-
-def round(x: Tile) -> Tile:
-    """Ties go to the even neighbour. From 2**23 up, every f32 is whole."""
-    return emmy.where(abs(x) < 2.0**23, copysign((abs(x) + 2.0**23) - 2.0**23, x), x)
 
 
 def fmod(x: Tile, y: Tile) -> Tile:

@@ -63,6 +63,14 @@ def _extreme(pick: np.ufunc, zero_sign: np.ufunc) -> Callable[[np.ndarray, np.nd
     return extreme
 
 
+_minimum, _maximum = _extreme(np.minimum, np.logical_or), _extreme(np.maximum, np.logical_and)
+
+
+def _ignoring_nan(extreme: Callable[..., np.ndarray]) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+    """NumPy's own `fmax` may let a signalling NaN win."""
+    return lambda x, y: np.where(np.isnan(x), y, np.where(np.isnan(y), x, extreme(x, y)))
+
+
 def _flush(x: np.ndarray) -> np.ndarray:
     return np.where(np.abs(x) < _SMALLEST_NORMAL, np.copysign(np.float32(0), x), x)
 
@@ -74,6 +82,7 @@ FUNCTIONS = {
     "abs": Function(1, _NUMBERS, np.abs, spreads_infinity=(0,)),
     "not": Function(1, _BITS, np.invert),
     "floor": Function(1, _FLOATS, np.floor),
+    "round": Function(1, _FLOATS, np.rint),
     "sqrt": Function(1, _FLOATS, np.sqrt),
     "rsqrt": Function(1, _FLOATS, lambda x: 1 / np.sqrt(x.astype(np.float64)), is_approximate=True),
     "exp2": Function(1, _FLOATS, lambda x: _flush(np.exp2(x.astype(np.float64))), is_approximate=True),
@@ -86,8 +95,10 @@ FUNCTIONS = {
     "mod": Function(2, _INTEGERS, np.mod),
     "udiv": Function(2, _INTEGERS, np.floor_divide, right_identity=1),  # for x >= 0 and y > 0 only
     "urem": Function(2, _INTEGERS, np.mod),
-    "min": Function(2, _NUMBERS, _extreme(np.minimum, np.logical_or), commutes=True),  # a NaN wins
-    "max": Function(2, _NUMBERS, _extreme(np.maximum, np.logical_and), commutes=True),
+    "min": Function(2, _NUMBERS, _minimum, commutes=True),  # a NaN wins
+    "max": Function(2, _NUMBERS, _maximum, commutes=True),
+    "fmin": Function(2, _FLOATS, _ignoring_nan(_minimum), commutes=True),
+    "fmax": Function(2, _FLOATS, _ignoring_nan(_maximum), commutes=True),
     "and": Function(2, _BITS, np.bitwise_and, commutes=True),
     "or": Function(2, _BITS, np.bitwise_or, commutes=True, right_identity=0),
     "xor": Function(2, _BITS, np.bitwise_xor, commutes=True, right_identity=0),
@@ -99,8 +110,10 @@ FUNCTIONS = {
     "ne": Function(2, _ALL, np.not_equal, is_comparison=True, commutes=True),
     "select": Function(3, _ALL, np.where),
     "fma": Function(3, frozenset({f32}), _fma, spreads_infinity=(0, 1, 2)),
-    **dict.fromkeys(("exp", "log", "log2", "tanh", "erf", "sin", "cos"), Function(1, _FLOATS, is_composed=True)),
-    **dict.fromkeys(("pow", "ffloordiv", "fmod"), Function(2, _FLOATS, is_composed=True)),
+    **dict.fromkeys(("exp", "expm1", "log", "log2", "log1p"), Function(1, _FLOATS, is_composed=True)),
+    **dict.fromkeys(("sigmoid", "softplus", "tanh", "erf"), Function(1, _FLOATS, is_composed=True)),
+    **dict.fromkeys(("sin", "cos", "tan", "asin", "acos", "atan"), Function(1, _FLOATS, is_composed=True)),
+    **dict.fromkeys(("pow", "atan2", "ffloordiv", "fmod"), Function(2, _FLOATS, is_composed=True)),
 }
 
 

@@ -12,6 +12,7 @@ from emmy.torch.lowering.rules import Context, Unsupported, lowers
 _OF_FLOATS = (
     "exp exp2 expm1 log log2 log10 log1p sqrt rsqrt erf sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"
 )
+_SOFTPLUS_IS_LINEAR = 16  # from here on, softplus(x) rounds to x in f32
 
 
 def _plain(operation: str, g: Context, *operands: Any) -> Node:
@@ -105,6 +106,7 @@ def _abs(g: Context, x: Node) -> Node:
 
 @lowers("sign")
 def _sign(g: Context, x: Node) -> Node:
+    """PyTorch gives 0 for NaN, where emmy.sign gives NaN."""
     return x if x.dtype is emmy.bool else g.compute("sub", g.compare("gt", x, 0), g.compare("lt", x, 0))
 
 
@@ -126,18 +128,26 @@ def _clamp(g: Context, x: Any, min: Any = None, max: Any = None) -> Node:
 
 
 def _ignoring_nan(operation: str, g: Context, x: Node, y: Node) -> Node:
-    x, y = g.cast(x, g.dtype), g.cast(y, g.dtype)
-    return g.where(_isnan(g, x), y, g.where(_isnan(g, y), x, g.compute(operation, x, y)))
+    return g.apply(operation, g.dtype, g.cast(x, g.dtype), g.cast(y, g.dtype))
 
 
-lowers("fmax")(functools.partial(_ignoring_nan, "maximum"))
-lowers("fmin")(functools.partial(_ignoring_nan, "minimum"))
+for _name in ("fmax", "fmin"):
+    lowers(_name)(functools.partial(_ignoring_nan, _name))
 lowers("maximum clamp_min clamp_min.Tensor")(lambda g, x, y: _clamp(g, x, y))
 lowers("minimum clamp_max clamp_max.Tensor")(lambda g, x, y: _clamp(g, x, None, y))
 lowers("relu")(lambda g, x: _clamp(g, x, 0))
 lowers("hardtanh")(lambda g, x, min_val=-1, max_val=1: _clamp(g, x, min_val, max_val))
 lowers("where.self")(lambda g, condition, x, y: g.where(condition, x, y))
 lowers("masked_fill.Scalar masked_fill.Tensor")(lambda g, x, mask, value: g.where(mask, value, x))
+
+
+@lowers("softplus")
+def _softplus(g: Context, x: Node, beta: Any = 1, threshold: Any = 20) -> Node:
+    is_plain = isinstance(beta, int | float) and beta == 1
+    if is_plain and isinstance(threshold, int | float) and threshold >= _SOFTPLUS_IS_LINEAR:
+        return g.compute("softplus", x)
+    scaled = g.wide("mul", x, beta)
+    return g.where(g.compare("gt", scaled, threshold), x, g.compute("div", g.wide("softplus", scaled), beta))
 
 
 @lowers("gelu")
