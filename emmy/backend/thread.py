@@ -17,6 +17,7 @@ from emmy.ir.ops.thread import (
     LoadShared,
     MixedAdd,
     Pack,
+    Paired,
     Pin,
     RoundAndPack,
     RoundToTf32,
@@ -28,10 +29,11 @@ from emmy.ir.ops.thread import (
     Unpack,
 )
 from emmy.ir.scalar import to_bits
-from emmy.ir.types import DType, Memory, TileType, bool_, f16, f32, i32, i64, u8, u32
+from emmy.ir.types import DType, Memory, TileType, bf16, bool_, f16, f32, i8, i32, i64, u8, u32
 
 Operand = Value | int
 LARGEST_OFFSET = 1 << 16
+_DEEPEST_PAIRING = 8  # operations on 16-bit floats that are done two at a time
 
 
 def split_offset(value: Value) -> tuple[Value, int]:
@@ -50,6 +52,11 @@ class ThreadBuilder(FoldingBuilder):
             for widened, other in (operands, operands[::-1]):
                 if (cast := widened.made_by("cast")) and cast.operands[0].dtype is f16:
                     return self.emit(MixedAdd(), [cast.operands[0], other], [f32])[0]
+        if kind == "cast" and operands[0].dtype in (i8, u8) and dtype in (f32, bf16) and operands[0].constant is None:
+            zero = 0x4B000000 - operands[0].dtype.limits[0]  # as in `_bytes_as_f16`
+            biased = self.apply("xor", self.cast(self.cast(operands[0], u8), i32), zero)
+            single = self.apply("sub", *(self.apply("bitcast", x, dtype=f32) for x in (biased, self.const(zero, i32))))
+            return self.cast(single, dtype)
         return super().elementwise(kind, operands, dtype)
 
     def add_offsets_last(self, x: Value, y: Value) -> Value:
@@ -128,7 +135,7 @@ class ThreadBuilder(FoldingBuilder):
         placed = [self.apply("shl", self.cast(self.cast(value, u8), i32), n % 4 * 8) for n, value in enumerate(values)]
         return [reduce(lambda x, y: self.apply("or", x, y), placed[n : n + 4]) for n in range(0, len(values), 4)]
 
-    def _pair(self, low: Value, high: Value) -> Value:
+    def _pair(self, low: Value, high: Value, depth: int = _DEEPEST_PAIRING) -> Value:
         if (origin := low.made_by(Unpack)) and origin.results == [low, high]:
             return origin.operands[0]
         if low.constant is not None and high.constant is not None:
@@ -137,7 +144,21 @@ class ThreadBuilder(FoldingBuilder):
         sources = [op.operands[0] for value in (low, high) if (op := value.made_by("cast"))]
         if low.dtype.is_float and [source.dtype for source in sources] == [f32, f32]:
             return self.emit(RoundAndPack(dtype=low.dtype.name), sources, [i32])[0]
+        if low.dtype is f16 and [source.dtype for source in sources] in ([i8, i8], [u8, u8]):
+            return self._bytes_as_f16(*sources)
+        first, second = (value.made_by("add", "sub", "mul") for value in (low, high))
+        has_pairs = low.dtype is f16 or (low.dtype is bf16 and self.target.has("packed_bf16"))
+        if first and second and first.kind == second.kind and has_pairs and depth:
+            words = [self._pair(x, y, depth - 1) for x, y in zip(first.operands, second.operands, strict=True)]
+            return self.emit(Paired(function=first.kind, dtype=low.dtype.name), words, [i32])[0]
         return self.emit(Pack(), [low, high], [i32])[0]
+
+    def _bytes_as_f16(self, low: Value, high: Value) -> Value:
+        """A conversion is slow. Under the exponent of 1024, a byte is a number already."""
+        zero = 0x6400 - low.dtype.limits[0]
+        low, high = (self.cast(self.cast(value, u8), i32) for value in (low, high))
+        biased = self.apply("xor", self.apply("or", low, self.apply("shl", high, 16)), zero * 0x10001)
+        return self.emit(Paired(function="sub", dtype="f16"), [biased, zero * 0x10001], [i32])[0]
 
     def unpack(self, words: Sequence[Value], dtype: DType, count: int) -> list[Value]:
         if dtype.bits == 64:

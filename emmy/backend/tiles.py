@@ -10,7 +10,7 @@ from emmy.ir.core import Value
 from emmy.ir.layout import Layout, uniform_layout
 from emmy.ir.ops import AllFinite, Const, Dim, Elementwise, Funnel, Iota, Print, Reduce, fold_identity
 from emmy.ir.ops.thread import Printf
-from emmy.ir.types import Memory, f32, i32, i64, u64
+from emmy.ir.types import DType, Memory, f32, i32, i64, u64
 
 
 def _elementwise(b: Lowering, op: Elementwise) -> list[list[Value]]:

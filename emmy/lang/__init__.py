@@ -2,8 +2,18 @@
 
 from emmy.ir.types import bf16, f16, f32, i8, i16, i32, i64, u8, u16, u32, u64
 from emmy.ir.types import bool_ as bool
-from emmy.lang.arrays import Array, atomic_add, atomic_max, load, static, store, tma_load
-from emmy.lang.control import check, grid, otherwise, range, tiles, when
+from emmy.lang.arrays import Array, load, static, store, tma_load
+from emmy.lang.atomics import (
+    atomic_add,
+    atomic_and,
+    atomic_cas,
+    atomic_exchange,
+    atomic_max,
+    atomic_min,
+    atomic_or,
+    atomic_xor,
+)
+from emmy.lang.control import check, grid, otherwise, range, tiles, when, while_
 from emmy.lang.diagonals import eye, tril, triu
 from emmy.lang.functions import (
     abs,
@@ -42,8 +52,11 @@ from emmy.lang.functions import (
     where,
     zeros,
 )
+from emmy.lang.indexing import bincount, take_along_axis
 from emmy.lang.math import acos, asin, atan, atan2, expm1, fmax, fmin, log1p, round, sigmoid, sign, softplus, tan
 from emmy.lang.phrase_book import add_own_names
+from emmy.lang.scans import cummax, cumprod, flip, reduce, scan
+from emmy.lang.sorting import argsort, sort, topk
 from emmy.lang.spans import Span, span
 from emmy.lang.tile import Tile, Variable
 
@@ -55,12 +68,20 @@ __all__ = [
     "abs",
     "acos",
     "arange",
+    "argsort",
     "asin",
     "atan",
     "atan2",
     "atomic_add",
+    "atomic_and",
+    "atomic_cas",
+    "atomic_exchange",
     "atomic_max",
+    "atomic_min",
+    "atomic_or",
+    "atomic_xor",
     "bf16",
+    "bincount",
     "bool",
     "broadcast_to",
     "cdiv",
@@ -69,6 +90,8 @@ __all__ = [
     "clip",
     "concatenate",
     "cos",
+    "cummax",
+    "cumprod",
     "cumsum",
     "elementwise",
     "erf",
@@ -78,6 +101,7 @@ __all__ = [
     "eye",
     "f16",
     "f32",
+    "flip",
     "floor",
     "fma",
     "fmax",
@@ -103,21 +127,26 @@ __all__ = [
     "print",
     "random",
     "range",
+    "reduce",
     "round",
     "rsqrt",
+    "scan",
     "sigmoid",
     "sign",
     "sin",
     "softplus",
+    "sort",
     "span",
     "sqrt",
     "stack",
     "static",
     "store",
+    "take_along_axis",
     "tan",
     "tanh",
     "tiles",
     "tma_load",
+    "topk",
     "tril",
     "triu",
     "u8",
@@ -127,6 +156,7 @@ __all__ = [
     "var",
     "when",
     "where",
+    "while_",
     "zeros",
 ]
 add_own_names(__all__, dir(Tile))

@@ -1,13 +1,12 @@
-"""Element-wise operations and products, with NumPy's broadcasting and Emmy's promotion."""
+"""Element-wise operations, with NumPy's broadcasting and Emmy's promotion."""
 
 import math
 
-from emmy.hardware.products import CHUNK_MULTIPLE
 from emmy.ir.builder import constant_value
 from emmy.ir.core import Value
-from emmy.ir.ops import FUNCTIONS, Accumulation, Dot
-from emmy.ir.types import DType, TileType, bf16, bool_, f16, f32, i32, i64, u64
-from emmy.lang.movement import common_shape, constant_int, spread
+from emmy.ir.ops import FUNCTIONS
+from emmy.ir.types import DType, bf16, bool_, f16, f32, i32, i64, u64
+from emmy.lang.movement import common_shape, spread
 from emmy.lang.powers import NO_NEGATIVE_POWERS, refuse_negative_exponent
 from emmy.lang.promotion import (
     Operand,
@@ -175,38 +174,3 @@ def _integer_power(x: Operand, y: Operand, dtype: DType) -> Value:
         square = _emit("mul", dtype, square, square)
     is_fraction = binary("and", binary("lt", y, 0), binary("ne", unary("abs", x), 1))
     return _emit("select", dtype, is_fraction, 0, result)
-
-
-def product(x: Operand, y: Operand, accumulate: Accumulation | None = None, promote_every: int | None = None) -> Value:
-    left, right = shape_of(x), shape_of(y)
-    if len(left) != 2 or len(right) != 2:
-        raise error(
-            f"a product needs two 2-D tiles, not shapes {left} and {right}: "
-            "index a batch axis with a scalar, and make a vector 2-D with [None, :] or [:, None]"
-        )
-    if left[1] != right[0]:
-        raise error(f"shapes {left} and {right} cannot be multiplied: {left[1]} is not {right[0]}. Is a .T missing?")
-    dtypes = dtype_of(x), dtype_of(y)
-    if dtypes[0] is not dtypes[1]:
-        raise error(f"a product needs tiles of one dtype, not {dtypes[0]} and {dtypes[1]}: convert one with .to(dtype)")
-    if accumulate == "hybrid" and dtypes[0] is not f16:
-        raise error(f"emmy.mma_hybrid needs f16 tiles, not {dtypes[0]}: write `x @ y`, or convert with .to(emmy.f16)")
-    if promote_every is not None:
-        promote_every = constant_int(promote_every, "promote_every")
-        if promote_every < 1 or promote_every % CHUNK_MULTIPLE:
-            raise error(
-                f"promote_every must be a positive multiple of {CHUNK_MULTIPLE}, such as 64, not {promote_every}"
-            )
-    tracer, dtype, shape = current(), float_dtype(x), (left[0], right[1])
-    return tracer.value(
-        Dot(accumulate=accumulate, promote_every=promote_every, k_range=(0, left[1])),
-        [convert(x, dtype), convert(y, dtype), tracer.splat(0, f32, shape)],
-        TileType(f32, shape),
-    )
-
-
-def accumulate_product(acc: Value, bare: Value) -> Value:
-    """The product `bare` again, but summed straight into `acc`."""
-    dot = bare.made_by(Dot)
-    assert dot is not None
-    return current().value(dot.unbound(), [*dot.factors, acc], acc.type)

@@ -1,4 +1,4 @@
-"""A kernel's array arguments: their shapes, and loads, stores and atomic additions."""
+"""A kernel's array arguments: their shapes, loads and stores."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from emmy.errors import entry_point
 from emmy.ir.access import Access, Index
 from emmy.ir.core import Value
-from emmy.ir.ops import Atomic, AtomicAdd, AtomicMax, Dim, Load, Store, ThreadAccess, Write
+from emmy.ir.ops import Dim, Load, Store, ThreadAccess, Write
 from emmy.ir.types import DType, TileType, bool_, i64
 from emmy.lang import movement
 from emmy.lang.arithmetic import as_condition
@@ -161,12 +161,13 @@ def _place_axes(items: list[Span | Value | None]) -> list[Span | int | None]:
     return [*others[:first], *gathered, *others[first:]]
 
 
-def _access(
+def access(
     kind: type[ThreadAccess],
     array: Any,
     index: tuple[Any, ...],
     value: TileLike,
     where: TileLike,
+    *more: TileLike,
     demands_tma: bool = False,
 ) -> Any:
     if not isinstance(array, Array):
@@ -201,11 +202,11 @@ def _access(
         x = movement.spread(x, seen_shape)
         return movement.reshape(x, shape) if x.shape else x
 
-    data = fit(assign(operand(value), array.dtype, array.__repr__))
+    data, *others = (fit(assign(operand(it), array.dtype, array.__repr__)) for it in (value, *more))
     mask = fit(as_condition(operand(where), "where="))
-    access = Access(array._value, data, mask, tuple(indices), shape)
+    reached = Access(array._value, data, mask, tuple(indices), shape)
     types = [TileType(array.dtype, shape)] if kind.result_count else []
-    op = tracer.op(kind(spans=access.spans, shape=shape), access.operands(), types)
+    op = tracer.op(kind(spans=reached.spans, shape=shape), [*reached.operands(), *others], types)
     if isinstance(op, Load):
         op.demands_tma = demands_tma
     return Tile(movement.reshape(op.result, seen_shape)) if types else None
@@ -214,34 +215,16 @@ def _access(
 @entry_point
 def load(array: Array, *index: Any, fill: TileLike = 0, where: TileLike = True) -> Tile:
     """`array[index]`, with `fill` outside the array, past a span's stop, and where `where` is false."""
-    return _access(Load, array, index, fill, where)
+    return access(Load, array, index, fill, where)
 
 
 @entry_point
 def tma_load(array: Array, *index: Any) -> Tile:
     """`array[index]`, copied by the tensor memory accelerator. It is an error where that cannot be done."""
-    return _access(Load, array, index, 0, True, demands_tma=True)
+    return access(Load, array, index, 0, True, demands_tma=True)
 
 
 @entry_point
 def store(array: Array, *index: Any, value: TileLike, where: TileLike = True) -> None:
     """`array[index] = value`, where `where` is true."""
-    _access(Store, array, index, value, where)
-
-
-@entry_point
-def atomic_add(array: Array, *index: Any, value: TileLike, where: TileLike = True) -> Tile:
-    """Adds to each element indivisibly. Returns the old values, and zero for elements that take no part."""
-    return _atomic(AtomicAdd, array, index, value, where)
-
-
-@entry_point
-def atomic_max(array: Array, *index: Any, value: TileLike, where: TileLike = True) -> Tile:
-    """Raises each element to `value` indivisibly, as `maximum` would. Returns the old values, as `atomic_add` does."""
-    return _atomic(AtomicMax, array, index, value, where)
-
-
-def _atomic(kind: type[Atomic], array: Array, index: tuple[Any, ...], value: TileLike, where: TileLike) -> Tile:
-    if isinstance(array, Array) and array.dtype is bool_:
-        raise error(f"emmy.{kind.kind} cannot work on {array}, which holds bools: use an i32 array")
-    return _access(kind, array, index, value, where)
+    access(Store, array, index, value, where)

@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 
 from emmy.errors import EmmyError, entry_point
 from emmy.ir.core import Op, Region, Value
-from emmy.ir.ops import For, Grid, If
-from emmy.ir.types import TileType, i64
+from emmy.ir.ops import For, Grid, If, While
+from emmy.ir.types import TileType, bool_, i64
 from emmy.lang.arithmetic import as_condition
 from emmy.lang.functions import where
 from emmy.lang.host.bytecode import bytecode_of
@@ -29,9 +29,16 @@ _GENERATOR_FIX = "a generator hides state from the tracer: make it a plain funct
 class Loop(Traced):
     """What a `for` statement runs once, to trace the body of a run-time loop or of the grid."""
 
-    def __init__(self, kind: str, begin: Callable[[Region], Any], finish: Callable[[Scope], None]) -> None:
+    def __init__(
+        self,
+        kind: str,
+        begin: Callable[[Region], Any],
+        finish: Callable[[Scope], None],
+        test: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`test` runs in front of the loop, and again at the end of its body."""
         super().__init__()
-        self._kind, self._begin, self._finish = kind, begin, finish
+        self._kind, self._begin, self._finish, self._test = kind, begin, finish, test
 
     def __iter__(self) -> _Iteration:
         frame = sys._getframe(1)
@@ -69,11 +76,13 @@ class _Iteration:
         if self.body is None:
             if self.loop._kind == "grid":
                 _check_grid_may_start()
+            self.loop._test()
             scope = tracer.enter(self.loop._kind)
             tracer.grid = scope if scope.kind == "grid" else tracer.grid
             self.body = scope, Snapshot(bytecode_of(frame.f_code).live_names(frame.f_lasti))
             return self.loop._begin(scope.region)
         (scope, snapshot), self.body = self.body, None
+        self.loop._test()
         tracer.leave(scope)
         snapshot.compare(scope, bytecode_of(frame.f_code).loop_body(frame.f_lasti))
         self.loop._finish(scope)
@@ -84,7 +93,7 @@ class _Iteration:
         if self.body is not None and self.tracer.pending_error is None:
             self.tracer.pending_error = EmmyError(
                 f"`break` and `return` cannot leave {self.body[0]}, whose body is traced once for all its steps. "
-                "Shorten the loop's range, or put the rest of its body under `with emmy.when(...)`",
+                "Shorten the loop's range, use emmy.while_, or put the rest of its body under `with emmy.when(...)`",
                 user_location(),
             )
 
@@ -143,21 +152,46 @@ def grid(shape: Any, tile: Any = None) -> Loop:
     return Loop("grid", begin, finish)
 
 
+def _emit_loop(op: For | While, bounds: list[Value], scope: Scope, written: list[Cell]) -> None:
+    tracer = current()
+    outer, body = tracer.scope, scope.region
+    unwritten = {value: outer.value_of(cell) for cell, value in scope.on_entry.items() if cell not in scope.values}
+    body.arguments += [scope.on_entry.get(cell) or Value(cell.type) for cell in written]
+    body.results = [scope.values[cell] for cell in written]
+    if unwritten:
+        body.substitute(unwritten)
+    tracer.op(op, [*bounds, *map(outer.value_of, written)], [cell.type for cell in written], [body])
+    outer.values.update(zip(written, op.results, strict=True))
+
+
 def _sequential(start: Value, stop: Value, step: int, item: Callable[[Value], Any]) -> Loop:
     tracer = current()
 
     def finish(scope: Scope) -> None:
-        outer, body, written = tracer.scope, scope.region, scope.outer_writes()
-        unwritten = {value: outer.value_of(cell) for cell, value in scope.on_entry.items() if cell not in scope.values}
-        body.arguments += [scope.on_entry.get(cell) or Value(cell.type) for cell in written]
-        body.results = [scope.values[cell] for cell in written]
-        if unwritten:
-            body.substitute(unwritten)
-        operands = [start, stop, tracer.const(step, i64), *map(outer.value_of, written)]
-        op = tracer.op(For(), operands, [cell.type for cell in written], [body])
-        outer.values.update(zip(written, op.results, strict=True))
+        _emit_loop(For(), [start, stop, tracer.const(step, i64)], scope, scope.outer_writes())
 
     return Loop("loop", lambda region: item(_add_index(region, tracer.bounds[start].low, stop)), finish)
+
+
+@entry_point
+def while_(condition: Callable[[], TileLike]) -> Loop:
+    """A run-time loop that goes on while `condition()`, a scalar bool, is true. It yields the step's number."""
+    if isinstance(condition, Traced) or not callable(condition):
+        raise error("emmy.while_ tests its condition before each step, so pass a function: `lambda: x > 0`")
+    tracer = current()
+    goes_on = Cell(TileType(bool_), tracer.scope)
+
+    def test() -> None:
+        value = _scalar_condition(condition(), "emmy.while_", "reduce it with .any() or .all()")
+        tracer.scope.values[goes_on] = value
+
+    def finish(scope: Scope) -> None:
+        if scope.values[goes_on].constant is True:
+            raise error("this loop would never end, as its condition is always true: make it read a variable")
+        _emit_loop(While(), [], scope, list(dict.fromkeys([goes_on, *scope.outer_writes()])))
+        del tracer.scope.values[goes_on]
+
+    return Loop("loop", lambda region: Tile(_add_index(region, 0, tracer.const(1 << 62, i64))), finish, test)
 
 
 @entry_point

@@ -6,9 +6,9 @@ from typing import Any, overload
 
 from emmy.errors import EmmyError, entry_point
 from emmy.ir.core import Op, Region, Value
-from emmy.ir.ops import Dot, Print, Reduce, Slice, Transpose
+from emmy.ir.ops import Bincount, Dot, Permute, Print, Reduce, Slice, Take, Transpose
 from emmy.ir.types import DType, f32, i32, i64
-from emmy.lang import arithmetic, movement
+from emmy.lang import arithmetic, movement, products
 from emmy.lang.promotion import as_dtype, as_value, assign, common_dtype, convert, dtype_of
 from emmy.lang.tile import Product, Tile, TileLike, Variable, operand
 from emmy.lang.tracer import current, error
@@ -107,9 +107,15 @@ def elementwise(function: Callable[..., Any], x: Tile, *others: Any) -> Any:
 
 def _mixes_elements(op: Op, size: int) -> bool:
     """Of a tile of that size. To add an axis and then sum or index it, as for a table, leaves each element apart."""
-    if not isinstance(op, Reduce | Slice | Dot | Transpose) or op.operands[0].type.size < size:
+    if (
+        not isinstance(op, Reduce | Slice | Dot | Transpose | Permute | Take | Bincount)
+        or op.operands[0].type.size < size
+    ):
         return False
-    return isinstance(op, Dot | Transpose) or not size <= op.result.type.size < op.operands[0].type.size
+    return (
+        isinstance(op, Dot | Transpose | Permute | Take | Bincount)
+        or not size <= op.result.type.size < op.operands[0].type.size
+    )
 
 
 @entry_point
@@ -252,13 +258,13 @@ def isfinite(x: TileLike) -> Tile:
 @entry_point
 def mma(x: Tile, y: Tile) -> Tile:
     """`x @ y`, always accumulated in FP32."""
-    return Product(arithmetic.product(operand(x), operand(y), "fp32"))
+    return Product(products.product(operand(x), operand(y), "fp32"))
 
 
 @entry_point
 def mma_hybrid(x: Tile, y: Tile, promote_every: int | None = None) -> Tile:
     """`x @ y` on f16 tiles, summed in f16 for `promote_every` products at a time, and in FP32 across those."""
-    return Product(arithmetic.product(operand(x), operand(y), "hybrid", promote_every))
+    return Product(products.product(operand(x), operand(y), "hybrid", promote_every))
 
 
 def _scramble(bits: Tile) -> Tile:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from emmy.ir.core import Value
-from emmy.ir.ops import Broadcast, Concat, Iota, Reshape, Slice, Transpose
+from emmy.ir.ops import Broadcast, Concat, Iota, Permute, Reshape, Slice, Transpose
 from emmy.ir.types import TileType, i64
 from emmy.lang.tracer import current, error
 
@@ -109,6 +109,23 @@ def take(x: Value, ranges: Sequence[range]) -> Value:
     return current().value(Slice(starts=starts, steps=steps), [x], TileType(x.dtype, tuple(map(len, ranges))))
 
 
+def permute(x: Value, axis: int, length: int, **how: int) -> Value:
+    shape = (*x.shape[:axis], length, *x.shape[axis + 1 :])
+    return current().value(Permute(axis=axis, **how), [x], TileType(x.dtype, shape))
+
+
+def positions_along(x: Value, axis: int) -> Value:
+    """It broadcasts to the tile's shape."""
+    return reshape(iota(x.shape[axis]), tuple(length if other == axis else 1 for other, length in enumerate(x.shape)))
+
+
+def constant_position(x: Value, axis: int, item: Any) -> int:
+    position = constant_int(item, "an index into a tile")
+    if not -x.shape[axis] <= position < x.shape[axis]:
+        raise error(f"index {position} is outside axis {axis} of a tile of shape {x.shape}")
+    return position % x.shape[axis]
+
+
 def expand_ellipsis(index: tuple[Any, ...], rank: int, what: str) -> tuple[Any, ...]:
     """`index` with `...` written out, so that it has one item for each axis, besides any None."""
     dots = [position for position, item in enumerate(index) if item is ...]
@@ -135,10 +152,8 @@ def subscript(x: Value, index: tuple[Any, ...]) -> Value:
             ranges.append(positions[item])
             shape.append(len(ranges[-1]))
             continue
-        position = constant_int(item, "an index into a tile")
-        if not -len(positions) <= position < len(positions):
-            raise error(f"index {position} is outside axis {len(ranges)} of a tile of shape {x.shape}")
-        ranges.append(range(positions[position], positions[position] + 1))
+        position = constant_position(x, len(ranges), item)
+        ranges.append(range(position, position + 1))
     return reshape(take(x, ranges), tuple(shape))
 
 

@@ -4,32 +4,26 @@ import math
 from typing import Any, Literal
 
 from emmy.ir.core import Value
-from emmy.ir.ops import Reduce
+from emmy.ir.ops import Reduce, fold_identity
 from emmy.ir.types import DType, TileType, bool_, f32, i32, i64, u64
+from emmy.lang import networks
 from emmy.lang.arithmetic import as_condition, binary, select
-from emmy.lang.movement import as_axis, as_tuple, broadcast, concatenate, iota, reshape, spread, take
+from emmy.lang.movement import as_axis, as_tuple, broadcast, iota, reshape, spread
 from emmy.lang.promotion import Operand, as_value
 from emmy.lang.tracer import current, error
 
 Combine = Literal["add", "max", "min"]
 
 
-def _as_axes(axis: Any, rank: int) -> list[int]:
+def as_axes(axis: Any, rank: int) -> list[int]:
     axes = list(range(rank)) if axis is None else sorted(as_axis(each, rank) for each in as_tuple(axis))
     if len(set(axes)) < len(axes):
         raise error(f"axis={axis} names an axis twice")
     return axes
 
 
-def _sum_dtype(dtype: DType) -> DType:
+def sum_dtype(dtype: DType) -> DType:
     return f32 if dtype.is_float else u64 if dtype is u64 else i64
-
-
-def _identity(combine: str, dtype: DType) -> int | float:
-    if combine == "add":
-        return 0
-    low, high = (-math.inf, math.inf) if dtype.is_float else dtype.limits
-    return low if combine == "max" else high
 
 
 def _mask(where: Operand, x: Value) -> Value:
@@ -38,12 +32,12 @@ def _mask(where: Operand, x: Value) -> Value:
 
 def reduce(combine: Combine, x: Value, axis: Any, keepdims: bool, where: Operand = True) -> Value:
     tracer, shape, dtype = current(), x.shape, x.dtype
-    axes = _as_axes(axis, len(shape))
+    axes = as_axes(axis, len(shape))
     if combine == "add":
-        dtype = _sum_dtype(dtype)
+        dtype = sum_dtype(dtype)
     x = tracer.cast(as_value(x), i32 if dtype is bool_ else dtype)
     if where is not True:
-        x = select(_mask(where, x), x, _identity(combine, dtype))
+        x = select(_mask(where, x), x, 0 if combine == "add" else fold_identity(combine, dtype))
     for each in reversed(axes):
         rest = TileType(x.dtype, x.shape[:each] + x.shape[each + 1 :])
         x = tracer.value(Reduce(axis=each, combine=combine), [x], rest)
@@ -61,7 +55,7 @@ def mean(x: Value, axis: Any, keepdims: bool, where: Operand) -> Value:
 def position_of(extreme: Combine, x: Value, axis: Any, keepdims: bool, where: Operand) -> Value:
     """The first NaN, else the first of the best values; 0 where nothing takes part."""
     tracer = current()
-    axes = _as_axes(None if axis is None else as_axis(axis, len(x.shape)), len(x.shape))
+    axes = as_axes(None if axis is None else as_axis(axis, len(x.shape)), len(x.shape))
     is_best = binary("eq", x, reduce(extreme, x, axes, True, where))
     if x.dtype.is_float:
         is_best = binary("or", is_best, binary("ne", x, x))
@@ -74,16 +68,9 @@ def position_of(extreme: Combine, x: Value, axis: Any, keepdims: bool, where: Op
     return tracer.cast(first if where is True else select(binary("eq", first, count), 0, first), i64)
 
 
-def cumulative_sum(x: Value, axis: Any) -> Value:
-    """Each round adds the tile to itself, shifted twice as far as in the round before."""
-    tracer = current()
+def cumulative(combine: str, x: Value, axis: Any) -> Value:
     if axis is None:
         x, axis = reshape(x, (x.type.size,)), 0
-    axis = as_axis(axis, len(x.shape))
-    x = tracer.cast(x, _sum_dtype(x.dtype))
-    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    for power in range((length - 1).bit_length()):
-        shift = 1 << power
-        head = take(x, [range(n) for n in (*before, length - shift, *after)])
-        x = binary("add", x, concatenate([tracer.splat(0, x.dtype, (*before, shift, *after)), head], axis))
-    return x
+    x = x if combine == "max" else current().cast(x, sum_dtype(x.dtype))
+    axes = [as_axis(axis, len(x.shape))]
+    return networks.scan(lambda earlier, later: [binary(combine, earlier[0], later[0])], [x], axes)[0]

@@ -11,7 +11,7 @@ import numpy as np
 from emmy.errors import Location
 from emmy.ir.core import Value
 from emmy.ir.types import DTYPES, DType, TileType, bf16, bool_, f32, i16, u16, u64
-from emmy.lang import arithmetic, bits, movement, reductions
+from emmy.lang import arithmetic, bits, movement, parts, products, reductions
 from emmy.lang.host.rebinding import refuse_alias
 from emmy.lang.promotion import Operand, as_dtype, as_value, assign
 from emmy.lang.traced import Traced
@@ -44,6 +44,10 @@ def _fix_for(x: Any) -> str:
     if isinstance(x, list | tuple | range):
         return "make a tile of its items with emmy.stack([...]) or emmy.arange"
     return "call it" if callable(x) else "convert it with float() or int()"
+
+
+def _with_values(index: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(as_value(operand(item)) if isinstance(item, Traced) else item for item in index)
 
 
 def _operator(kind: str, *, swap: bool = False) -> Callable[[Tile, TileLike], Tile]:
@@ -127,11 +131,11 @@ class Tile(Traced):
         return Tile(arithmetic.unary("not", self._read()))
 
     def __matmul__(self, other: Tile) -> Tile:
-        return Product(arithmetic.product(self._read(), operand(other)))
+        return Product(products.product(self._read(), operand(other)))
 
     def __iadd__(self, other: TileLike) -> Tile:
         if isinstance(other, Product) and other._scope is current().scope and self._type == TileType(f32, other.shape):
-            return Tile(arithmetic.accumulate_product(self._read(), other._read()))
+            return Tile(products.accumulate_product(self._read(), other._read()))
         return self + other
 
     def copy(self) -> Tile:
@@ -167,19 +171,14 @@ class Tile(Traced):
 
     def __getitem__(self, index: Any) -> Tile:
         items = index if isinstance(index, tuple) else (index,)
-        if any(isinstance(item, Traced) for item in items):
-            raise error(
-                "a tile takes only constant indices. Load from the array at that index, "
-                "or pick with a mask: `x.sum(axis, where=emmy.arange(n) == i)`"
-            )
-        if not self.shape and any(isinstance(item, int | slice) for item in items):
+        if not self.shape and any(isinstance(item, int | slice | Tile) for item in items):
             raise error(f"{self._name('this')} is a scalar, which takes no index: use it as it is, or pass an array")
-        return Tile(movement.subscript(self._read(), items))
+        return Tile(parts.read(self._read(), _with_values(items)))
 
     def __setitem__(self, index: Any, value: TileLike) -> None:
         raise error(
             f"{self._name('this')} is a tile, which cannot be changed. Make a new one with emmy.where(mask, new, old), "
-            "write all of a variable from emmy.var(...) with `v[...] = value`, or store into an array"
+            "write a variable from emmy.var(...) with `v[...] = value`, or store into an array"
         )
 
     def __len__(self) -> int:
@@ -220,14 +219,14 @@ class Tile(Traced):
         return Tile(reductions.position_of("min", self._read(), axis, keepdims, operand(where)))
 
     def cumsum(self, axis: int | None = None) -> Tile:
-        return Tile(reductions.cumulative_sum(self._read(), axis))
+        return Tile(reductions.cumulative("add", self._read(), axis))
 
     def __bool__(self) -> NoReturn:
         # If an `except` swallowed this, the kernel would go on with neither arm of the branch.
         current().pending_error = refusal = error(
             f"Python cannot branch on {self._name('this value')}, which is known only when the kernel runs. "
             "For `if`, write `with emmy.when(c):` or emmy.where; for min and max, emmy.minimum and emmy.maximum; "
-            "for and, or and not, & | and ~; for `assert`, emmy.check; for `while`, a loop over emmy.range"
+            "for and, or and not, & | and ~; for `assert`, emmy.check; for `while`, emmy.while_"
         )
         raise refusal
 
@@ -295,8 +294,7 @@ class Variable(Tile):
         tracer = current()
         tracer.step()
         items = index if isinstance(index, tuple) else (index,)
-        if not all(item is ... or (isinstance(item, slice) and item == slice(None)) for item in items):
-            raise error("a variable is written whole: to change a part, write `v[...] = emmy.where(mask, new, v)`")
+        is_whole = all(item is ... or (isinstance(item, slice) and item == slice(None)) for item in items)
         scopes = tracer.open_scopes()
         if tracer.grid in scopes[: scopes.index(self._scope)]:
             raise error(
@@ -308,6 +306,7 @@ class Variable(Tile):
         if isinstance(value, Variable):
             value._refuse_if_just_written(*self._last_write)
         new = assign(operand(value), self.dtype, lambda: self._name("the variable"))
+        new = new if is_whole else parts.replaced(self._read(), _with_values(items), new)
         tracer.scope.values[self._cell] = movement.broadcast(new, self.shape)
 
     def _refuse_if_just_written(self, line: Location, offset: int) -> None:

@@ -81,3 +81,41 @@ def test_tma_loads_boxes_of_one_to_five_spans(device, shape):
     shift(x, out)
     padded = np.pad(x, [*[(1, 0)] * (len(shape) - 1), (0, 8)])
     np.testing.assert_array_equal(out, padded[(*map(slice, shape[:-1]), slice(8, None))])
+
+
+@emmy.kernel
+def recurrence(x, ids, table, gains, out):
+    for cols in emmy.grid(x.shape[1], tile=32):
+        state = emmy.zeros(32)
+        for step in emmy.range(1, x.shape[0]):
+            state[...] = state * gains[cols] + x[step, cols] * table[ids[step], cols]
+            out[step, cols] = state
+
+
+@pytest.mark.parametrize("steps", [0, 2, 9, 17, 23])
+def test_plain_loads_run_ahead_of_a_recurrence(device, steps):
+    x, table, gains = (normal(*shape, dtype=np.float32) for shape in ((steps, 40), (5, 40), (40,)))
+    ids, out, expected = RANDOM.integers(0, 5, steps), np.zeros_like(x), np.zeros_like(x)
+    for step in range(1, steps):
+        expected[step] = expected[step - 1] * gains + x[step] * table[ids[step]]
+    recurrence(x, ids, table, gains, out)
+    np.testing.assert_array_equal(out, expected)
+    assert recurrence.compile(x, ids, table, gains, out).explain().count("runs 8 steps ahead") == 3
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float32, np.int64])
+@pytest.mark.parametrize("length", [1024, 1003])
+def test_shifted_spans_load_wide(device, dtype, length):
+    @emmy.kernel(warps=1)
+    def shift(x, out, by):
+        for s in emmy.grid(x.shape[0], tile=512):
+            for number, offset in enumerate([-1, 19, by, -by - 2]):
+                out[number, s] = emmy.load(x, emmy.span(s.start + offset, 512, stop=s.stop + 5), fill=7)
+
+    x, out, positions = RANDOM.integers(-99, 99, length).astype(dtype), np.zeros((4, 1024), dtype), np.arange(length)
+    for by in (0, 3, 13):
+        shift(x, out, by)
+        at = positions + np.array([-1, 19, by, -by - 2])[:, None]
+        inside = (at >= 0) & (at < np.minimum(positions // 512 * 512 + 517, length))
+        np.testing.assert_array_equal(out[:, :length], np.where(inside, x[at % length], 7))
+    assert "a shifted span, from aligned vectors" in shift.compile(x, out, 1).explain()

@@ -11,7 +11,7 @@ from emmy.cpu.sim.meanings.table import ARITHMETIC, meaning
 from emmy.cpu.sim.threads import Register
 from emmy.ir.core import Op
 from emmy.ir.ops import Elementwise, evaluate
-from emmy.ir.ops.thread import MixedAdd, Pack, RoundAndPack, RoundToTf32, Unpack
+from emmy.ir.ops.thread import MixedAdd, Pack, Paired, RoundAndPack, RoundToTf32, Unpack
 from emmy.ir.scalar import from_bits, round_to, to_bits, to_tf32
 from emmy.ir.types import DTYPES, DType, bf16, f16, f32
 
@@ -104,6 +104,16 @@ def _unpack(op: Unpack) -> Function:
 def _round_and_pack(op: RoundAndPack) -> Function:
     dtype = DTYPES[op.dtype]
     return lambda low, high: _pack(dtype, round_to(dtype, low), round_to(dtype, high))
+
+
+@meaning(Paired, table=ARITHMETIC)
+def _paired(op: Paired) -> Function:
+    dtype = DTYPES[op.dtype]
+
+    def half(x: Register, y: Register) -> Register:
+        return evaluate(op.function, dtype, dtype, [from_bits(dtype, x), from_bits(dtype, y)])
+
+    return lambda x, y: _pack(dtype, half(x, y), half(x >> 16, y >> 16))
 
 
 @meaning(MixedAdd, table=ARITHMETIC)

@@ -68,6 +68,15 @@ class RoundAndPack(Instruction):
     dtype: str
 
 
+class Paired(Instruction):
+    """An addition, subtraction or multiplication of both 16-bit floats in a word."""
+
+    kind, effect, result_count, ptx = "paired", Effect.PURE, 1, "{function}.rn.{dtype}x2 {r[0]}, {x[0]}, {x[1]};"
+    left, right = Operand(i32), Operand(i32)
+    function: str
+    dtype: str
+
+
 class RoundToTf32(Instruction):
     kind, effect, result_count, ptx = "cvt.tf32", Effect.PURE, 1, "cvt.{rounding}.tf32.f32 {r[0]}, {x[0]};"
     value = Operand(f32)
