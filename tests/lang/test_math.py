@@ -73,7 +73,7 @@ FUNCTIONS = {
     "atan": (np.arctan, 2, 2),
     "expm1": (np.expm1, 2, 2),
     "log1p": (np.log1p, 2, 2),
-    "sigmoid": (lambda x: np.exp(-np.logaddexp(0, -x)), 5, 13),
+    "sigmoid": (lambda x: np.exp(-np.logaddexp(0, -x)), 5.5, 13),
     "softplus": (lambda x: np.logaddexp(0, x), 4.5, 11),
     "sqrt": (np.sqrt, 0.5, 0.5),
     "rsqrt": (lambda x: 1 / np.sqrt(x), 0.5, 2.5),

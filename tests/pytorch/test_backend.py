@@ -54,6 +54,23 @@ def test_mistakes(how, words):
         torch.compile(torch.sin, backend="emmy", **how)(normal(3))
 
 
+@pytest.mark.parametrize("dtype", [torch.int16, torch.uint16, torch.uint64])
+def test_the_integers_that_only_kernels_have_stay_with_pytorch(place, dtype):
+    def function(x):
+        return (x.float() * 2).to(dtype)
+
+    x = torch.arange(6).to(dtype).to(place)
+    fast, programs = compiled(function)
+    assert fast(x).tolist() == function(x).tolist()
+    assert str(dtype) in str(fallbacks_of(programs))
+
+
+@pytest.mark.parametrize(("beta", "threshold"), [(1, 20), (1, 2), (-0.5, 1), (3, 20)])
+def test_softplus_keeps_its_threshold(place, beta, threshold):
+    x = normal(200, dtype=torch.float32, place=place) * 12
+    assert not fallbacks_of(check(lambda x: functional.softplus(x, beta, threshold), x))
+
+
 def test_what_has_no_lowering_runs_in_pytorch_and_is_reported(place):
     programs = check(lambda x: (x * 2).cumprod(0).sin(), normal(5, 3, dtype=torch.float32, place=place))
     assert list(fallbacks_of(programs)) == ["aten.cumprod.default"]
