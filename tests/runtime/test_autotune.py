@@ -144,6 +144,7 @@ def test_agreement():
     assert differs([np.inf], [-np.inf]) and differs([1, 1], [1, np.nan]) and differs([1e-2], [0])
     assert differs([1.0001], [1], tolerance=0) and differs([1.1] + [1] * 99_999, [1] * 100_000)
     assert differs([10**6 + 1], [10**6], emmy.i32, tolerance=1)
+    assert differs([2**64 - 1], [2**64 - 2], emmy.u64) and differs([0x3F81], [0x3F80], emmy.u16)
     assert not differs([0x3F81], [0x3F80], emmy.bf16) and differs([0x3F90], [0x3F80], emmy.bf16)
 
 

@@ -193,6 +193,17 @@ def test_tensor_maps_follow_the_array_at_one_address(fake, compiles_to):
     assert len(fake.maps) == 3
 
 
+@pytest.mark.parametrize("dtype", [np.int16, np.uint16, np.uint64])
+def test_a_map_has_the_width_of_its_integers(fake, dtype):
+    @emmy.kernel
+    def copy(x, out):
+        for rows, cols in emmy.grid(x.shape, tile=(16, 16)):
+            out[rows, cols] = emmy.tma_load(x, rows, cols)
+
+    copy(fake.array((32, 48), dtype), fake.array((32, 48), dtype))
+    assert fake.launches[-1].maps[0].reach == 32 * 48 * np.dtype(dtype).itemsize
+
+
 def test_the_map_of_an_empty_array_is_legal(fake, compiles_to):
     compiles_to(matmul_launch())
     a, b, c = matrices(fake, 8, 8, 8)
