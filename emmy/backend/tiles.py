@@ -64,7 +64,7 @@ def _funnel(b: Lowering, op: Funnel) -> list[list[Value]]:
         if dtype.bits < 32:
             pairs = (b.unpack(pair, i64, 1)[0] for pair in pairwise(words if words[1:] else words * 2))
             words = [b.cast(b.apply("shr", pair, b.cast(b.apply("and", bits, 31), i64)), i32) for pair in pairs]
-        result += b.unpack(words, dtype, width)[:width]
+        result += b.unpack(words[: -(-width * dtype.bits // 32)], dtype, width)
     return [result]
 
 

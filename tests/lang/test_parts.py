@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from checks import assert_gives, assert_like_numpy, refused
+from lang.checks import assert_gives, assert_like_numpy, refused
 from products import modelled
 
 import emmy
@@ -109,13 +109,13 @@ def test_while_takes_a_function(x, out):
         pass
 
 
-def test_a_name_that_only_the_condition_reads_cannot_be_rebound():
+def test_a_name_that_the_condition_reads_cannot_be_rebound():
     @emmy.kernel
     def halve(x):
         for _ in emmy.grid(1):
             n = x[0]
             for _ in emmy.while_(lambda: n > 1):  # noqa: B023
-                n = x[1]
+                n = n / 2
 
     with pytest.raises(emmy.EmmyError, match="`n`"):
         halve(np.zeros(2, np.float32))

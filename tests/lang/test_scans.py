@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from checks import assert_gives, assert_like_numpy, evaluate, refused
+from lang.checks import assert_gives, assert_like_numpy, evaluate, refused
 
 import emmy
 
@@ -15,6 +15,7 @@ def compose(earlier, later):
     return earlier[0] * later[0], earlier[1] * later[0] + later[1]
 
 
+@np.errstate(over="ignore")
 def step_by_step(a, b, axis):
     states = [(np.take(a, 0, axis), np.take(b, 0, axis))]
     for position in range(1, a.shape[axis]):
