@@ -11,6 +11,7 @@ from emmy.lang import *  # noqa: F403
 from emmy.lang.phrase_book import fix_for
 from emmy.runtime.arrays.dispatch import empty, view
 from emmy.runtime.arrays.views import View
+from emmy.runtime.jit.choice import Choice, auto
 from emmy.runtime.jit.compiled import CompiledKernel
 from emmy.runtime.jit.devices import Options, current_options, target
 from emmy.runtime.jit.export import LoadedKernel, load_kernel
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Choice",
     "CompiledKernel",
     "DType",
     "EmmyError",
@@ -39,6 +41,7 @@ __all__ = [
     "TunedKernel",
     "Tuning",
     "View",
+    "auto",
     "autotune",
     "compile",
     "current_options",

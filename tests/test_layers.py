@@ -31,7 +31,7 @@ FOLDERS = {  # from the lowest up
     "runtime": ["cuda", "arrays", "jit", "tuning"],
     "graph": ["ir", "library", "fusion", "writing"],
     "torch": ["lowering", "capture"],
-    "passes": ["numerics", "select", "layout", "pipeline", "sync"],
+    "passes": ["numerics", "select", "layout", "pipeline", "sync", "cost"],
 }
 ROOT = Path(emmy.__file__).parent
 

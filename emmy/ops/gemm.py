@@ -2,19 +2,31 @@
 
 from __future__ import annotations
 
-import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import emmy
 from emmy import Array, Span, Tile
 from emmy.ops.scheduling import scheduled
-from emmy.ops.tiling import Problem, Tiling, choose, ranked
 
 Axes = tuple[int, ...]
-TUNED_TILINGS = 8
-_USES_WORTH_A_COPY = 1024
+_USES_WORTH_TRANSPOSING, _USES_WORTH_ALIGNING = 1024, 256  # of each element of an operand
+_SPLITS, _LONG_SUM = (2, 4, 8, 16, 32), 1024
+_PARTIALS_FOR_EACH_SM = 1 << 16  # elements
+_SECOND_KERNEL = 1.0  # µs
+_PARTIALS_OVER_DRAM = 0.8  # the rate at which they are written and read again
+
+
+class Tiling(NamedTuple):
+    """It overrules the cost model. With `splits`, shares of K go through memory to a second kernel."""
+
+    bm: int = emmy.auto
+    bn: int = emmy.auto
+    bk: int = emmy.auto
+    splits: int = 1
+    warps: int | None = None
+    stages: int | None = None
+    cluster: tuple[int, int] | None = None
 
 
 class Epilogue(NamedTuple):
@@ -28,23 +40,23 @@ def product(
     out: Array,
     bias: Array | None,
     *,
-    BM: int,
-    BN: int,
-    BK: int,
-    a_axes: Axes,
-    b_axes: Axes,
-    splits: int,
-    epilogue: Epilogue | None,
+    BM: int = emmy.auto,
+    BN: int = emmy.auto,
+    BK: int = emmy.auto,
+    a_axes: Axes = (),
+    b_axes: Axes = (),
+    in_shares: bool = False,
+    epilogue: Epilogue | None = None,
 ) -> None:
     """out = a @ b. `a_axes` and `b_axes` are the batch axes that each operand has, with -1 for the last.
 
-    With `splits` above 1, out[s] is the product over the s-th share of K.
+    With `in_shares`, out[s] is the product over the s-th share of K.
     """
     K = a.shape[-1]
     for *outer, rows, cols in _tiles_of(out, BM, BN):
         start, stop = 0, K
-        if splits > 1:
-            share = emmy.cdiv(emmy.cdiv(K, BK), splits) * BK
+        if in_shares:
+            share = emmy.cdiv(emmy.cdiv(K, BK), out.shape[0]) * BK
             start, stop = outer[0] * share, emmy.minimum((outer[0] + 1) * share, K)
         in_a, in_b = [outer[axis] for axis in a_axes], [outer[axis] for axis in b_axes]
         acc = emmy.zeros((BM, BN), emmy.f32)
@@ -92,7 +104,7 @@ def multiply(
 ) -> None:
     """out = epilogue(a @ b + bias), for checked views of two or more axes.
 
-    `overlapping` says that `out` shares memory with an operand. `tiling` overrules the cost model, for sweeps.
+    `overlapping` says that `out` shares memory with an operand.
     """
     if 0 in out.shape:
         return
@@ -101,16 +113,38 @@ def multiply(
         return
     (a, a_axes), (b, b_axes) = _without_repeats(a), _without_repeats(b)
     options = emmy.current_options(like=out)
-    if options.f32_products == "tf32" and a.dtype is emmy.f32 and options.target.has("wgmma"):
-        a, b = _k_major(a, out.shape[-1]), _swapped(_k_major(_swapped(b), out.shape[-2]))
-    launch, splits = _plan(tiling or _problem(a, b, out, options), a_axes, b_axes, options)
+    in_tf32 = options.f32_products == "tf32" and a.dtype is emmy.f32 and options.target.has("wgmma")
+    a, b = _fit_for_tma(a, out.shape[-1], in_tf32), _swapped(_fit_for_tma(_swapped(b), out.shape[-2], in_tf32))
+    given = tiling or Tiling()
+    kernel = scheduled(product, given.warps, given.stages, given.cluster)
+    constants = dict(BM=given.bm, BN=given.bn, BK=given.bk, a_axes=a_axes, b_axes=b_axes)
+    splits = tiling.splits if tiling else _splits(kernel, a, b, out, constants, options)
     # The detour through partial sums also lets `out` overlap an operand, which is read in full before `out` is written.
     if splits > 1 or overlapping:
         partials = emmy.empty((splits, *out.shape), emmy.f32, like=out)
-        launch(a, b, partials, None, epilogue=None)
+        kernel(a, b, partials, None, in_shares=True, **constants)
         sum_splits(partials, out, bias, splits=splits, epilogue=epilogue)
     else:
-        launch(a, b, out, bias, epilogue=epilogue)
+        kernel(a, b, out, bias, epilogue=epilogue, **constants)
+
+
+def _splits(
+    kernel: emmy.Kernel, a: emmy.View, b: emmy.View, out: emmy.View, constants: dict[str, Any], options: emmy.Options
+) -> int:
+    """How many shares of K go through memory, where no cluster is large enough to fill the card."""
+    target = options.target
+    counts = [count for count in _SPLITS if count * out.size <= _PARTIALS_FOR_EACH_SM * target.sms]
+    if a.shape[-1] < _LONG_SUM or not counts:
+        return 1
+    whole = kernel.choose(a, b, out, None, **constants)
+    if target.has("clusters") and 2 * whole.blocks > target.sms:
+        return 1
+    times, partials = {1: whole.microseconds}, emmy.view(emmy.empty((counts[-1], *out.shape), emmy.f32, like=out))
+    for count in counts:
+        summing = 1e6 * 4 * count * out.size / (_PARTIALS_OVER_DRAM * target.dram_bytes_per_second)
+        shares = kernel.choose(a, b, partials[:count], None, in_shares=True, **constants)
+        times[count] = shares.microseconds + _SECOND_KERNEL + summing
+    return min(times, key=times.__getitem__)
 
 
 @emmy.kernel
@@ -119,11 +153,16 @@ def copy(source: Array, destination: Array) -> None:
         destination[index] = source[index]
 
 
-def _k_major(operand: emmy.View, uses: int) -> emmy.View:
-    """wgmma cannot transpose TF32, and is so much faster that a copy pays where each element has many uses."""
-    if operand.strides[-1] == 1 or uses < _USES_WORTH_A_COPY:
+def _fit_for_tma(operand: emmy.View, uses: int, in_tf32: bool) -> emmy.View:
+    """A copy pays where each element has many uses. TMA needs aligned rows, and wgmma cannot transpose TF32."""
+    per_row = operand.dtype.count_in(16)
+    is_aligned = operand.address % 16 == 0 and all(stride == 1 or stride % per_row == 0 for stride in operand.strides)
+    if in_tf32 and operand.strides[-1] != 1:
+        is_aligned &= uses < _USES_WORTH_TRANSPOSING
+    if is_aligned or uses < _USES_WORTH_ALIGNING or 1 in operand.shape[-2:]:
         return operand
-    copied = emmy.view(emmy.empty(operand.shape, operand.dtype, like=operand))
+    *outer, k = operand.shape
+    copied = emmy.view(emmy.empty((*outer, emmy.cdiv(k, per_row) * per_row), operand.dtype, like=operand))[..., :k]
     copy(operand, copied)
     return copied
 
@@ -139,48 +178,3 @@ def _without_repeats(operand: emmy.View) -> tuple[emmy.View, Axes]:
     batch = range(2 - operand.ndim, 0)
     kept = tuple(axis for axis in batch if operand.shape[axis - 2] > 1 and operand.strides[axis - 2] != 0)
     return operand[tuple(slice(None) if axis in kept else 0 for axis in batch)], kept
-
-
-def tiling_for(a: emmy.View, b: emmy.View, out: emmy.View) -> Tiling:
-    """The cost model's choice under the current options."""
-    options = emmy.current_options(like=out)
-    return choose(Problem(*_problem(a, b, out, options)), options.target, options.accumulate)
-
-
-def _problem(a: emmy.View, b: emmy.View, out: emmy.View, options: emmy.Options) -> tuple[Any, ...]:
-    """A `Problem`'s fields, which are quicker to make and to hash than it is."""
-    *batch, m, n = out.shape
-    a_k_major = a.strides[-1] == 1
-    rows = typical_rows(m) if a_k_major else m
-    in_tf32 = options.f32_products == "tf32" and a.dtype is emmy.f32
-    return rows, n, a.shape[-1], math.prod(batch), a.dtype, out.dtype, a_k_major, b.strides[-2] == 1, in_tf32
-
-
-def typical_rows(m: int) -> int:
-    """Choosing a tile takes milliseconds, so lengths that fill equally many large tiles share one choice."""
-    return m if m <= 64 else -(-m // 64) * 64
-
-
-@functools.lru_cache(maxsize=4096)
-def _plan(
-    given: Tiling | tuple[Any, ...], a_axes: Axes, b_axes: Axes, options: emmy.Options
-) -> tuple[Callable[..., None], int]:
-    """The kernel with its constants, and the number of splits, for a tiling or for a problem."""
-    if options.tune and not isinstance(given, Tiling):
-        return _tuned_plan(Problem(*given), a_axes, b_axes, options)
-    tiling = given if isinstance(given, Tiling) else choose(Problem(*given), options.target, options.accumulate)
-    constants = dict(BM=tiling.bm, BN=tiling.bn, BK=tiling.bk, splits=tiling.splits, a_axes=a_axes, b_axes=b_axes)
-    kernel = scheduled(product, tiling.warps, tiling.stages, tiling.cluster)
-    return functools.partial(kernel, **constants), tiling.splits
-
-
-def _tuned_plan(problem: Problem, a_axes: Axes, b_axes: Axes, options: emmy.Options) -> tuple[Callable[..., None], int]:
-    """Measures the cost model's best few. Their outputs must be comparable, so all cut K as its own choice does."""
-    best, *_ = tilings = ranked(problem, options.target, options.accumulate)
-    alike = [it for it in tilings if it.splits == best.splits and (best.splits == 1 or it.bk == best.bk)]
-    configurations = [
-        dict(BM=it.bm, BN=it.bn, BK=it.bk, warps=it.warps, stages=it.stages, cluster=it.cluster)
-        for it in list(dict.fromkeys(alike))[:TUNED_TILINGS]
-    ]
-    tuned = emmy.autotune(configurations, key=lambda *_: problem)(emmy.kernel(product))
-    return functools.partial(tuned, splits=best.splits, a_axes=a_axes, b_axes=b_axes), best.splits

@@ -6,8 +6,7 @@ import numpy as np
 
 import emmy
 from emmy import Array, DType, View, f16, f32
-from emmy.ops.gemm import multiply
-from emmy.ops.tiling import Tiling
+from emmy.ops.gemm import Tiling, multiply
 from emmy.selftest.arrays import Arrays, read
 from emmy.selftest.verdicts import Bounded
 

@@ -9,7 +9,7 @@ from samples import F16, integers
 
 import emmy
 from emmy.ops import gemm, linear, matmul, rms_norm
-from emmy.ops.tiling import Tiling
+from emmy.ops.gemm import Tiling
 
 
 @pytest.fixture

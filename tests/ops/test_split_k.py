@@ -5,8 +5,7 @@ import pytest
 from samples import F16, F32, integers, normal, wide
 
 import emmy
-from emmy.ops.gemm import Epilogue, multiply
-from emmy.ops.tiling import Tiling
+from emmy.ops.gemm import Epilogue, Tiling, multiply
 
 BK = 64
 

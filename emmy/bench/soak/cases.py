@@ -12,8 +12,7 @@ import emmy
 from emmy import Array
 from emmy.bench.harness.matmuls import matmul
 from emmy.examples import attention_backward, grouped_gemm, int4_gemm, linear_attention, paged_attention, rows
-from emmy.ops.gemm import multiply
-from emmy.ops.tiling import Tiling
+from emmy.ops.gemm import Tiling, multiply
 
 _POOL_ELEMENTS = 1 << 23
 _UNIT = 8  # f16 elements in the 16 bytes that TMA needs

@@ -27,7 +27,7 @@ _HELPERS: dict[str, list[str]] = {
     "emmy.graph.library": ["functions"],
     "emmy.graph.library.buffers": ["replayed", "strided", "takes"],
     "emmy.graph.library.sorting": ["argsort"],
-    "emmy.graph.library.tiles": ["side_by_side", "tiled", "tiled_by_groups"],
+    "emmy.graph.library.tiles": ["side_by_side", "by_groups"],
 }
 _RESERVED = [name for names in _HELPERS.values() for name in names]
 

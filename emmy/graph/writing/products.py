@@ -1,4 +1,4 @@
-"""Writes a kernel of products with their epilogues. Its tile is chosen when it is launched."""
+"""Writes a kernel of products with their epilogues. The compiler chooses its tile."""
 
 from __future__ import annotations
 
@@ -43,21 +43,17 @@ def write_products(group: Products, schedule: Schedule) -> Kernel:
         lines += [f"for batch, rows, {span} in emmy.grid({extents}, tile=(None, BM, BN)):", *indented(work)]
 
     products = [product for panel in group.panels for product in panel.products]
-    kernel = Kernel.of(title_of(products), parameters, ["BM", "BN", "BK"], lines)
-    layout = "".join("NT"[is_transposed] for is_transposed in first.transposes)
-    facts = [f"m={m}", f"k={products[0].operands[0].shape[2]}", f"n={terms.tuple_text(widths)}", f'layout="{layout}"']
-    facts += [f"batch={count}"] * (count != 1) + ["sums=2"] * (len(products) > len(bodies))
-    facts += ["epilogue=True"] * any(panel.epilogue for panel in group.panels)
+    kernel = Kernel.of(title_of(products), parameters, [f"{name}=emmy.auto" for name in ("BM", "BN", "BK")], lines)
     if first.ends is None:
-        return kernel._replace(launch=f"tiled({{kernel}}, {', '.join(facts)})")
-    launch = f"tiled_by_groups({{kernel}}, {', '.join(facts)})"
+        return kernel
+    launch = f"by_groups({{kernel}}, {m})"
     return Kernel(kernel.title, ("plan", *kernel.parameters), kernel.lines, (first.ends, *kernel.arguments), launch)
 
 
 class _PanelBody(Body):
     def __init__(self, parameters: Parameters, panel: Panel, schedule: Schedule) -> None:
         super().__init__(parameters, [*panel.products, *panel.epilogue], schedule)
-        self.panel, self.transposes, self.ends = panel, [False, False], None
+        self.panel, self.ends = panel, None
         a, b, *ends = panel.products[0].operands
         batch, rows, cols, ks = (
             self._axis(name, extent, size)
@@ -75,11 +71,11 @@ class _PanelBody(Body):
             parameters.names.new("acc" if len(panel.products) == 1 else f"{short_name(it)}_sum")
             for it in panel.products
         ]
-        left = self._operand(a, (batch, rows, ks), 0, "emmy.span(start, BM)" if ends else "rows")
+        left = self._operand(a, (batch, rows, ks), "emmy.span(start, BM)" if ends else "rows")
         steps_taken = [] if len(sums) == 1 else [Term("tile = {}", [left], left.dtype, frozenset())]
         index = batch, rows, cols
         for name, product in zip(sums, panel.products, strict=True):
-            operands = [left] * (len(sums) == 1) + [self._operand(product.operands[1], (matrix, ks, cols), 1, "cols")]
+            operands = [left] * (len(sums) == 1) + [self._operand(product.operands[1], (matrix, ks, cols), "cols")]
             steps_taken.append(
                 Term(f"{name} += {'{}' if len(sums) == 1 else 'tile'} @ {{}}", operands, emmy.f32, frozenset())
             )
@@ -108,14 +104,14 @@ class _PanelBody(Body):
             return next(term for (product, _), term in self.values.items() if product is node)
         return super().work_out(node, index)
 
-    def _operand(self, operand: Node, index: Index, side: int, span: str) -> Term:
+    def _operand(self, operand: Node, index: Index, span: str) -> Term:
         """The array has its axes as memory does, so a weight is loaded as it lies, and then transposed."""
         node, place = operand_address(operand, index, self.statements)
         steps, offset = ix.linear(place)
         sides = [next(iter(ix.variables_of(position))) for position in index[1:]]
         picks = [position for position in steps if position not in sides]
         strides = {variable: steps.get(variable, 0) for variable in sides}
-        self.transposes[side] = is_transposed = strides[sides[0]] == 1 and strides[sides[1]] != 1
+        is_transposed = strides[sides[0]] == 1 and strides[sides[1]] != 1
         sides = sides[::-1] if is_transposed else sides
         if sides[0].extent == 1:
             strides[sides[0]] = sides[1].extent * max(strides[sides[1]], 1, key=nominal)

@@ -16,7 +16,7 @@ def choose_instruction(schedule: Schedule, dot: Dot, target: Target, read_as_is:
     """Returns its name, and why not a faster one. Threads read the tiles of `read_as_is` too."""
     own = dot.instruction
     if own.arithmetic is None:
-        return "f32 FMAs, since tensor cores would round f32 operands; f32_products='tf32' allows that"
+        return "f32 FMAs, as its operands are f32 or integers, and f32_products is not 'tf32'"
     if schedule.sums_in_f16 and target.has("wgmma"):
         return f"{own.name}; no wgmma, as the kernel accumulates in f16"
     if (row := warpgroup_product(target, own)) is None:

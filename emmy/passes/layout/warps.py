@@ -79,12 +79,21 @@ def warps_for_elements(size: int) -> int:
 def _for_products(program: Program, dots: list[Dot]) -> int:
     rows, columns = max((dot.result.shape for dot in dots), key=lambda shape: shape[0] * shape[1])
     if row := program.schedule.tiled_for:
-        return row.warps * _warpgroups(row, rows, columns)
+        count = _warpgroups(row, rows, columns)
+        return row.warps * (1 if any(_loses_by_sharing(dot, row, count) for dot in dots) else count)
     needed = power_of_two_above(-(-rows * columns // (_ROOMY_ACCUMULATOR * LANES)))
     if program.schedule.prefers_whole_rows:
         return min(FULL_WARPS, max(needed, 4, rows // 16))
     fragments = -(-rows // 16) * -(-columns // 8)
     return FULL_WARPS if rows * columns >= 128 * 128 or needed > 4 else min(4, power_of_two_above(fragments))
+
+
+def _loses_by_sharing(dot: Dot, row: ProductInstruction, warpgroups: int) -> bool:
+    """Whether they would have to share its columns, and each take less than the swizzled row that it reads."""
+    (rows, columns), y = dot.result.shape, dot.y.type
+    is_k_major = y.memory is Memory.SHARED and y.inner_axis == 0
+    is_shared_out = rows % row.m == 0 and rows % (warpgroups * row.m) != 0
+    return is_shared_out and not is_k_major and y.dtype.bytes_for(columns) % (128 * warpgroups) != 0
 
 
 def _warpgroups(row: ProductInstruction, rows: int, columns: int) -> int:

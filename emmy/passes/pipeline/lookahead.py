@@ -29,7 +29,7 @@ def stream_loads(program: Program, context: Context) -> None:
         loads, left = [], room
         for load in loop.body.own(Load):
             is_worth_it = load.shape or not program.schedule.has_products
-            if is_worth_it and words_of(load.result) <= left and _is_known_early(loop, load, written):
+            if is_worth_it and words_of(load.result) <= left and is_known_early(loop, load, written):
                 loads.append(load)
                 left -= words_of(load.result)
         if loads:
@@ -46,7 +46,7 @@ def _room(program: Program) -> int:
     return min(_BESIDE_PRODUCTS, available - peak.registers - 2 * SPARE_REGISTERS)
 
 
-def _is_known_early(loop: For, load: Load, written: set[int]) -> bool:
+def is_known_early(loop: Loop, load: Load, written: set[int]) -> bool:
     ops = slice_of(loop.body, [load.result])
     if not set(loop.body.arguments[1:]).isdisjoint(value for op in ops for value in op.operands):
         return False

@@ -7,9 +7,9 @@ everywhere. The least and greatest position are scalars, so one comparison of th
 from functools import cache
 
 from emmy.errors import Location
-from emmy.ir.builder import Builder
 from emmy.ir.core import Region, Value
 from emmy.ir.facts import Facts
+from emmy.ir.fold import FoldingBuilder
 from emmy.ir.ops import Dot, If, Iota, Loop, Rearrange
 from emmy.ir.program import Program
 from emmy.ir.types import i64
@@ -30,6 +30,8 @@ def skip_masks(program: Program, context: Context) -> None:
             mask, kept, _ = select.operands
             if not (mask.shape and kept.shape) or (everywhere := build.holds_everywhere(mask, _DEEPEST)) is None:
                 continue
+            if everywhere.constant is False:
+                continue
             masked = select.clone({})
             branches = [Region(results=[kept]), Region(ops=[masked], results=masked.results)]
             build.op(If(), [everywhere], (), branches).take_results(select)
@@ -37,7 +39,7 @@ def skip_masks(program: Program, context: Context) -> None:
             context.note(select.location, "the mask is skipped in steps where it holds everywhere")
 
 
-class _Bounds(Builder):
+class _Bounds(FoldingBuilder):
     def __init__(self, facts: Facts, location: Location | None) -> None:
         super().__init__(location=location)
         self.facts = facts

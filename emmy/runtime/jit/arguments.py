@@ -14,6 +14,7 @@ from emmy.lang import Array, Tile
 from emmy.runtime.arrays.dispatch import view
 from emmy.runtime.arrays.overlap import overlaps_itself
 from emmy.runtime.arrays.views import UNNAMED, View
+from emmy.runtime.jit.choice import Auto
 from emmy.runtime.jit.options import NAMES
 
 _PYTHON_SCALARS = {bool: bool_, int: i64, float: f32}
@@ -104,7 +105,7 @@ def describe(value: Any, name: str) -> Argument:
         scalar = Scalar(kind(value), _PYTHON_SCALARS[kind], weak=True)
     elif isinstance(value, Array | Tile):
         raise EmmyError("a kernel cannot launch another. To use one's code here, call its `.function`.")
-    elif callable(value) or isinstance(value, str | DType):
+    elif callable(value) or isinstance(value, str | DType | Auto):
         raise EmmyError(
             f"argument {name!r} is a {type(value).__name__}, but positional arguments are arrays, numbers or None. "
             "To make it a constant, put it after a `*` in the kernel's parameters."
@@ -116,6 +117,11 @@ def describe(value: Any, name: str) -> Argument:
     if scalar.dtype is i64 and not -(1 << 63) <= scalar.value < 1 << 63:
         raise EmmyError(f"argument {name!r} is {value}, which does not fit 64 signed bits. Pass a smaller integer.")
     return scalar
+
+
+def facts_of(arguments: Sequence[Argument]) -> list[Any]:
+    """A shape for each array, and a number for each scalar."""
+    return [it.shape if isinstance(it, View) else it.value for it in arguments if it is not None]
 
 
 def common_device(arrays: Sequence[View]) -> int | None:

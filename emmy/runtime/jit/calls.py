@@ -16,6 +16,7 @@ from emmy.runtime.cuda import driver
 from emmy.runtime.cuda.launching import Plan
 from emmy.runtime.cuda.modules import Function, function_on
 from emmy.runtime.jit.arguments import Scalar
+from emmy.runtime.jit.choice import Choice
 from emmy.runtime.jit.devices import Options
 from emmy.runtime.jit.programs import Trace
 from emmy.runtime.jit.warm import WarmCache
@@ -35,6 +36,7 @@ class Call(NamedTuple):
     warm: WarmCache | None  # where its launch may be remembered
     has_work: bool
     is_on_gpu: bool
+    choice: Choice | None = None
 
 
 def function_for(call: Call) -> Function:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from emmy.backend.line_info import locations_by_line
 from emmy.errors import EmmyError, Location, entry_point
@@ -21,9 +22,11 @@ if TYPE_CHECKING:
 class CompiledKernel:
     """One kernel for one signature: `.ptx`, `.shared_bytes`, `.threads`, `.ir()` and `.explain()`."""
 
-    def __init__(self, variant: Variant, cache_dir: str | None, remarks: list[str], interface: Interface) -> None:
+    def __init__(
+        self, variant: Variant, cache_dir: str | None, remarks: list[str], interface: Interface, facts: Sequence[Any]
+    ) -> None:
         binary = variant.binary(cache_dir)
-        self._variant, self._remarks, self._interface = variant, remarks, interface
+        self._variant, self._remarks, self._interface, self._facts = variant, remarks, interface, facts
         self.name = variant.traced.name
         self.target = variant.settings.target
         self.ptx = binary.ptx
@@ -77,10 +80,13 @@ class CompiledKernel:
         export.save(path, self.name, self.ptx, self.launch, self._interface)
 
     def explain(self) -> str:
-        """What was chosen for each load and product, and why anything faster was refused."""
-        lines = [repr(self)[1:-1], *(f"  {remark}" for remark in self._remarks)]
-        lines += [f"  {note.text}" for note in self.notes if note.location is None]
-        for location in sorted({note.location for note in self.notes if note.location is not None}):
+        """The estimated time of this call, what was chosen for each load and product, and how to mend what is slow."""
+        from emmy.passes.cost.advice import advise
+
+        estimate, advice = advise(self._variant.workload, self._facts, self.target)
+        lines, notes = [f"{self.name}: {estimate}", repr(self)[1:-1]], list(dict.fromkeys([*self.notes, *advice]))
+        lines += [f"  {text}" for text in (*self._remarks, *(note.text for note in notes if note.location is None))]
+        for location in sorted({note.location for note in notes if note.location is not None}):
             lines.append(f"{location}: {location.source}".rstrip())
-            lines += [f"  {note.text}" for note in self.notes if note.location == location]
+            lines += [f"  {note.text}" for note in notes if note.location == location]
         return "\n".join(lines)

@@ -5,24 +5,40 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn, overload
+from dataclasses import replace
+from typing import Any, ClassVar, NoReturn, overload
 
 from emmy.errors import EmmyError, entry_point
+from emmy.ir.launch import count_tiles
 from emmy.lang.host.guard import NEVER_HOLDS, Guard
 from emmy.lang.trace import ScalarSpec
 from emmy.runtime.arrays.views import View
 from emmy.runtime.conditions import Conditions
 from emmy.runtime.jit import warm
-from emmy.runtime.jit.arguments import Parameters, check_outputs, check_runnable, common_device, describe
+from emmy.runtime.jit.arguments import Parameters, check_outputs, check_runnable, common_device, describe, facts_of
 from emmy.runtime.jit.calls import Call, plan_for, run_on_gpu, run_on_host
+from emmy.runtime.jit.choice import Choice, open_constants
 from emmy.runtime.jit.compiled import CompiledKernel
-from emmy.runtime.jit.devices import RECORDER, resolve
+from emmy.runtime.jit.devices import RECORDER, Options, resolve
 from emmy.runtime.jit.interface import Expected, Interface
 from emmy.runtime.jit.options import Block, requested, situation, validate
 from emmy.runtime.jit.pass_keys import PassWatch
+from emmy.runtime.jit.programs import Trace
 from emmy.runtime.jit.recording import current_capture
 from emmy.runtime.jit.tracing import Traces
 from emmy.runtime.jit.warm import DESCRIBERS, WarmCache
+from emmy.runtime.memo import Memo
+
+_TIMED_CHOICES = 8
+_BYTES_WORTH_A_SPLIT = 1 << 17  # for each tile
+
+
+def _may_gain_from_split(trace: Trace, arrays: list[View], facts: list[Any], options: Options) -> bool:
+    tiles = count_tiles(trace.grid.extents, trace.grid.steps, facts)
+    if options.split or not (0 < 2 * tiles <= options.target.sms and options.target.has("clusters")):
+        return False
+    is_long = sum(array.size * array.dtype.bytes for array in arrays) >= _BYTES_WORTH_A_SPLIT * tiles
+    return is_long and (plan := trace.variant.split_plan) is not None and plan.keeps_bits
 
 
 class _Recorder:
@@ -32,6 +48,8 @@ class _Recorder:
 
 class Kernel:
     """A function that runs as a tile kernel. A call returns None, or on "sim" the simulator's report."""
+
+    timing: ClassVar[Callable[[Kernel, list[dict[str, Any]]], Kernel]]  # the autotuner, which builds on this class
 
     def __init__(self, function: Callable[..., Any], defaults: dict[str, Any]) -> None:
         if not callable(function) or isinstance(function, type):
@@ -43,6 +61,7 @@ class Kernel:
         self._parameters = Parameters(function, self.__name__)
         self._arity, self._positional = len(self._parameters.names), self._parameters.positional
         self._traces = Traces(self._parameters)
+        self._tuners: Memo[str, Kernel] = Memo(256)  # by the choices that they time
         # One attribute, so that no thread pairs a new guard with launches from an older one.
         self._guarded: tuple[Guard, WarmCache, PassWatch | Guard] = NEVER_HOLDS, WarmCache(), NEVER_HOLDS
 
@@ -96,6 +115,24 @@ class Kernel:
         call = self._prepare(given, constants, {**requested(self.defaults), RECORDER: _Recorder()})
         return self._compiled(call, constants)
 
+    @entry_point
+    def choose(self, /, *given: Any, **constants: Any) -> Choice:
+        """What the cost model makes of this call. It needs no GPU, and compiles nothing."""
+        return self._ranked(*self._parameters.bind(given, constants), requested(self.defaults), 1)[0]
+
+    def _ranked(
+        self, given: tuple[Any, ...], constants: dict[str, Any], requests: dict[str, Any], count: int
+    ) -> list[Choice]:
+        described = [describe(value, self._parameters.name(position)) for position, value in enumerate(given)]
+        requests = {**requests, RECORDER: True}
+        options = resolve(requests, common_device([argument for argument in described if isinstance(argument, View)]))
+        return self._traces.choose(self._current_guard()[0], described, constants, options, requests, count)
+
+    def _tuned(self, given: tuple[Any, ...], constants: dict[str, Any], requests: dict[str, Any]) -> Kernel:
+        configurations = [it.constants | it.options for it in self._ranked(given, constants, requests, _TIMED_CHOICES)]
+        key = repr(sorted(configurations, key=repr))
+        return self._tuners.get(key) or self._tuners.remember(key, Kernel.timing(self, configurations))
+
     def _current_guard(self) -> tuple[Guard, WarmCache]:
         guard, cache, passes = self._guarded
         if not (guard.holds() and passes.holds()):
@@ -127,23 +164,33 @@ class Kernel:
         if RECORDER not in requests:
             check_runnable(arrays, options.device)
         guard, cache = self._current_guard()
-        trace, is_lasting = self._traces.find(guard, described, constants, options, requests)
-        facts = [argument.shape if isinstance(argument, View) else argument.value for argument in arguments]
+        facts, choice = facts_of(arguments), None
+        if not (is_open := bool(open_constants(self.function, constants))):
+            trace, is_lasting = self._traces.find(guard, described, constants, options, requests)
+            is_open = is_lasting and _may_gain_from_split(trace, arrays, facts, options)
+        if is_open:
+            (choice,) = self._traces.choose(guard, described, constants, options, requests)
+            options, requests = replace(options, **choice.options), requests | choice.options
+            trace, is_lasting = self._traces.find(guard, described, constants | choice.constants, options, requests)
         has_work = trace.check(facts)
         if RECORDER not in requests:
             check_outputs(arguments, trace.written)
         folder, is_on_gpu = requests.get("cache_dir"), ordinal is not None
         lasting = cache if is_lasting else None
-        return Call(arguments, names, len(given), options, folder, trace, lasting, has_work, is_on_gpu)
+        return Call(arguments, names, len(given), options, folder, trace, lasting, has_work, is_on_gpu, choice)
 
     def _compiled(self, call: Call, constants: dict[str, Any]) -> CompiledKernel:
         remarks = []
+        if call.choice and (chosen := call.choice.constants | call.choice.options):
+            remarks.append(f"The cost model chose {', '.join(f'{name}={value}' for name, value in chosen.items())}.")
         if obstacle := self._guarded[0].obstacle_with(constants):
             remarks.append(f"It is traced again on every call, because it reads {obstacle}. Read that before the call.")
         elif not call.warm:
             remarks.append("It is traced again on the next call, because its Python has changed a value that it reads.")
         with _naming_strides(call):
-            return CompiledKernel(call.trace.variant, call.cache_dir, remarks, self._interface(call))
+            return CompiledKernel(
+                call.trace.variant, call.cache_dir, remarks, self._interface(call), facts_of(call.arguments)
+            )
 
     def _interface(self, call: Call) -> Interface:
         expected: dict[str, Expected] = dict.fromkeys(map(self._parameters.name, range(call.positions)))
@@ -153,6 +200,10 @@ class Kernel:
 
     def _call(self, given: tuple[Any, ...], constants: dict[str, Any], key: warm.Key | None) -> Any:
         requests = requested(self.defaults)
+        if requests.get("tune") and (names := open_constants(self.function, constants)):
+            return self._tuned(given, constants, requests)(
+                *given, **{k: constants[k] for k in constants if k not in names}
+            )
         call = self._prepare(given, constants, requests)
         if recorder := requests.get(RECORDER):
             if call.has_work:

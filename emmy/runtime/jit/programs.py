@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from dataclasses import asdict, replace
 from functools import cached_property
@@ -25,6 +26,8 @@ from emmy.settings import Settings
 
 if TYPE_CHECKING:
     from emmy.passes.context import Note
+    from emmy.passes.cost.workload import Workload
+    from emmy.passes.numerics.splitting import SplitPlan
 
 
 class Trace(Conditions):
@@ -87,11 +90,33 @@ class Variant:
     def tile_program(self) -> Program:
         """Of a kernel that the GPU would accept."""
         from emmy.backend.lower import may_pass_parameter_limit
-        from emmy.passes import fix_arithmetic
 
         if may_pass_parameter_limit(self.scheduled[0]):
             _ = self.lowered
+        return self.arithmetic
+
+    @cached_property
+    def arithmetic(self) -> Program:
+        from emmy.passes import fix_arithmetic
+
         return fix_arithmetic(self.traced, self.settings)
+
+    @cached_property
+    def split_plan(self) -> SplitPlan | None:
+        from emmy.passes.numerics.splitting import SplitPlan, Unsplittable
+
+        with contextlib.suppress(Unsplittable):
+            return SplitPlan(self.traced)
+        return None
+
+    @cached_property
+    def workload(self) -> Workload:
+        """The later passes rewrite loops, and decide nothing that the cost model cannot foresee."""
+        from emmy.passes.cost.workload import workload_of
+        from emmy.passes.size import refuse_long_kernel
+
+        refuse_long_kernel(self.traced, self.settings)
+        return workload_of(self.after("allocate_shared"), self.settings.target)
 
     @cached_property
     def scheduled(self) -> tuple[Program, list[Note]]:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from emmy.lang.host.guard import Guard
-from emmy.lang.trace import ArraySpec, trace
-from emmy.runtime.jit.arguments import Argument, Parameters
+from emmy.lang.trace import ArraySpec, Spec, trace
+from emmy.runtime.jit.arguments import Argument, Parameters, facts_of
+from emmy.runtime.jit.choice import Choice, open_constants
 from emmy.runtime.jit.devices import Options
 from emmy.runtime.jit.options import Block
 from emmy.runtime.jit.pass_keys import passes_key
@@ -15,7 +17,14 @@ from emmy.runtime.jit.programs import Trace
 from emmy.runtime.jit.signature import specs_of
 from emmy.runtime.memo import Memo
 
+if TYPE_CHECKING:
+    from emmy.runtime.jit.choosing import Memory
+
 Axes = tuple[tuple[int, int], ...]  # an argument's index, and one of its axes
+
+
+def _signature(world: Hashable, options: Options, specs: Sequence[Spec]) -> Hashable:
+    return world, options, passes_key(), *[spec.type if isinstance(spec, ArraySpec) else spec for spec in specs]
 
 
 class Traces:
@@ -26,6 +35,36 @@ class Traces:
         # Only a trace tells which lengths are static, so a signature first leads to the sets of axes seen so far.
         self._static_axes: Memo[Hashable, frozenset[Axes]] = Memo(512)
         self._traces: Memo[Hashable, Trace] = Memo(512)
+        self._searches: Memo[Hashable, Memory] = Memo(256)
+
+    def choose(
+        self,
+        guard: Guard,
+        arguments: Sequence[Argument],
+        constants: dict[str, Any],
+        options: Options,
+        requests: Mapping[str, Any],
+        count: int = 1,
+    ) -> list[Choice]:
+        """The best few values for what the call leaves open."""
+        from emmy.runtime.jit.choosing import Memory, Search
+
+        def traced(sizes: dict[str, int], more: dict[str, Any]) -> Trace:
+            return self.find(guard, arguments, constants | sizes, replace(options, **more), {**requests, **more})[0]
+
+        specs, facts = specs_of(arguments), facts_of(arguments)
+        signature = _signature((guard.key, guard.constants_key(constants)), options, specs)
+        known = self._searches.get(signature)
+        axes = {axis for it in list(known.traces.values()) for axis in it.static_axes} if known else ()
+        key = signature, *[facts[index][axis] for index, axis in sorted(axes)]
+        memory = self._searches.get(key) or Memory()
+        if (ranking := memory.rankings.get((*facts, count))) is None:
+            search = Search(open_constants(self._parameters.function, constants), requests, traced, facts, memory)
+            ranking = memory.rankings.remember((*facts, count), search.best(count))
+            axes = {axis for it in list(memory.traces.values()) for axis in it.static_axes}
+            self._searches.remember((signature, *[facts[index][axis] for index, axis in sorted(axes)]), memory)
+            self._searches.remember(signature, memory)
+        return ranking
 
     def find(
         self,
@@ -39,12 +78,7 @@ class Traces:
         specs = specs_of(arguments)
         shapes = [getattr(spec, "lengths", ()) for spec in specs if spec is not None]
         world = guard.key, guard.constants_key(constants)
-        signature = (
-            world,
-            options,
-            passes_key(),
-            *[spec.type if isinstance(spec, ArraySpec) else spec for spec in specs],
-        )
+        signature = _signature(world, options, specs)
 
         def with_lengths(axes: Axes) -> Hashable:
             return signature, axes, *[shapes[index][axis] for index, axis in axes]

@@ -191,6 +191,9 @@ class TunedKernel(Kernel):
         return self._tunings.get(key)
 
 
+Kernel.timing = functools.partial(TunedKernel, key=None, tolerance=None, progress=True)
+
+
 @entry_point
 def autotune(
     configurations: Iterable[Mapping[str, Any]] = ({},),

@@ -1,0 +1,144 @@
+"""The coach in `.explain()`: the estimated time, and for each slow path its cost and the change that would mend it."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from emmy.errors import Location
+from emmy.hardware.products import warpgroup_product
+from emmy.hardware.targets import Target
+from emmy.ir.core import Op
+from emmy.ir.facts import Facts
+from emmy.ir.ops import Atomic, Dot, Load, Move, Store, ThreadAccess, ToShared, Transpose, shared_source
+from emmy.ir.types import f32
+from emmy.passes.context import Note
+from emmy.passes.cost import timing
+from emmy.passes.cost.sizes import sizes_of
+from emmy.passes.cost.workload import Phase, Workload, barriers_of, bytes_moved, elements, instructions_of
+from emmy.passes.layout.registers import compute_registers, peak_pressure
+from emmy.passes.pipeline.lookahead import is_known_early
+from emmy.passes.select.tma_rules import inner_span
+
+_WORTH_A_LINE = 0.02  # of the time beyond the launch
+_SMALLEST_TILE = 256  # elements, whose accesses are worth widening
+
+
+class _SlowPath(NamedTuple):
+    what: str
+    clocks: float  # each time that it runs
+    fix: str
+
+
+def advise(workload: Workload, facts: Sequence[Any], target: Target) -> tuple[str, list[Note]]:
+    sizes = sizes_of(workload, facts)
+    estimate = timing.time_of(workload, sizes, timing.arrangement_of(workload), target)
+    total, binding = float(estimate.clocks), max(estimate.limits, key=lambda name: float(estimate.limits[name]))
+    binding = binding if estimate.limits[binding] > timing.LAUNCH else "the launch"
+
+    def spelt(clocks: float) -> str:
+        microseconds = 1e6 * float(clocks) / target.clock_hz
+        return f"{microseconds:,.{(microseconds < 100) + (microseconds < 1)}f} µs"
+
+    notes = []
+
+    def add(location: Location | None, path: _SlowPath, runs: float) -> None:
+        if (cost := min(path.clocks * float(runs), total - timing.LAUNCH)) >= _WORTH_A_LINE * (total - timing.LAUNCH):
+            notes.append(Note(location, f"slow: {path.what}, for about {spelt(cost)}. {path.fix}"))
+
+    coach = _Coach(workload, target)
+    for phase, runs in zip(workload.phases, estimate.runs, strict=True):
+        for op in phase.ops:
+            for path in coach.slow_paths(op, phase):
+                add(op.location, path, runs)
+    if workload.spilt and (grid := workload.program.grid):
+        peak, held = (
+            peak_pressure(workload.program, workload.program.schedule.warps),
+            compute_registers(workload.program),
+        )
+        what = f"about {workload.spilt} registers spill, as each thread needs {workload.registers} and has {held}"
+        clocks = timing.SPILL * workload.spilt * workload.threads / timing.ISSUE_SLOTS
+        add(
+            peak.dot.location if peak else grid.location,
+            _SlowPath(what, clocks, "Use smaller tiles, or a loop"),
+            max(estimate.runs),
+        )
+    if 2 * estimate.blocks <= target.sms and total > 3 * timing.LAUNCH and (grid := workload.program.grid):
+        what = f"{int(estimate.blocks)} blocks leave most of the {target.sms} SMs idle"
+        fix = "Use smaller tiles or emmy.auto, or loop over a long axis, which a cluster can share"
+        add(grid.location, _SlowPath(what, (total - timing.LAUNCH) * (1 - estimate.blocks / target.sms), fix), 1)
+    roofline = f"against a roofline of {spelt(estimate.roofline)}"
+    return f"about {spelt(total)} on the {target.card}, {roofline}; bound by {binding}", notes
+
+
+class _Coach:
+    def __init__(self, workload: Workload, target: Target) -> None:
+        self.program, self.target = workload.program, target
+        self.facts, self.users = Facts(self.program), self.program.users()
+
+    def slow_paths(self, op: Op, phase: Phase) -> Iterator[_SlowPath]:
+        own = instructions_of(op) / timing.ISSUE_SLOTS + timing.BARRIER * barriers_of(op)
+        if isinstance(op, Dot):
+            yield from self.product(op)
+        elif isinstance(op, Move) and op.exchanges:
+            fix = "Load it in the shape and order in which it is used"
+            yield _SlowPath(f"a {list(op.result.shape)} tile goes through shared memory", own, fix)
+        elif isinstance(op, ToShared) and not self.is_loaded(op):
+            fix = "Only a left operand with whole rows in each warp can stay in registers: transpose the product"
+            yield _SlowPath(f"a computed {list(op.result.shape)} operand goes through shared memory", own, fix)
+        elif isinstance(op, Load) and any(isinstance(it, ToShared) for it in self.users[op.result]):
+            fix = (
+                "It needs rows of a multiple of 16 bytes, a fill of zero, and no mask or index that varies along a row"
+            )
+            yield _SlowPath(
+                f"`{op.array.name}` comes through registers, and nothing hides the wait", own + timing.LATENCY, fix
+            )
+        elif isinstance(op, Load | Store | Atomic):
+            yield from self.access(op, phase, own)
+
+    def is_loaded(self, staging: ToShared) -> bool:
+        return bool(staging.source.made_by(Load))
+
+    def product(self, dot: Dot) -> Iterator[_SlowPath]:
+        row, flops = dot.instruction, 2 * elements(dot.result) * (dot.k_range[1] - dot.k_range[0])
+        at_peak = flops / self.target.f32_flops_per_clock * row.operands.bits / 16
+        if row.arithmetic is None:
+            fix = "Convert both operands to f16 or bf16, or allow f32_products='tf32'"
+            if all(map(_comes_from_bytes, dot.factors)):
+                fix = "8-bit integers are exact in f16: convert both operands with .to(emmy.f16)"
+            yield _SlowPath("the product takes f32 FMAs, and no tensor cores", flops / timing.FMA_FLOPS - at_peak, fix)
+        elif row.warps == 1 and self.target.has("wgmma") and dot.result.type.size >= 64 * 64:
+            fix = "Make one side a multiple of 64 and the other of 8, or try warps=4"
+            fix = fix if warpgroup_product(self.target, row) else "Use accumulate='fp32', which this card does as fast"
+            yield _SlowPath(f"the product takes {row.name}", at_peak * (1 / timing.MMA_SYNC_SHARE - 1), fix)
+
+    def access(self, op: ThreadAccess, phase: Phase, own: float) -> Iterator[_SlowPath]:
+        name, size, inner = f"`{op.array.name}`", op.array.dtype.bytes, inner_span(op.access)
+        loop, written = phase.loops[-1] if phase.loops else None, self.program.written_groups()
+        if isinstance(op, Load) and loop and op in loop.body.ops and not is_known_early(loop, op, written):
+            fix = "Read an array that the kernel does not write, at places that no variable decides"
+            yield _SlowPath(f"each step waits for {name}", timing.LATENCY, fix)
+        if math.prod(op.shape) < _SMALLEST_TILE or (isinstance(op, Store) and op.staging):
+            return
+        if isinstance(op, Atomic) and inner is None and op.combine == "add":
+            fix = "Sum within the tile first, as emmy.bincount does, and add that by a span"
+            yield _SlowPath(f"each element is an atomic of its own on {name}", math.prod(op.shape), fix)
+        elif (waste := bytes_moved(op) - math.prod(op.shape) * size) > 0:
+            fix = "Index its contiguous axis with a span of at least 32 bytes"
+            yield _SlowPath(f"most of each sector of {name} goes unused", own + waste / timing.SM_BYTES, fix)
+        elif inner and op.array.type.alignment < 16:
+            fix = "Give it an address and rows that are multiples of 16 bytes"
+            yield _SlowPath(f"{name} moves {op.array.type.alignment} bytes at a time", own, fix)
+        elif inner and self.facts[inner.start].multiple % op.vector_width and op.alias_group in written:
+            fix = "Keep the tiles aligned to the array that is written, and shift the others"
+            yield _SlowPath(
+                f"{name} moves one element at a time where its span is not aligned", own * op.vector_width, fix
+            )
+
+
+def _comes_from_bytes(operand: Any) -> bool:
+    source = shared_source(operand)
+    value = source.source if isinstance(source, ToShared) else operand
+    while op := value.made_by(Transpose):
+        value = op.source
+    cast = value.made_by("cast")
+    return bool(cast and value.dtype is f32 and cast.operands[0].dtype.bits == 8)

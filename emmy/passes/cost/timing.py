@@ -1,0 +1,218 @@
+"""How long a workload takes, in clocks. Every number may be an array, which rates many candidates at once.
+
+The constants were fitted on an H100. Other targets share them, unmeasured.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from emmy.hardware.registers import REGISTER_FILE
+from emmy.hardware.targets import Target
+from emmy.ir.layout import LANES
+from emmy.passes.cost.sizes import Sizes
+from emmy.passes.cost.workload import Number, Phase, Product, Workload
+
+LAUNCH = 3500.0  # until the first tile has its first operands
+CLUSTER = 300.0  # more, for a cluster to start
+DRAM_SHARE = 0.9  # of the bus's rate
+L2_BYTES = 58.0  # a clock, for each SM of the card
+SM_BYTES = 69.0  # the most that one SM can draw in a clock
+SHARED_BYTES = 128.0
+LATENCY = 1000.0  # of global memory under load
+BOX, STEP = 35.0, 230.0  # to issue one TMA box; to go round a ring once
+BARRIER = 40.0
+THROTTLED = 0.3  # the share of reading shared memory that shows, since it costs power and so clock
+POWER = 1.0  # what the tensor cores' time grows by when every SM is busy
+L2_POWER = 0.0  # the share of L2's time that shows for the same reason
+TILE, OUTPUT_BYTES = 460.0, 20.0  # a tile's end, in which the tensor cores rest
+EDGE = 0.0  # what a row outside its array costs TMA, in fetched rows
+NARROW = 0.3  # what the unused part of a cache line costs TMA
+MULTICAST = 0.0  # for each step, to keep a cluster's blocks together
+MEETING, REMOTE_BYTES = 1500.0, 20.0  # for the blocks of a split to meet, and to read each other's sums
+MMA_SYNC_SHARE = 0.6  # of the rate that wgmma reaches
+FMA_FLOPS = 200.0
+EXPOSED, EXPOSED_IF_SMALL = 0.13, 0.5  # of reading and issuing, where the warps that multiply do that too
+BESIDE_PRODUCTS = 0.5  # the share of other arithmetic that products do not hide
+SPILL = 8.0  # issue slots for each register, in each step
+OVERLAP = 12.0  # limits combine as this norm: two that are equal cost 6% more than either
+ISSUE_SLOTS = 128  # of one SM in a clock
+_WARPS_TO_FILL, _LINE_BYTES = 8, 128
+_IN_LARGE_CLUSTERS = 0.91  # of the SMs; the others are left over in their groups
+
+
+class Arrangement(NamedTuple):
+    split: Number
+    cluster: Sequence[Number]  # along each of the grid's own axes
+
+
+def arrangement_of(scheduled: Workload) -> Arrangement:
+    schedule = scheduled.program.schedule
+    return Arrangement(schedule.parts, schedule.cluster[schedule.parts > 1 :])
+
+
+@dataclass
+class Timing:
+    clocks: Number
+    limits: dict[str, Number]  # the time that each would take by itself
+    roofline: Number  # of the products and the memory that any schedule needs
+    blocks: Number
+    runs: list[Number]  # how often one SM goes through each phase
+
+
+def time_of(workload: Workload, sizes: Sizes, arrangement: Arrangement, target: Target) -> Timing:
+    """A workload that is not scheduled yet is given the best that its shapes allow."""
+    split, cluster = arrangement
+    covered = [
+        np.ceil(np.maximum(n, 1) / (step * size)) * size
+        for n, step, size in zip(sizes.extents, workload.steps, cluster, strict=True)
+    ]
+    filled = [
+        np.maximum(n, 1) / (count * step) for n, count, step in zip(sizes.extents, covered, workload.steps, strict=True)
+    ]
+    blocks, together = math.prod(covered) * split, math.prod(cluster) * split
+    sms = np.floor(target.sms * np.where(together > 2, _IN_LARGE_CLUSTERS, 1) / together) * together
+    waves, resident = np.ceil(blocks / sms), _resident(workload, target)
+    warps = (workload.threads or LANES * _WARPS_TO_FILL) / LANES * np.minimum(resident, waves)
+    issue_rate = ISSUE_SLOTS * np.minimum(1, np.sqrt(warps / _WARPS_TO_FILL))
+
+    busy, waiting, fetched, traffic, flops, exposed = 0.0, 0.0, 0.0, 0.0, 0.0, 0.0
+    parts: dict[str, Number] = defaultdict(float)
+    touched: dict[int, Number] = defaultdict(float)
+    counts, runs = _counts(workload, sizes, split), []
+    for phase, count in zip(workload.phases, counts, strict=True):
+        runs.append(waves * count)
+        own = _Phase(workload, phase, target, issue_rate, math.prod(cluster))
+        for name, clocks in own.parts.items():
+            parts[name] = parts[name] + runs[-1] * clocks
+        waiting, flops = waiting + count * own.waiting, flops + count * own.at_peak
+        is_an_end = not phase.products and any(it.products for it in workload.phases)
+        busy = busy + count * own.busy * (not is_an_end)
+        exposed = exposed + count * own.busy * is_an_end
+        for it in phase.transfers:
+            inside = math.prod(share for share, moves in zip(filled, it.axes, strict=True) if moves)
+            peers = math.prod(
+                size for size, moves in zip(cluster, it.axes, strict=True) if not moves and it.is_streamed
+            )
+            size = count * it.bytes * inside / (split if it.is_write and not phase.loops else 1)
+            touched[it.array] = touched[it.array] + blocks * size
+            if it.is_write and is_an_end:
+                exposed = exposed + size / OUTPUT_BYTES
+            else:
+                lines = 1 + NARROW * np.maximum(_LINE_BYTES / it.row_bytes - 1, 0) * it.is_streamed
+                fetched = fetched + lines * (size + EDGE * count * it.bytes * (1 - inside) * it.is_streamed)
+                traffic = traffic + lines * blocks * size / peers
+
+    dram_rate = DRAM_SHARE * target.dram_bytes_per_second / target.clock_hz
+    dram = sum(np.minimum(size, sizes.array_bytes.get(array, 0)) for array, size in touched.items()) / dram_rate
+    l2, port = traffic / (L2_BYTES * target.sms), waves * fetched / SM_BYTES
+    has_products = any(phase.products for phase in workload.phases)
+    power = blocks / target.sms * flops * (POWER - 1) + L2_POWER * l2 * has_products
+    latency = np.ceil(waves / resident) * (waiting + busy)
+    exposed = waves * (exposed + TILE * has_products + _meeting(workload, split))
+    clocks = (
+        LAUNCH
+        + CLUSTER * (together > 1)
+        + _combined([np.maximum(waves * busy + power, latency), port, l2, dram])
+        + exposed
+    )
+    limits = {**parts, "DRAM": dram, "L2": l2, "each SM's path to memory": port}
+    limits["latency"] = np.ceil(waves / resident) * waiting
+    useful = blocks * math.prod(filled) * flops / target.sms
+    return Timing(clocks, limits, np.maximum(useful, dram * DRAM_SHARE), blocks, runs)
+
+
+def _counts(workload: Workload, sizes: Sizes, split: Number) -> list[Number]:
+    """How often a block runs each phase for one tile."""
+    shared = split if workload.threads is None else 1  # a scheduled loop has its own share's bounds
+    counts: dict[tuple[object, ...], Number] = {(): 1}
+    for phase, length, stride in zip(workload.phases[1:], sizes.lengths[1:], sizes.strides[1:], strict=True):
+        steps = np.ceil(length / stride - 0.01)
+        counts[phase.loops] = counts[phase.loops[:-1]] * (np.ceil(steps / shared) if len(phase.loops) == 1 else steps)
+    return [counts[phase.loops] for phase in workload.phases]
+
+
+def _meeting(workload: Workload, split: Number) -> Number:
+    size = workload.sums * 4 if workload.threads is None else sum(phase.met_bytes for phase in workload.phases)
+    return np.where(split > 1, MEETING + size / REMOTE_BYTES, 0)
+
+
+def _resident(workload: Workload, target: Target) -> Number:
+    """Blocks that one SM holds at a time."""
+    if any(phase.products for phase in workload.phases):
+        return 1
+    if workload.threads is None:
+        return np.clip(REGISTER_FILE // (4 * workload.largest_tile), 1, 16)
+    by_registers = REGISTER_FILE // (workload.threads * workload.registers)
+    return max(
+        1, min(by_registers, 2048 // workload.threads, target.shared_bytes // (workload.shared_bytes + 1024), 32)
+    )
+
+
+class _Phase:
+    """For one run, if the operands of its products are there."""
+
+    def __init__(self, workload: Workload, phase: Phase, target: Target, issue_rate: Number, peers: Number) -> None:
+        multiply, read = (
+            sum(column) for column in zip((0, 0), *(_product(it, target) for it in phase.products), strict=True)
+        )
+        self.at_peak = sum(2 * it.m * it.n * it.k / (it.flops_per_clock or FMA_FLOPS) for it in phase.products)
+        streams = [it for it in phase.transfers if it.is_streamed]
+        spills = SPILL * workload.spilt * (workload.threads or 0)
+        arithmetic = (phase.arithmetic + spills) / issue_rate
+        issue = STEP + BOX * sum(np.ceil(it.row_bytes / _LINE_BYTES) for it in streams) if streams else 0
+        self.parts = {
+            "tensor cores": multiply,
+            "shared memory": read,
+            "arithmetic": arithmetic,
+            "issuing copies": issue,
+        }
+        if not phase.products:
+            self.busy = arithmetic + issue
+        elif workload.has_producer:
+            self.busy = _combined([multiply, read, issue, arithmetic]) + THROTTLED * read + BESIDE_PRODUCTS * arithmetic
+            self.busy = self.busy + MULTICAST * (peers > 1)
+        else:
+            is_large = sum(it.m * it.n for it in phase.products) >= 128 * 128
+            self.busy = multiply + np.where(is_large, EXPOSED, EXPOSED_IF_SMALL) * (read + issue) + arithmetic
+
+        loads = [it for it in phase.transfers if not it.is_write]
+        self.waiting = BARRIER * phase.barriers + LATENCY * any(not it.is_early for it in loads)
+        if streams:
+            stages = stages_of(workload, target)
+            self.waiting = self.waiting + np.maximum(0, LATENCY / np.maximum(stages - 1, 0.5) - self.busy)
+        elif any(it.is_early for it in loads):
+            steps = np.clip(64 * 1024 / sum(it.bytes for it in loads), 1, 8)
+            self.waiting = self.waiting + np.maximum(0, LATENCY / steps - self.busy)
+
+
+def stages_of(workload: Workload, target: Target) -> Number:
+    if workload.stages is not None:
+        return workload.stages
+    slot = np.maximum.reduce(
+        np.broadcast_arrays(
+            1, *(sum(it.bytes for it in phase.transfers if it.is_streamed) for phase in workload.phases)
+        )
+    )
+    return np.minimum(np.floor((target.shared_bytes - 1024) / slot), 8 if workload.has_producer else 4)
+
+
+def _product(product: Product, target: Target) -> tuple[Number, Number]:
+    """The tensor cores' clocks, and shared memory's."""
+    m, n, k = product.m, product.n, product.k
+    # Rows that are read: every warpgroup reads all of the right operand, and a square of warps reads each in turn.
+    own = 0 if product.left_in_registers else 64
+    by_groups = np.minimum(*(np.where(a % 64 == 0, a / 64 * (own + b), np.inf) for a, b in ((m, n), (n, m))))
+    is_by_groups = product.by_warpgroups & np.isfinite(by_groups)
+    rows = np.where(is_by_groups, by_groups, 2 * np.sqrt(np.where(m * n >= 128 * 128, 8, 4) * m * n))
+    rate = product.flops_per_clock * np.where(is_by_groups | (not target.has("wgmma")), 1, MMA_SYNC_SHARE)
+    padded = np.where(is_by_groups, m, np.ceil(m / 16) * 16)
+    return 2 * padded * n * k / np.where(rate, rate, FMA_FLOPS), rows * k * product.bits / 8 / SHARED_BYTES
+
+
+def _combined(limits: Iterable[Number]) -> Number:
+    return sum(np.asarray(limit, float) ** OVERLAP for limit in limits) ** (1 / OVERLAP)

@@ -1,0 +1,153 @@
+"""Chooses what a call leaves to the compiler: its `emmy.auto` constants, and then warps, stages, cluster and split.
+
+The cost model rates the candidates, and nothing is run. A choice's arithmetic follows from the call alone.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from emmy.errors import EmmyError
+from emmy.ir.ops import Bincount, Dot, For, Loop, Permute, Reduce
+from emmy.passes.cost.sizes import sizes_of
+from emmy.passes.cost.sketch import PROBE, Sketch, Unlike
+from emmy.passes.cost.timing import arrangement_of, time_of
+from emmy.passes.cost.workload import workload_of
+from emmy.runtime.jit.choice import Choice
+from emmy.runtime.jit.programs import Trace
+from emmy.runtime.memo import Memo
+
+_MOST_SCHEDULED = 24  # at about 15 ms each
+_WORTH_A_LOOK = 0.98  # of the best time so far, for a candidate's rough time
+_WORTH_A_COMPILE, _WORTH_A_CHANGE = 1.03, 1.1
+_BRIEF = 2.6  # µs, in which a kernel does little but start
+_PLAIN_SIZES = (64, 128, 32, 16, 256, 8, 1)
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    constants: tuple[tuple[str, int], ...]
+    options: tuple[tuple[str, Any], ...] = ()
+
+
+Tracing = Callable[[dict[str, int], dict[str, Any]], Trace]  # takes the open constants, and options
+
+
+@dataclass
+class Memory:
+    """What the searches for one kernel and signature have found."""
+
+    traces: dict[_Candidate, Trace] = field(default_factory=dict)
+    chosen: dict[_Candidate, None] = field(default_factory=dict)
+    sketches: list[Sketch | None] = field(default_factory=list)  # at most one
+    rankings: Memo[Hashable, list[Choice]] = field(default_factory=lambda: Memo(1024))
+
+
+class Search:
+    def __init__(
+        self, names: Sequence[str], fixed: Mapping[str, Any], trace: Tracing, facts: Sequence[Any], memory: Memory
+    ) -> None:
+        """`fixed` has the options that the user has set."""
+        self.names, self.fixed, self.trace, self.facts, self.memory = names, fixed, trace, facts, memory
+        self.rated: dict[_Candidate, Choice] = {}
+        self.errors: list[EmmyError] = []
+
+    def best(self, count: int) -> list[Choice]:
+        """At most that many, best first, which all give the same bits. Raises the first error if none can run."""
+        rated, chosen = self.rated, self.memory.chosen
+        for tried, (candidate, rough) in enumerate(self._promising()):
+            best = min(map(self._time, rated), default=np.inf)
+            is_settled = len(rated) >= 2 * count - 1 and (rough >= _WORTH_A_LOOK * best or best < _BRIEF)
+            if is_settled or (tried >= _MOST_SCHEDULED and rated):
+                break
+            self._rate(candidate)
+        if not rated:
+            raise self.errors[0]
+        winner = min(rated, key=self._time)
+        winner = self._refined(winner) if self.names and self._time(winner) > 4 * _BRIEF else winner
+        arithmetic, limit = self._arithmetic(winner), max(_WORTH_A_COMPILE * self._time(winner), _BRIEF)
+        kept = [it for it in list(chosen) if self._arithmetic(it) == arithmetic and self._rate(it)]
+        winner = min((it for it in kept if self._time(it) <= limit), key=self._time, default=winner)
+        chosen[winner] = None
+        others = sorted((it for it in rated if it != winner and self._arithmetic(it) == arithmetic), key=self._time)
+        return [rated[it] for it in (winner, *others)[:count]]
+
+    def _time(self, candidate: _Candidate) -> float:
+        return self.rated[candidate].microseconds
+
+    def _refined(self, winner: _Candidate) -> _Candidate:
+        """The passes' own warps and stages stay, unless others are clearly better."""
+        workload = self.memory.traces[winner].variant.workload
+        warps, stages = workload.program.schedule.warps, workload.stages
+        for name, value in (("warps", warps // 2), ("warps", warps * 2), ("stages", stages // 2)):
+            if name not in self.fixed and 2 <= value <= 16:
+                other = _Candidate(winner.constants, tuple({**dict(winner.options), name: value}.items()))
+                if self._rate(other) and _WORTH_A_CHANGE * self._time(other) < self._time(winner):
+                    winner = other
+        return winner
+
+    def _promising(self) -> Iterator[tuple[_Candidate, float]]:
+        """Each with a time that it is unlikely to beat, in order."""
+        if not self.memory.sketches:
+            self.memory.sketches.append(self._sketch())
+        if sketch := self.memory.sketches[0]:
+            times = 1e6 * sketch.clocks(self.facts) / sketch.target.clock_hz
+            for row in np.argsort(times, kind="stable")[: 3 * _MOST_SCHEDULED]:
+                split, cluster = int(sketch.splits[row]), tuple(sketch.clusters[row].tolist())
+                options: dict[str, Any] = {"split": split} if split > 1 and "split" not in self.fixed else {}
+                options |= {"cluster": cluster} if max(cluster, default=1) > 1 else {}
+                constants = zip(self.names, map(int, sketch.constants[row]), strict=True)
+                yield _Candidate(tuple(constants), tuple(options.items())), times[row]
+        for size in _PLAIN_SIZES if self.names else (1,):
+            yield _Candidate(tuple((name, size) for name in self.names)), np.inf if sketch else 0
+
+    def _sketch(self) -> Sketch | None:
+        """None where the kernel takes only some sizes."""
+        with contextlib.suppress(EmmyError, Unlike):
+            doubled = [{name: PROBE << (name == probed) for name in self.names} for probed in (None, *self.names)]
+            traces = [self.trace(constants, {"split": 1} if "split" in self.fixed else {}) for constants in doubled]
+            target = traces[0].settings.target
+            probes = [workload_of(it.variant.arithmetic, target) for it in traces]
+            splits = None if target.has("clusters") and self._may_split(traces[0]) else (1,)
+            splits = (self.fixed["split"],) if "split" in self.fixed else splits
+            return Sketch(probes, target, splits, bool(self.names) and "cluster" not in self.fixed)
+        return None
+
+    def _may_split(self, trace: Trace) -> bool:
+        """With a constant left open, the order of a product's sum is open too."""
+        plan = trace.variant.split_plan
+        return plan is not None and (plan.keeps_bits or bool(self.names))
+
+    def _rate(self, candidate: _Candidate) -> bool:
+        try:
+            trace = self.memory.traces.get(candidate) or self.trace(dict(candidate.constants), dict(candidate.options))
+            trace.check(self.facts)
+            workload, target = trace.variant.workload, trace.settings.target
+        except EmmyError as error:
+            self.errors.append(error)
+            return False
+        self.memory.traces[candidate] = trace
+        timing = time_of(workload, sizes_of(workload, self.facts), arrangement_of(workload), target)
+        microseconds = 1e6 * float(timing.clocks) / target.clock_hz
+        self.rated[candidate] = Choice(
+            dict(candidate.constants), dict(candidate.options), microseconds, int(timing.blocks)
+        )
+        return True
+
+    def _arithmetic(self, candidate: _Candidate) -> Hashable:
+        """Equal for candidates that give the same bits. Tile sizes do not matter to a plain loop of products."""
+        trace = self.memory.traces[candidate]
+        program, split = trace.variant.workload.program, trace.settings.split or 1
+        if any(op.result.dtype.is_float for op in program.ops(Reduce, Permute, Bincount)):
+            return candidate
+        loops = program.ops(Loop)
+        is_plain = all(isinstance(it.last.op, Dot | Loop) for loop in loops for it in loop.carried)
+        is_plain &= all(dot.accumulate == "fp32" or dot.promote_every for dot in program.ops(Dot))
+        is_plain &= split == 1 and all(loop.operands[0].constant is not None for loop in loops)
+        depths = [dot.k_range for dot in program.ops(Dot)]
+        return split, None if is_plain else (*(loop.step.constant for loop in program.ops(For)), *depths)
