@@ -42,6 +42,25 @@ class _Operand:
             x for address in addresses for x in b.load(Memory.SHARED, address, [b.const(0, self.value.dtype)] * run)
         ]
 
+    def columns(self, rows: list[Position], k: Position, count: int) -> dict[Position, list[Value]]:
+        """`elements` for each of several rows, which come in neighbouring pairs."""
+        b, source, zeros = self.b, self.source, [self.b.const(0, self.value.dtype)] * 2
+        if (
+            isinstance(source, GlobalTile)
+            or source.type.inner_axis == self.k_axis
+            or source.type.shape[1 - self.k_axis] % 2
+        ):
+            return {row: self.elements(row, k, count) for row in rows}
+        steps = [
+            [
+                x
+                for row in rows[::2]
+                for x in b.load(Memory.SHARED, source.address(b, self._ordered(row, k + step), 2), zeros)
+            ]
+            for step in range(count)
+        ]
+        return dict(zip(rows, map(list, zip(*steps, strict=True)), strict=True))
+
     def matrices(self, row: Position, k: Position, offsets: Offsets) -> list[Value]:
         b, words, rounding = self.b, self._words(row, k, offsets), self.instruction.rounding
         return words if rounding is None else [b.to_tf32(word, rounding) for word in words]
@@ -148,12 +167,12 @@ class WarpProduct:
                     acc[tiling.fragment(m, n)] = [b.apply("add", total, b.cast(part, f32)) for total, part in sums]
 
     def _fma_step(self, acc: list[Value], k: Position, depth: int) -> list[Value]:
-        b, positions = self.b, self.b.positions(self.layout)
+        """Each value of x meets a run of y's, so it stays in the operand cache and the others' banks can differ."""
+        b, positions, acc = self.b, self.b.positions(self.layout), list(acc)
         lefts = {row: self.x.elements(row, k, depth) for row in dict.fromkeys(row for row, _ in positions)}
-        rights = {column: self.y.elements(column, k, depth) for column in dict.fromkeys(c for _, c in positions)}
+        rights = self.y.columns(list(dict.fromkeys(column for _, column in positions)), k, depth)
         for step in range(depth):
-            acc = [
-                b.apply("fma", lefts[row][step], rights[column][step], total)
-                for (row, column), total in zip(positions, acc, strict=True)
-            ]
+            for row, left in lefts.items():
+                for n in (n for n, position in enumerate(positions) if position[0] == row):
+                    acc[n] = b.apply("fma", left[step], rights[positions[n][1]][step], acc[n])
         return acc

@@ -12,12 +12,16 @@ from emmy.ir.ops import AllFinite, Const, Dim, Elementwise, Funnel, Iota, Print,
 from emmy.ir.ops.thread import Printf
 from emmy.ir.types import DType, Memory, f32, i32, i64, u64
 
+_FEW_REGISTERS = 8  # which can each have a branch around their 64-bit division
+
 
 def _elementwise(b: Lowering, op: Elementwise) -> list[list[Value]]:
     layout, dtype = b.layout(op.result), op.result.dtype
     if op.kind in ("udiv", "urem") and not op.result.shape:
         return [[b.divmod(*map(b.scalar, op.operands))[op.kind == "urem"]]]
     columns = zip(*(b.registers(value, layout) for value in op.operands), strict=True)
+    if op.kind in ("udiv", "urem") and dtype is i64 and layout.registers <= _FEW_REGISTERS:
+        return [[b.divmod(b.apply("max", x, 0), b.apply("max", y, 1))[op.kind == "urem"] for x, y in columns]]
     if op.kind in ("udiv", "urem") and op.operands[1].shape:
         # A dead position may divide by zero, from which LLVM would conclude that no position is dead.
         return [[b.apply(op.kind, x, b.apply("max", y, 1)) for x, y in columns]]

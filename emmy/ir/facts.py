@@ -6,7 +6,7 @@ from typing import NamedTuple
 from emmy.ir.core import Op, Region, Value
 from emmy.ir.ops import Const, Dim, Elementwise, For, Iota, Move, OverTiles, Parts, PerRow, While
 from emmy.ir.program import Program
-from emmy.ir.types import SHORT_AXIS, DType, TileType, i64
+from emmy.ir.types import MAX_TILES, SHORT_AXIS, DType, TileType, i64
 
 
 class Fact(NamedTuple):
@@ -68,7 +68,7 @@ class Facts:
             elif isinstance(op, OverTiles):
                 for start, extent, step in zip(op.starts, op.extents, op.steps, strict=True):
                     # A cluster may hang over the grid's edge by a few tiles.
-                    self._record(start, Fact(0, max(self[extent].high, 0) + 8 * step, step))
+                    self._record(start, Fact(0, min(max(self[extent].high, 0), MAX_TILES * step) + 8 * step, step))
                 self._visit(op.regions[0])
             elif op.regions:
                 if isinstance(op, Parts | PerRow):

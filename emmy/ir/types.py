@@ -85,6 +85,7 @@ u64 = DType("u64", 64, "uint", np.dtype(np.uint64))
 bool_ = DType("bool", 8, "bool", np.dtype(np.bool_))
 DTYPES = {dtype.name: dtype for dtype in (f16, bf16, f32, i8, u8, i16, u16, i32, u32, i64, u64, bool_)}
 
+MAX_TILES = 1 << 45  # what the hardware's grid holds, along two of its axes
 SHORT_AXIS = 1 << 29  # a few such lengths can be added in 32 bits
 
 

@@ -63,9 +63,9 @@ SCHEDULE_PASSES = PassTable(
     allocate_shared=allocate_shared,
     overlap_products=overlap_products,
     pipeline=pipeline,
-    stream_loads=stream_loads,
     hoist_loads=hoist_loads,
     prefetch_tiles=prefetch_tiles,
+    stream_loads=stream_loads,
     place_waits=place_waits,
     place_barriers=place_barriers,
 )

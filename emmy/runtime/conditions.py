@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 from emmy.errors import EmmyError, Location
 from emmy.ir.formula import Formula, evaluate_formula
 from emmy.ir.launch import count_tiles
-
-MAX_TILES = 1 << 45  # what the hardware's grid holds, along two of its axes
+from emmy.ir.types import MAX_TILES
 
 
 class Check(NamedTuple):

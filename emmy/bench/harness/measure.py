@@ -63,7 +63,7 @@ def _check(setup: Setup, contender: Contender, reference: Reference) -> float:
             raise AssertionError("wrong result: some of it is not finite, or was never written")
         errors.append(testing.assert_close(result[reference.part], exact, reference.tolerance).relative)
     for result in results:
-        result.fill_(math.nan)  # the next contender may be allocated this memory
+        result.fill_(math.nan if result.is_floating_point() else -1)  # the next contender may be allocated this memory
     return max(errors)
 
 

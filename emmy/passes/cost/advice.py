@@ -65,7 +65,18 @@ def advise(workload: Workload, facts: Sequence[Any], target: Target) -> tuple[st
     if 2 * estimate.blocks <= target.sms and total > 3 * timing.LAUNCH and (grid := workload.program.grid):
         what = f"{int(estimate.blocks)} blocks leave most of the {target.sms} SMs idle"
         fix = "Use smaller tiles or emmy.auto, or loop over a long axis, which a cluster can share"
-        add(grid.location, _SlowPath(what, (total - timing.LAUNCH) * (1 - estimate.blocks / target.sms), fix), 1)
+        add(
+            grid.location,
+            _SlowPath(
+                what,
+                min(
+                    (total - timing.LAUNCH) * (1 - estimate.blocks / target.sms),
+                    total - timing.LAUNCH - estimate.limits["DRAM"],
+                ),
+                fix,
+            ),
+            1,
+        )
     roofline = f"against a roofline of {spelt(estimate.roofline)}"
     return f"about {spelt(total)} on the {target.card}, {roofline}; bound by {binding}", notes
 

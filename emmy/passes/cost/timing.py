@@ -22,6 +22,7 @@ CLUSTER = 300.0  # more, for a cluster to start
 DRAM_SHARE = 0.9  # of the bus's rate
 L2_BYTES = 58.0  # a clock, for each SM of the card
 SM_BYTES = 69.0  # the most that one SM can draw in a clock
+SLOT_BYTES = 50.0  # at which one slot of a ring fills
 SHARED_BYTES = 128.0
 LATENCY = 1000.0  # of global memory under load
 BOX, STEP = 35.0, 230.0  # to issue one TMA box; to go round a ring once
@@ -184,9 +185,11 @@ class _Phase:
         self.waiting = BARRIER * phase.barriers + LATENCY * any(not it.is_early for it in loads)
         if streams:
             stages = stages_of(workload, target)
-            self.waiting = self.waiting + np.maximum(0, LATENCY / np.maximum(stages - 1, 0.5) - self.busy)
+            self.waiting = self.waiting + np.maximum(
+                0, (LATENCY + sum(it.bytes for it in streams) / SLOT_BYTES) / np.maximum(stages - 1, 0.5) - self.busy
+            )
         elif any(it.is_early for it in loads):
-            steps = np.clip(64 * 1024 / sum(it.bytes for it in loads), 1, 8)
+            steps = np.clip(64 * 1024 / (1 + sum(it.bytes for it in loads)), 1, 8)
             self.waiting = self.waiting + np.maximum(0, LATENCY / steps - self.busy)
 
 

@@ -48,7 +48,7 @@ from emmy.passes.select.tma_rules import inner_span
 
 Number = Any  # a float, or an array with one for each candidate
 
-_SECTOR_BYTES = 32
+_SECTOR_BYTES, _FAR = 32, 17
 _PER_ACCESS, _PER_SHUFFLE = 5, 4  # issue slots, with the address and the guard; a shuffle has a quarter of the rate
 _SLOTS = {"exp2": 4, "rcp": 4, "rsqrt": 4, "sqrt": 12, "div": 12, "udiv": 20, "urem": 20, "floordiv": 30, "mod": 30}
 _BESIDE_F16_SUMS, _FOR_MORE_WORK = 80, 24  # registers: operands and partial sums; any other load or loop of products
@@ -155,7 +155,7 @@ def elements(value: Value) -> int:
 def instructions_of(op: Op) -> float:
     """Issue slots of all threads together."""
     if isinstance(op, Elementwise):
-        return elements(op.result) * _SLOTS.get(op.kind, 1) * (op.kind != "bitcast") * _is_varying(op.result)
+        return elements(op.result) * _SLOTS.get(op.kind, 1) * _weight(op)
     if isinstance(op, ThreadAccess):
         count = op.layout.registers * len(op.layout.thread_positions) if op.layout else math.prod(op.shape)
         if isinstance(op, Store) and (op.staging or op.layout is None):
@@ -173,9 +173,11 @@ def instructions_of(op: Op) -> float:
     return 0
 
 
-def _is_varying(value: Value) -> bool:
-    """Arithmetic on positions is mostly folded into addresses, or shared by a row."""
-    return value.dtype.is_float or value.dtype.bits < 64
+def _weight(op: Elementwise) -> int:
+    """Arithmetic on positions, but for division, is mostly folded into addresses, or shared by a row."""
+    if op.result.dtype.bits == 64:
+        return 3 * (op.kind in _SLOTS and op.operands[-1].constant is None)
+    return op.kind != "bitcast"
 
 
 def barriers_of(op: Op) -> int:
@@ -250,13 +252,29 @@ class _Surveyor:
         is_early = is_streamed or (isinstance(op, Load) and bool(phase.loops) and self.runs_ahead(op, phase.loops[-1]))
         inner = inner_span(op.access)
         row = op.array.dtype.bytes_for(op.shape[inner.tile_axis]) if inner and inner.tile_axis is not None else 0
-        size = bytes_moved(op) * (2 if isinstance(op, Atomic) else 1)
+        is_in_l1 = isinstance(op, Load) and not is_streamed and any(_is_shifted(op, it) for it in phase.ops[:-1])
+        size = (not is_in_l1) * bytes_moved(op) * (2 if isinstance(op, Atomic) else 1)
         number = self.program.parameters.index(op.array)
         return Transfer(size, number, axes, isinstance(op, Write), is_streamed, is_early, max(row, 1))
 
     def runs_ahead(self, load: Load, loop: Loop) -> bool:
         is_small = load.layout is None or not self.program.schedule.has_products or words_of(load.result) <= 8
         return is_small and load in loop.body.ops and is_known_early(loop, load, self.written)
+
+
+def _is_shifted(load: Load, other: Op) -> bool:
+    """Whether they are taken to cover much the same elements: one's span starts a little from the other's."""
+
+    def origin(start: Value) -> Value | None:
+        while (op := start.made_by("add", "sub")) and abs(op.operands[1].constant or _FAR) < _FAR:
+            start = op.operands[0]
+        return start if start.constant is None else None
+
+    if not isinstance(other, Load) or (other.array, other.shape) != (load.array, load.shape):
+        return False
+    return all(
+        origin(a.start) is origin(b.start) for a, b in zip(load.access.indices, other.access.indices, strict=True)
+    )
 
 
 def _makers(values: Iterable[Value]) -> list[Op]:

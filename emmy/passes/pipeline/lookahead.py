@@ -66,7 +66,7 @@ def _run_ahead(outer: Region, loop: For, loads: list[Load], room: int, context: 
         return
     work = sum(max(map(_registers, (*op.operands, *op.results)), default=0) for op in body.walk() if not op.constant)
     steps = min(_MOST_STEPS, -(-_LATENCY // work), room // sum(words_of(load.result) for load in loads))
-    steps = 1 if loop.holds(Dot, Fill) else steps
+    steps = 1 if loop.holds(Dot, Fill) else 1 << steps.bit_length() - 1
     for load in loads:
         context.note(load.location, f"load of `{load.array.name}`: runs {steps} step{'s' * (steps > 1)} ahead")
     _Groups(loop, loads, steps, before).emit()

@@ -25,9 +25,9 @@ class _Narrower(Simplifier):
         facts = Facts(program)
         # Decided on the program as it was, since the values that replace these have no facts.
         self.fitting = {op for op in program.body.walk() if _fits(op, facts)}
-        self.unsigned = {
-            op for op in program.ops("floordiv", "mod") if facts[op.operands[0]].low >= 0 < facts[op.operands[1]].low
-        }
+        divisions = program.ops("floordiv", "mod")
+        self.unsigned = {op for op in divisions if all(facts[value].low >= 0 for value in op.operands)}
+        self.by_zero = {op for op in self.unsigned if facts[op.operands[1]].low == 0}
         self.short = {value for value, fact in facts.known.items() if fact.fits(i32)}
 
     def rewrite(self, op: Op) -> list[Value]:
@@ -61,6 +61,8 @@ class _Narrower(Simplifier):
             op.operands = [x, self.const(y.constant.bit_length() - 1 if quotient else y.constant - 1, y.dtype)]
         elif op in self.unsigned:
             op.kind = "udiv" if quotient else "urem"
+            if op in self.by_zero:  # which gives 0
+                op.operands = [self.apply("select", self.apply("eq", y, 0), 0, x), self.apply("max", y, 1)]
 
 
 def _is_wide(value: Value) -> bool:

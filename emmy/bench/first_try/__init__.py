@@ -1,0 +1,1 @@
+"""`emmy bench first-try`: kernels as a newcomer first writes them."""
