@@ -33,7 +33,6 @@ from emmy.ir.types import DType, Memory, TileType, bf16, bool_, f16, f32, i8, i3
 
 Operand = Value | int
 LARGEST_OFFSET = 1 << 16
-_DEEPEST_PAIRING = 8  # operations on 16-bit floats that are done two at a time
 
 
 def split_offset(value: Value) -> tuple[Value, int]:
@@ -135,7 +134,7 @@ class ThreadBuilder(FoldingBuilder):
         placed = [self.apply("shl", self.cast(self.cast(value, u8), i32), n % 4 * 8) for n, value in enumerate(values)]
         return [reduce(lambda x, y: self.apply("or", x, y), placed[n : n + 4]) for n in range(0, len(values), 4)]
 
-    def _pair(self, low: Value, high: Value, depth: int = _DEEPEST_PAIRING) -> Value:
+    def _pair(self, low: Value, high: Value) -> Value:
         if (origin := low.made_by(Unpack)) and origin.results == [low, high]:
             return origin.operands[0]
         if low.constant is not None and high.constant is not None:
@@ -146,11 +145,6 @@ class ThreadBuilder(FoldingBuilder):
             return self.emit(RoundAndPack(dtype=low.dtype.name), sources, [i32])[0]
         if low.dtype is f16 and [source.dtype for source in sources] in ([i8, i8], [u8, u8]):
             return self._bytes_as_f16(*sources)
-        first, second = (value.made_by("add", "sub", "mul") for value in (low, high))
-        has_pairs = low.dtype is f16 or (low.dtype is bf16 and self.target.has("packed_bf16"))
-        if first and second and first.kind == second.kind and has_pairs and depth:
-            words = [self._pair(x, y, depth - 1) for x, y in zip(first.operands, second.operands, strict=True)]
-            return self.emit(Paired(function=first.kind, dtype=low.dtype.name), words, [i32])[0]
         return self.emit(Pack(), [low, high], [i32])[0]
 
     def _bytes_as_f16(self, low: Value, high: Value) -> Value:

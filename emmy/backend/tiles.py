@@ -9,8 +9,8 @@ from emmy.backend.thread import LARGEST_OFFSET, split_offset
 from emmy.ir.core import Value
 from emmy.ir.layout import Layout, uniform_layout
 from emmy.ir.ops import AllFinite, Const, Dim, Elementwise, Funnel, Iota, Print, Reduce, fold_identity
-from emmy.ir.ops.thread import Printf
-from emmy.ir.types import DType, Memory, f32, i32, i64, u64
+from emmy.ir.ops.thread import Paired, Printf
+from emmy.ir.types import DType, Memory, bf16, f16, f32, i32, i64, u64
 
 _FEW_REGISTERS = 8  # which can each have a branch around their 64-bit division
 
@@ -19,6 +19,11 @@ def _elementwise(b: Lowering, op: Elementwise) -> list[list[Value]]:
     layout, dtype = b.layout(op.result), op.result.dtype
     if op.kind in ("udiv", "urem") and not op.result.shape:
         return [[b.divmod(*map(b.scalar, op.operands))[op.kind == "urem"]]]
+    has_pairs = dtype is f16 or (dtype is bf16 and b.target.has("packed_bf16"))
+    if op.kind in ("add", "sub", "mul") and has_pairs and layout.registers > 1:
+        pairs = zip(*(b.pack(b.registers(value, layout)) for value in op.operands), strict=True)
+        words = [b.emit(Paired(function=op.kind, dtype=dtype.name), pair, [i32])[0] for pair in pairs]
+        return [b.unpack(words, dtype, layout.registers)]
     columns = zip(*(b.registers(value, layout) for value in op.operands), strict=True)
     if op.kind in ("udiv", "urem") and dtype is i64 and layout.registers <= _FEW_REGISTERS:
         return [[b.divmod(b.apply("max", x, 0), b.apply("max", y, 1))[op.kind == "urem"] for x, y in columns]]

@@ -109,7 +109,7 @@ def take(x: Value, ranges: Sequence[range]) -> Value:
     return current().value(Slice(starts=starts, steps=steps), [x], TileType(x.dtype, tuple(map(len, ranges))))
 
 
-def permute(x: Value, axis: int, length: int, **how: int) -> Value:
+def permute(x: Value, axis: int, length: int, **how: Any) -> Value:
     shape = (*x.shape[:axis], length, *x.shape[axis + 1 :])
     return current().value(Permute(axis=axis, **how), [x], TileType(x.dtype, shape))
 

@@ -49,11 +49,11 @@ MISTAKES = [
     (lambda a, s: a[::2], "emmy.arange"),  # here
     (lambda a, s: a[s.start / 2], "//"),  # here
     (lambda a, s: a[a[s] > 0], "where="),  # here
-    (lambda a, s: a[s][s.start], "constant indices"),  # here
+    (lambda a, s: a[s][s.start / 2], "must be an integer"),  # here
     (lambda a, s: a[s][8], "outside axis 0"),  # here
     (lambda a, s: a[s][3:3], "empty"),  # here
     (lambda a, s: a[s].__setitem__(0, 1), "emmy.var"),  # here
-    (lambda a, s: square().__setitem__(0, 1), "emmy.where"),  # here
+    (lambda a, s: square().__setitem__(s.index, 1), "emmy.where"),  # here
     (lambda a, s: a[s] + emmy.arange(4), "(8,) and (4,)"),  # here
     (lambda a, s: a[s].reshape(3, -1), "8 elements"),  # here
     (lambda a, s: a[s].sum(1), "no axis 1"),  # here

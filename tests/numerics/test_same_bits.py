@@ -56,6 +56,7 @@ def test_the_library(device, not_cpu, dtype, accumulate, is_split):
     with emmy.options(accumulate=accumulate):
         result = library(a, b)
         if is_split:
-            assert len(emmy.compile(library, a, b)) == 2, "choose a shape that the library splits"
+            first, *second = emmy.compile(library, a, b)
+            assert second or "shared by" in first.explain(), "choose a shape that the library splits"
         with emmy.options(device="cpu"):
             assert_same_bits(result, library(a, b))

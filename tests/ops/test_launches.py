@@ -30,14 +30,17 @@ def test_the_library_uses_only_public_names():
                     assert not module.startswith("emmy.") or module.startswith("emmy.ops"), path
 
 
-def test_a_new_m_compiles_nothing_unless_the_tile_changes(h100):
-    weight, kernels, tilings = np.empty((4096, 3840), F16), {}, []
-    for m in (1, 2, 7, 16, 8000, 8191, 8192):
-        x, out = np.empty((m, 3840), F16), np.empty((m, 4096), F16)
-        tilings.append(gemm.tiling_for(*map(emmy.view, (x, weight.T, out))))
-        compiled = emmy.compile(linear, x, weight)[0]
-        assert kernels.setdefault(tilings[-1], compiled).ptx is compiled.ptx
-    assert len(kernels) < len(tilings) - 2
+def test_a_new_m_seldom_compiles(h100):
+    weight, lengths = np.empty((4096, 3840), F16), range(1, 3000, 23)
+    choices = [
+        gemm.scheduled(gemm.product, None, None, None).choose(
+            np.empty((m, 3840), F16), weight.T, np.empty((m, 4096), F16), None
+        )
+        for m in lengths
+    ]
+    assert len({repr(choice[:2]) for choice in choices}) <= len(lengths) / 5
+    first, second = (emmy.compile(linear, np.empty((m, 3840), F16), weight)[0] for m in (8191, 8192))
+    assert first.ptx is second.ptx
 
 
 def test_a_new_number_of_rows_compiles_no_norm(h100):
@@ -80,7 +83,8 @@ def test_split_k_replays_in_a_graph_and_leaks_nothing():
     if not torch.cuda.is_available():
         pytest.skip("needs a CUDA build of PyTorch")
     x, weight = (torch.from_numpy(integers(rows, 32768)).cuda() for rows in (64, 128))
-    assert len(emmy.compile(linear, x, weight)) == 2
+    with emmy.options(split=1):
+        assert len(emmy.compile(linear, x, weight)) == 2
     linear(x, weight)
     in_use = torch.cuda.memory_allocated()
     for _ in range(1000):

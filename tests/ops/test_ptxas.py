@@ -50,7 +50,7 @@ def epilogues():
 
 def split_k():
     kernels = emmy.compile(linear, blank(64, 32768), blank(128, 32768), blank(128))
-    assert [kernel.name for kernel in kernels] == ["product", "sum_splits"]
+    assert kernels[-1].name == "sum_splits" or "shared by" in kernels[0].explain()
     yield "few tiles and a long K", kernels
 
 

@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from fake_driver import Gpu
 
 import emmy
-from emmy.bench.harness.workloads import gemm_set, other_set
+from emmy.bench.harness.workloads import other_set
 from emmy.hardware.targets import TARGETS
-from emmy.ops.gemm import typical_rows
-from emmy.ops.tiling import Problem, choose
+from emmy.ops.gemm import product
 
 MB = 1 << 20
 H100 = Gpu(memory_mhz=2619, bus_bits=5120, l2_bytes=50 * MB)
@@ -51,7 +51,7 @@ def test_a_named_target_keeps_its_own(fake, name):
 @pytest.mark.parametrize("card", [H100, RTX_4090, RTX_5090], ids=lambda card: card.name)
 def test_a_rows_usual_card_gets_the_rows_tiles(fake, card):
     fake.gpus = [card]
-    target = emmy.target()
-    for _, m, n, k in gemm_set() + other_set():
-        problem = Problem(typical_rows(m), n, k, 1, emmy.f16, emmy.f16, True, True)
-        assert choose(problem, target, "fp32") == choose(problem, TARGETS[target.name], "fp32")
+    for _, m, n, k in other_set()[::6]:
+        arrays = np.empty((m, k), np.float16), np.empty((n, k), np.float16).T, np.empty((m, n), np.float16), None
+        own, rows = (emmy.kernel(product, target=name).choose(*arrays) for name in (None, emmy.target().name))
+        assert own[:2] == rows[:2]

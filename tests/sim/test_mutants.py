@@ -91,7 +91,7 @@ def launches(options, tile, monkeypatch):
     calls = []
     monkeypatch.setattr(emmy.cpu.sim, "simulate", lambda *call: calls.append(call))
     kernel = emmy.kernel(product, device="sim", stages=3, **options)
-    (bm, bn, bk), plain = tile, {"a_axes": (), "b_axes": (), "splits": 1, "epilogue": None}
+    (bm, bn, bk), plain = tile, {"a_axes": (), "b_axes": (), "epilogue": None}
     a, b, out = (np.ones(shape, np.float16) for shape in ((3 * bm, 5 * bk), (5 * bk, 2 * bn), (3 * bm, 2 * bn)))
     a[0, 0] = b[0, 0] = 1000
     for m, n, k in [(bm, bn, 5 * bk), (3 * bm, 2 * bn, 3 * bk), (bm, bn, 0)]:

@@ -18,7 +18,7 @@ class Sizes:
     extents: list[Number]
     lengths: list[Number]  # of each phase's innermost loop, for a tile in the middle of the grid
     strides: list[Number]  # by which that loop steps
-    array_bytes: dict[int, float]
+    array_bytes: dict[int, int]
 
 
 class _Unknown(Exception):

@@ -66,7 +66,8 @@ def _is_only_stored(values: list[Value], users: dict[Value, list[Op]]) -> bool:
         if not (value := pending.pop()).shape:
             return False
         for op in users[value]:
-            if not (isinstance(op, Elementwise | Store) or (isinstance(op, Move) and not op.exchanges)):
+            is_within_warps = isinstance(op, Elementwise) or (isinstance(op, Move) and not op.exchanges)
+            if not (is_within_warps or (isinstance(op, Store) and op.by_owner)):
                 return False
             pending += set(op.results) - seen
             seen.update(op.results)

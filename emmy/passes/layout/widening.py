@@ -18,9 +18,11 @@ _MOST_REGISTERS = 32  # of a tile that is loaded twice
 def widen_loads(program: Program, context: Context) -> None:
     written = program.written_groups()
     loads = [op for op in program.ops(Load) if op.alias_group not in written and op.vector_width > 1]
-    facts = Facts(program) if loads else None
-    shifted = {op for op in loads if facts and _is_shifted(op, facts)}
-    for region in list(program.body.regions()) if shifted and facts else ():
+    if not loads:
+        return
+    facts = Facts(program)
+    shifted = {op for op in loads if _is_shifted(op, facts)}
+    for region in list(program.body.regions()):
         if shifted.intersection(region.ops):
             _Widener(region, facts, context).run(shifted, set(loads))
 

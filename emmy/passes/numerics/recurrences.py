@@ -72,9 +72,10 @@ def _running(loop: For, carried: Carried) -> Recurrence | None:
 
 
 def _decaying(loop: For, carried: Carried, users: Users) -> Recurrence | None:
-    last, (scaling, *others) = carried.last.made_by("add"), users[carried.argument] or [None]
-    if last is None or scaling is None or others or scaling.kind != "mul" or carried.last.dtype is not f32:
+    last, scalings = carried.last.made_by("add"), users[carried.argument]
+    if last is None or [op.kind for op in scalings] != ["mul"] or carried.last.dtype is not f32:
         return None
+    (scaling,) = scalings
     if users[scaling.result] != [last] or len(users[carried.last]) > 1:
         return None
     (decay,) = (value for value in scaling.operands if value is not carried.argument)

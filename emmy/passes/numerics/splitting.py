@@ -70,7 +70,7 @@ class SplitPlan:
         self.loops: list[tuple[Region, For, list[Recurrence]]] = []
         self.keeps_bits = True
         if (grid := program.grid) is None or not grid.holds(Loop):
-            raise Unsplittable("the grid holds no loop", grid and grid.location)
+            raise Unsplittable("the grid holds no loop", grid.location if grid else None)
         self._users, self._facts = program.users(), Facts(program)
         for op in grid.walk():
             if isinstance(op, Print) or (isinstance(op, Atomic) and self._users[op.result]):

@@ -56,7 +56,7 @@ def swap_operands(program: Program, context: Context) -> None:
 
 
 def _reason_to_swap(program: Program, dots: list[Dot], target: Target) -> str | None:
-    shapes = [(warpgroup_product(target, dot.instruction), *dot.result.shape) for dot in dots]
+    shapes = [(warpgroup_product(target, dot.instruction), dot.x.shape[0], dot.y.shape[1]) for dot in dots]
     as_is = sum(bool(row and m % row.m == 0 and n % row.n.step == 0) for row, m, n in shapes)
     swapped = sum(bool(row and n % row.m == 0 and m in row.n) for row, m, n in shapes)
     if swapped < as_is or any(_is_computed(dot.x) for dot in dots):

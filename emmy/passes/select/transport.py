@@ -101,7 +101,7 @@ class _Selector(Builder):
             return load
         row, why = self.choose(load, products)
         try:
-            shared = row and self.stream(load, row)
+            shared = self.stream(load, row) if row else None
         except NoRows as reason:
             shared, why = None, f"through registers; no TMA or cp.async, as {reason}"
         self.note(load, why)
@@ -116,7 +116,7 @@ class _Selector(Builder):
         return Reshape().bind([matrix], location=load.location).take_results(load)
 
     def stream(self, load: Load, row: CopyInstruction) -> Value:
-        access, stream = load.access, Stream(instruction=row)
+        access, stream = load.access, Stream(spans=load.spans, shape=load.shape, instruction=row)
         matrix = tma_rules.as_matrix(access)
         assert matrix is not None
         patches: list[tuple[int, Value]] = []

@@ -27,4 +27,4 @@ class Choice(NamedTuple):
 
 def open_constants(function: Callable[..., Any], constants: Mapping[str, Any]) -> list[str]:
     defaults = getattr(inspect.unwrap(function), "__kwdefaults__", None) or {}
-    return [name for name, value in (defaults | constants).items() if value is auto]
+    return [name for name, value in {**defaults, **constants}.items() if value is auto]
