@@ -217,7 +217,7 @@ def test_attention_is_one_kernel_however_it_is_spelt(place, function):
     documents = torch.arange(70, device=place) // 30
     (program,) = check(function, q, k, v, documents[:, None] == documents)
     assert "emmy.ops.mask_blocks(" in program.source and "emmy.ops.attention(" in program.source
-    assert "tiled(" not in program.source and not program.fallbacks
+    assert "emmy.auto" not in program.source and not program.fallbacks
 
 
 @pytest.mark.parametrize("length", [5, 700, pytest.param(20_000, marks=pytest.mark.long)])
@@ -225,6 +225,27 @@ def test_sorts_are_stable(place, length):
     x = (normal(2, length, dtype=torch.float32, place=place) * 20).round()
     x[0, 1] = torch.nan
     assert not fallbacks_of(check(lambda x: [x.sort(stable=True, descending=up) for up in (False, True)], x))
+
+
+@pytest.mark.parametrize("length", [50, 17_000])
+def test_topk_sorts_no_whole_row(place, length):
+    x = torch.randperm(3 * length, generator=torch.Generator().manual_seed(0)).view(3, length).to(place)
+    (program,) = check(lambda x: x.topk(7), x)
+    assert "largest(" in program.source and not program.fallbacks
+
+
+@pytest.mark.parametrize(
+    ("shape", "window", "steps"),
+    [
+        ((2, 32, 9, 7), (3, 2), dict(stride=(2, 1), padding=(1, 2), dilation=(1, 2))),
+        ((1, 40, 30), (3,), dict(padding=1)),
+    ],
+)
+def test_a_convolution_gathers_its_windows(place, shape, window, steps):
+    x, weight, bias = normal(*shape, place=place), normal(24, shape[1], *window, place=place), normal(24, place=place)
+    convolve = functional.conv2d if len(window) == 2 else functional.conv1d
+    (program,) = check(lambda x, w, b: (convolve(x, w, b, **steps), convolve(x, w, **steps)), x, weight, bias)
+    assert program.source.count("convolve(") == 2 and not program.fallbacks
 
 
 def test_grouped_products(place):

@@ -1,17 +1,19 @@
-"""A stable sort by ranks: each element counts those that come before it, first in its own run, then across runs."""
+"""Stable sorts of whole rows. A tile sorts a run, and each element then counts those before it in the other runs."""
 
+import math
 from typing import Any
 
 import emmy
 from emmy import Array, Tile
 
-_RUN, _RUNS_MERGED = 512, 32
+_RUN, _RUNS_MERGED = 1024, 32
+_WIDEST = 16384  # of the tile from which the largest are taken
 
 
 def argsort(x: Any, order: Any, *, descending: bool = False) -> None:
     """Writes the positions that sort each row of a matrix. NaN counts as the largest."""
     x = emmy.view(x)
-    length, run = x.shape[1], min(_RUN, max(64, 1 << (x.shape[1] - 1).bit_length()))
+    length, run = x.shape[1], min(_RUN, max(32, 1 << (x.shape[1] - 1).bit_length()))
 
     def next_arrays() -> tuple[Any, Any]:
         """The last round needs no keys."""
@@ -27,6 +29,24 @@ def argsort(x: Any, order: Any, *, descending: bool = False) -> None:
         _merge_runs(*old, keys, positions, RUN=run // _RUNS_MERGED)
 
 
+def largest(x: Any, order: Any) -> None:
+    """Writes the positions of each row's largest, as many as `order` has columns."""
+    width = min(_WIDEST, 1 << (x.shape[1] - 1).bit_length())
+    _largest(x, order, ROWS=max(1, 256 // width), WIDTH=width)
+
+
+@emmy.kernel
+def _largest(x: Array, order: Array, *, ROWS: int, WIDTH: int) -> None:
+    k, lowest = emmy.static(order.shape[1]), -math.inf if x.dtype.is_float else x.dtype.limits[0]
+    for rows in emmy.grid(x.shape[0], tile=ROWS):
+        best, positions = map(emmy.var, emmy.topk(emmy.load(x, rows, emmy.span(0, WIDTH), fill=lowest), k))
+        for cols in emmy.tiles(WIDTH, x.shape[1], WIDTH) if WIDTH == _WIDEST else ():
+            values, places = emmy.topk(emmy.load(x, rows, cols, fill=lowest), k)
+            best[...], winners = emmy.topk(emmy.concatenate([best, values], 1), k)
+            positions[...] = emmy.take_along_axis(emmy.concatenate([positions, cols.start + places], 1), winners, 1)
+        order[rows, :] = positions
+
+
 def _keys(values: Tile, descending: bool) -> Tile:
     """Integers in the order of the sort."""
     if values.dtype.is_float:
@@ -38,16 +58,12 @@ def _keys(values: Tile, descending: bool) -> Tile:
 
 @emmy.kernel
 def _sort_runs(x: Array, keys: Array | None, positions: Array, *, RUN: int, descending: bool) -> None:
-    for row, mine in emmy.grid(x.shape, tile=(None, min(RUN, 8192 // RUN))):
-        start = mine.start // RUN * RUN
-        own, others = _keys(x[row, mine], descending), _keys(x[row, emmy.span(start, RUN)], descending)
-        places, place = emmy.arange(RUN, dtype=emmy.i32), (mine.index - start).to(emmy.i32)[:, None]
-        count = emmy.minimum(x.shape[1] - start, RUN).to(emmy.i32)
-        is_before = emmy.where(places < place, others <= own[:, None], (others < own[:, None]) & (places < count))
-        rank = start + is_before.to(emmy.f32).sum(1).to(emmy.i32)
-        emmy.store(positions, row, rank, value=mine.index, where=mine.valid)
+    for row, run in emmy.grid(x.shape, tile=(None, RUN)):
+        own = _keys(x[row, run], descending)
+        order = emmy.argsort(emmy.where(run.valid, own, own.dtype.limits[1]))
+        positions[row, run] = run.start + order
         if keys is not None:
-            emmy.store(keys, row, rank, value=own, where=mine.valid)
+            keys[row, run] = own[order]
 
 
 @emmy.kernel

@@ -26,7 +26,8 @@ _HELPERS: dict[str, list[str]] = {
     "emmy": [],
     "emmy.graph.library": ["functions"],
     "emmy.graph.library.buffers": ["replayed", "strided", "takes"],
-    "emmy.graph.library.sorting": ["argsort"],
+    "emmy.graph.library.convolution": ["convolve"],
+    "emmy.graph.library.sorting": ["argsort", "largest"],
     "emmy.graph.library.tiles": ["side_by_side", "by_groups"],
 }
 _RESERVED = [name for names in _HELPERS.values() for name in names]

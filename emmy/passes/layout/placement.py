@@ -33,7 +33,7 @@ from emmy.ir.ops import (
 )
 from emmy.ir.program import Program
 from emmy.ir.shared import Buffer, shared_type
-from emmy.ir.types import TileType
+from emmy.ir.types import SharedType, TileType
 from emmy.passes.context import Context
 from emmy.passes.layout.instructions import choose_instruction
 from emmy.passes.layout.layouts import Layouts, layout_for_access, plain_layout
@@ -81,6 +81,7 @@ class _Placer(Builder):
         self.layouts = Layouts(program)
         self.homes: dict[Value, Region] = {}
         self.staged: dict[tuple[Value, int], Value] = {}
+        self.views = [value for op in program.body.walk() for value in op.results if isinstance(value.type, SharedType)]
         self.in_rare_path = False
         self.read_as_is = {shared_source(op.source) for op in program.ops(FromShared)}
 
@@ -198,7 +199,7 @@ class _Placer(Builder):
         dot.acc = self.laid_out(dot.acc, layout)
         in_registers = x.is_register_tile and row.chains and _same_rows(x.type.layout, layout)
         dot.x, dot.y = x if in_registers else self.stage(x, 1, row), self.stage(y, 0, row)
-        reason = choose_instruction(self.program.schedule, dot, self.context.target, self.read_as_is)
+        reason = choose_instruction(self.views, self.program.schedule, dot, self.context.target, self.read_as_is)
         tiling = WarpTiling.of(layout)
         if tiling is not None and not self.in_rare_path:
             where = "registers" if in_registers else "shared memory"

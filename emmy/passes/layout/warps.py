@@ -89,7 +89,7 @@ def _for_products(program: Program, dots: list[Dot]) -> int:
 
 
 def _loses_by_sharing(dot: Dot, row: ProductInstruction, warpgroups: int) -> bool:
-    """Whether they would have to share its columns, and each take less than the swizzled row that it reads."""
+    """Whether they would have to share its columns, and each take less than a whole cache line of the right operand."""
     (rows, columns), y = dot.result.shape, dot.y.type
     is_k_major = y.memory is Memory.SHARED and y.inner_axis == 0
     is_shared_out = rows % row.m == 0 and rows % (warpgroups * row.m) != 0

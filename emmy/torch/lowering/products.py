@@ -66,11 +66,19 @@ def _convolution(
     g: Context, x: Node, weight: Node, bias: Node | None, stride: Sequence[Size], padding: Sequence[Size],
     dilation: Sequence[Size], transposed: bool, output_padding: Any, groups: int,
 ) -> Node:  # fmt: skip
-    """A product of the windows with the filters. The windows are copied out, which only enough filters pay for."""
+    """A product of the windows with the filters. Where they cannot be gathered, they are copied out."""
     (batch, filters, *places), (_, channels, *window) = g.shape, weight.shape
     stride, padding, dilation = (list(items) * (len(window) // len(items)) for items in (stride, padding, dilation))
     if transposed or not x.dtype.is_float:
         raise Unsupported("it is transposed, or of integers")
+    steps = dict(stride=tuple(stride), padding=tuple(padding), dilation=tuple(dilation))
+    is_static = all(isinstance(it, int) for it in (*stride, *padding, *dilation, *window, channels))
+    if is_static and groups == 1 and x.dtype.bits == 16 and channels % 8 == 0 and channels >= 32 and window != stride:
+        last = 0, *range(2, len(x.shape)), 1
+        text = ", ".join(["{0}, {1}", "{3}, {2}" if bias else "{2}", *(f"{name}={it}" for name, it in steps.items())])
+        operands = [g.permute(x, last), g.permute(weight, last), *filter(None, [bias])]
+        (out,) = g.call(f"convolve({text})", operands, ((batch, *places, filters), x.dtype))
+        return g.permute(out, [last.index(axis) for axis in range(len(last))])
     for axis, amount in enumerate(padding, 2):
         x = g.pad(x, axis, amount, amount, 0)
     shape = groups, batch, *places, channels, *window

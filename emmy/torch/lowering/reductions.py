@@ -16,6 +16,8 @@ from emmy.torch.lowering.rules import Context, axis_of, lowers
 
 Dims = int | Sequence[int] | None
 
+_MOST_WITHOUT_A_SORT = 256  # of a top-k
+
 
 def _axes(x: Node, dims: Dims) -> list[int]:
     """No dims, or an empty list of them, are all."""
@@ -121,20 +123,29 @@ def _log_softmax(g: Context, x: Node, dim: int, half_to_float: bool = False) -> 
 lowers("cumsum")(lambda g, x, dim, dtype=None: g.scan(g.cast(x, g.dtype), axis_of(dim, x)))
 
 
+def _ordered(g: Context, x: Node, axis: int, call: str, count: Size) -> list[Node]:
+    """The values and the positions that a function of the library picks from each row."""
+    others = [other for other in range(len(x.shape)) if other != axis]
+    rows = g.permute(x, [*others, axis])
+    matrix = g.reshape(rows, (ix.product(rows.shape[:-1]), x.shape[axis]))
+    (order,) = g.call(call, [matrix], ((matrix.shape[0], count), emmy.i64))
+    order.range = 0, x.shape[axis] - 1
+    order = g.reshape(order, (*rows.shape[:-1], count))
+    order = g.permute(order, [[*others, axis].index(n) for n in range(len(x.shape))])
+    return [g.gather(x, order.shape, replaced(axes(order.shape), axis, order)), order]
+
+
 @lowers("sort sort.stable")
 def _sort(g: Context, x: Node, dim: int = -1, descending: bool = False, stable: bool | None = None) -> list[Node]:
     axis = axis_of(dim, x)
     if not x.shape or x.shape[axis] == 1:
         return [x, g.constant(0, emmy.i64, x.shape)]
-    others = [other for other in range(len(x.shape)) if other != axis]
-    rows = g.permute(x, [*others, axis])
-    matrix = g.reshape(rows, (ix.product(rows.shape[:-1]), x.shape[axis]))
-    (order,) = g.call(f"argsort({{}}, {{}}{', descending=True' * descending})", [matrix], (matrix.shape, emmy.i64))
-    order.range = 0, x.shape[axis] - 1
-    order = g.permute(g.reshape(order, rows.shape), [[*others, axis].index(n) for n in range(len(x.shape))])
-    return [g.gather(x, x.shape, replaced(axes(x.shape), axis, order)), order]
+    return _ordered(g, x, axis, f"argsort({{}}, {{}}{', descending=True' * descending})", x.shape[axis])
 
 
 @lowers("topk")
 def _topk(g: Context, x: Node, k: Size, dim: int = -1, largest: bool = True, sorted: bool = True) -> list[Node]:
-    return [g.slice(one, axis_of(dim, x), 0, k) if x.shape else one for one in _sort(g, x, dim, largest)]
+    axis = axis_of(dim, x)
+    if x.shape and x.shape[axis] != 1 and largest and isinstance(k, int) and 0 < k <= _MOST_WITHOUT_A_SORT:
+        return _ordered(g, x, axis, "largest({}, {})", k)
+    return [g.slice(one, axis, 0, k) if x.shape else one for one in _sort(g, x, dim, largest)]

@@ -1,0 +1,189 @@
+"""`emmy.auto`, the choices that follow from it, and the coach."""
+
+import re
+
+import numpy as np
+import pytest
+from assembler import assemble
+from products import modelled
+
+import emmy
+from emmy.bench.first_try import kernels
+from emmy.examples import delta_rule
+from emmy.runtime.jit import programs
+
+
+def blank(*shape, dtype=np.float16):
+    return np.empty(shape, dtype)
+
+
+def operands(m, n, k):
+    return blank(m, k), blank(k, n), blank(m, n)
+
+
+@pytest.fixture
+def h100():
+    with emmy.options(device="cpu", target="sm_90a"):
+        yield
+
+
+def test_the_result_is_right(device):
+    a, b = (np.random.default_rng(0).standard_normal(shape).astype(np.float16) for shape in ((50, 72), (72, 88)))
+    c = np.zeros((50, 88), np.float32)
+    kernels.matmul(a, b, c)
+    np.testing.assert_array_equal(c, modelled(a, b, "fp32"))
+
+
+@pytest.mark.parametrize("target", ["sm_90a", "sm_120", "sm_89"])
+@pytest.mark.parametrize("accumulate", ["fp32", "hybrid"])
+def test_a_large_product_gets_a_large_tile_that_does_not_spill(target, accumulate):
+    with emmy.options(target=target, accumulate=accumulate):
+        sizes = kernels.matmul.choose(*operands(4096, 4096, 4096)).constants
+        assert sizes["BM"] * sizes["BN"] >= 128 * 128 and sizes["BK"] >= 32
+        assert assemble(kernels.matmul.compile(*operands(4096, 4096, 4096)).ptx).faults() == {}
+
+
+def test_few_long_tiles_fill_the_card(h100):
+    assert kernels.matmul.choose(*operands(768, 768, 32768)).blocks > 100
+    assert kernels.softmax.choose(blank(4, 262144), blank(4, 262144)).options == {"split": 8}
+    assert "shared by" not in kernels.softmax.compile(blank(400, 262144), blank(400, 262144)).explain()
+
+
+def test_a_product_with_its_own_tiles_keeps_its_order(h100):
+    assert "shared by" not in kernels.matmul.compile(*operands(64, 64, 1 << 16), BM=64, BN=64, BK=64).explain()
+
+
+def test_what_the_caller_sets_is_kept(h100):
+    with emmy.options(split=1, cluster=1, warps=4):
+        choice = kernels.matmul.choose(*operands(768, 768, 32768), BN=32)
+    assert (set(choice.constants), choice.options.keys() - {"stages"}) == ({"BM", "BK"}, set())
+
+
+def test_a_call_may_leave_a_constant_open(h100):
+    choice = kernels.column_sums.choose(blank(4096, 4096), blank(4096), BN=emmy.auto)
+    assert list(choice.constants) == ["BN"] and choice.blocks >= 32
+
+
+def test_the_bits_do_not_depend_on_earlier_calls(h100):
+    def arithmetic(kernel, m):
+        choice = kernel.choose(*operands(m, 1024, 8192))
+        return (split := choice.options.get("split", 1)), split > 1 and choice.constants["BK"]
+
+    lengths, used = [40, 700, 8, 130, 64, 200], emmy.kernel(kernels.matmul)
+    assert [arithmetic(used, m) for m in lengths] == [arithmetic(emmy.kernel(kernels.matmul), m) for m in lengths]
+
+
+def test_a_search_schedules_few_candidates_and_lowers_one(h100, monkeypatch):
+    seen, after = [], programs.Variant.after
+    monkeypatch.setattr(programs.Variant, "after", lambda variant, stage: seen.append(variant) or after(variant, stage))
+
+    @emmy.kernel
+    def fresh(a, b, c, *, BM=emmy.auto, BN=emmy.auto, BK=emmy.auto):
+        kernels.matmul.function(a, b, c, BM=BM, BN=BN, BK=BK)
+
+    fresh.compile(*operands(1111, 3000, 2048))
+    assert 0 < len(seen) <= 30 and sum("lowered" in vars(variant) for variant in seen) <= 1
+
+
+def test_a_kernel_that_takes_only_some_sizes():
+    @emmy.kernel
+    def transpose(x, out, *, BM=emmy.auto, BN=emmy.auto):
+        for rows, cols in emmy.grid(x.shape, tile=(BM, BN)):
+            out[cols, rows] = x[rows, cols].T + emmy.zeros((BM, BN))  # so they must be equal
+
+    x, out = np.arange(7000, dtype=np.float32).reshape(70, 100), np.zeros((100, 70), np.float32)
+    transpose(x, out)
+    np.testing.assert_array_equal(out, x.T)
+
+
+def test_a_mistake_is_not_hidden_by_the_search():
+    @emmy.kernel
+    def wrong(x, *, BLOCK=emmy.auto):
+        for span in emmy.grid(x.shape[0], tile=BLOCK):
+            x[span] = x[span] + emmy.arange(3)
+
+    with pytest.raises(emmy.EmmyError, match="do not broadcast"):
+        wrong(np.zeros(9, np.float32))
+    with pytest.raises(emmy.EmmyError, match="after a `\\*`"):
+        wrong(emmy.auto)
+
+
+def test_every_product_of_the_delta_rule_takes_wgmma(h100):
+    arrays = *[blank(1, 4, 512, 128)] * 3, *[blank(1, 4, 512, dtype=np.float32)] * 2
+    (kernel,) = emmy.compile(delta_rule.gated_delta_rule, *arrays, COLUMNS=128)
+    assert "mma.sync" not in kernel.ptx
+
+
+def test_explain_opens_with_the_time_the_roofline_and_what_binds(h100):
+    for kernel, arrays, bound in (
+        (kernels.matmul, operands(4096, 4096, 4096), "tensor cores"),
+        (kernels.matmul, operands(8, 4096, 16384), "DRAM"),
+        (kernels.clear, [blank(10)], "the launch"),
+    ):
+        line = kernel.compile(*arrays).explain().splitlines()[0]
+        time, roofline = map(float, re.findall(r"([\d.]+) µs", line))
+        assert line.endswith(f"bound by {bound}") and time > roofline
+
+
+def products_of_bytes(a, b, c):
+    for _ in emmy.grid(1):
+        c[0:64, 0:64] = a[0:64, 0:64].to(emmy.i8) @ b[0:64, 0:64].to(emmy.i8)  # here
+
+
+def down_the_columns(a, b, c):
+    for rows, column in emmy.grid(a.shape, tile=(1024, None)):
+        c[rows, column] = a[rows, column]  # here
+
+
+def filled_with_ones(a, b, c):
+    for rows in emmy.grid(a.shape[0], tile=64):
+        c[rows, 0:64] = emmy.load(a, rows, emmy.span(0, 64), fill=1) @ b[0:64, 0:64]  # here
+
+
+def chasing(a, b, c):
+    for row in emmy.grid(a.shape[0]):
+        at = emmy.var(0)
+        for _ in emmy.range(a.shape[1]):
+            at[...] = a[row, at].to(emmy.i64)  # here
+        c[row, 0] = at
+
+
+def counting(a, b, c):
+    for row, cols in emmy.grid(a.shape, tile=(None, 1024)):
+        emmy.atomic_add(c, 0, a[row, cols].to(emmy.i32), value=1)  # here
+
+
+def two_large_sums(a, b, c):
+    for rows in emmy.grid(a.shape[0], tile=128):
+        first, second = emmy.zeros((128, 256)), emmy.zeros((128, 256))
+        for ks in emmy.tiles(a.shape[1], 32):
+            first += a[rows, ks] @ b[ks, 0:256]  # here
+            second += a[rows, ks] @ b[ks, 256:512]  # here
+        c[rows, 0:256] = first * second
+
+
+def one_block(a, b, c):
+    for _ in emmy.grid(1):  # here
+        for row in emmy.range(a.shape[0]):
+            c[0, :] = a[row, :]
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (products_of_bytes, ".to(emmy.f16)"),
+        (down_the_columns, "contiguous axis"),
+        (filled_with_ones, "a fill of zero"),
+        (chasing, "each step waits for `a`"),
+        (counting, "emmy.bincount"),
+        (two_large_sums, "registers spill"),
+        (one_block, "SMs idle"),
+    ],
+)
+def test_a_slow_path_gets_its_line_its_cost_and_its_fix(h100, function, words):
+    text = emmy.kernel(function).compile(*operands(4096, 4096, 4096)).explain()
+    assert re.search(rf"# here\n(  .*\n)*  slow: (?=.*for about [\d.,]+ µs).*{re.escape(words)}", text), text
+
+
+def test_a_fast_kernel_gets_no_advice(h100):
+    assert "slow" not in kernels.matmul.compile(*operands(4096, 4096, 4096)).explain()
