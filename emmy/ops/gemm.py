@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ Axes = tuple[int, ...]
 _USES_WORTH_TRANSPOSING, _USES_WORTH_ALIGNING = 1024, 256  # of each element of an operand
 _SPLITS, _LONG_SUM = (2, 4, 8, 16, 32), 1024
 _PARTIALS_FOR_EACH_SM = 1 << 16  # elements
+_NOWHERE = 1 << 60  # the address of an array that is only planned
 _SECOND_KERNEL = 1.0  # µs
 _PARTIALS_OVER_DRAM = 0.8  # the rate at which they are written and read again
 
@@ -139,10 +141,12 @@ def _splits(
     whole = kernel.choose(a, b, out, None, **constants)
     if target.has("clusters") and 2 * whole.blocks > target.sms:
         return 1
-    times, partials = {1: whole.microseconds}, emmy.view(emmy.empty((counts[-1], *out.shape), emmy.f32, like=out))
+    times = {1: whole.microseconds}
+    strides = tuple(math.prod(out.shape[axis:]) for axis in range(out.ndim + 1))
     for count in counts:
         summing = 1e6 * 4 * count * out.size / (_PARTIALS_OVER_DRAM * target.dram_bytes_per_second)
-        shares = kernel.choose(a, b, partials[:count], None, in_shares=True, **constants)
+        partials = emmy.View(_NOWHERE, (count, *out.shape), strides, emmy.f32, out.device, None, out.library)
+        shares = kernel.choose(a, b, partials, None, in_shares=True, **constants)
         times[count] = shares.microseconds + _SECOND_KERNEL + summing
     return min(times, key=times.__getitem__)
 

@@ -36,7 +36,7 @@ def scaled(a, b, scales, out, *, way="rows", BN=128):
             elif way == "scalar":
                 acc += (x @ y) * scales[0, ks.start // 64]
             elif way == "left operand":
-                acc += (x * scale.to(emmy.f16)) @ y
+                acc += ((x - 1) * scale.to(emmy.f16)) @ y
             elif way == "recurrence":
                 acc *= 0.5
                 acc += x @ y
@@ -85,7 +85,7 @@ def test_arithmetic_runs_under_a_product(case):
     assert words in kernel.explain() and assembled.faults() == {}
     # In the machine code, between a product's first instruction and the wait for it.
     under = re.findall(r"HGMMA(.*?)WARPGROUP\.DEPBAR\.LE gsb0, 0x0", assembled.sass(), re.DOTALL)
-    assert max(len(re.findall(r"\b(FMUL|FADD|HMUL2)\b", stretch)) for stretch in under) >= 16
+    assert max(len(re.findall(r"\b(FMUL|FADD|HADD2|HMUL2|HFMA2)\b", stretch)) for stretch in under) >= 16
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import sys
 import threading
 import weakref
 
@@ -12,7 +13,6 @@ from runtime_kernels import make_matmul
 
 import emmy
 from emmy import passes
-from emmy.ops import gemm
 from emmy.runtime.jit import cache
 from emmy.runtime.tuning import compilers, winners
 from emmy.runtime.tuning.agreement import disagreement
@@ -289,7 +289,7 @@ def test_writers_at_once_lose_nothing(tmp_path):
 def test_the_library_tunes_only_on_request(card):
     a, b, c = (emmy.view(card.array(shape, np.float16)) for shape in ((512, 64), (64, 512), (512, 512)))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(gemm, "TUNED_TILINGS", 2)
+        patch.setattr(sys.modules["emmy.runtime.jit.kernel"], "_TIMED_CHOICES", 2)
         assert count_launches(card, lambda: emmy.ops.matmul(a, b, out=c)) == 1
         with emmy.options(tune=True):
             assert count_launches(card, lambda: emmy.ops.matmul(a, b, out=c)) > 10

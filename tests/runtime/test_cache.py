@@ -116,7 +116,7 @@ if sys.argv[1] == "second":
     emmy.passes.run_passes = None
 compiled = make_matmul(target="sm_90a").compile(*numpy.zeros((3, 64, 64), "float16"))
 assert ("llvmlite" in sys.modules) == (sys.argv[1] == "first")
-print(compiled.ptx, compiled.explain(), compiled.launch)
+print(compiled.ptx, compiled.notes, compiled.launch)
 """
     path = os.pathsep.join([str(Path(__file__).parents[1]), str(Path(emmy.__file__).parents[1])])
     environment = {**os.environ, "EMMY_CACHE_DIR": str(tmp_path), "PYTHONPATH": path}

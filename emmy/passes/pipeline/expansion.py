@@ -45,10 +45,10 @@ class _Expansion(Builder):
         has_late_product = any(isinstance(op, Dot) for op in self.late)
         self.behind = products[0 if has_late_product else -1] if products else None
         # Modulo variable expansion: a tile that is still in use when the next step makes its own needs two sets of
-        # registers, which two copies of the step take in turn. That is so for sums, and for a lone product's operand.
+        # registers, which two copies of the step take in turn. That is so for sums.
+        self.copies = 2 if any(value.made_by(Dot) for value in self.handed_on) else 1
+        # An operand is made last, once the old one's product has ended. Otherwise ptxas serialises the products.
         operands = [op.x.op for op in self.late if isinstance(op, Dot) and op.x.is_register_tile]
-        self.copies = 2 if any(value.made_by(Dot) for value in self.handed_on) or (operands and not products) else 1
-        # Otherwise an operand that is made last takes over the old one's registers, once its product has ended.
         for operand in operands:
             if operand in self.early and not any(set(operand.results) & set(op.inputs()) for op in self.early):
                 self.early = [*(op for op in self.early if op is not operand), operand]

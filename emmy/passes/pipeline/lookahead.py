@@ -16,7 +16,7 @@ from emmy.passes.layout.registers import compute_registers, is_within_warps, pea
 _LATENCY = 700  # in one thread's instructions
 _MOST_STEPS = 8
 _SHARE_OF_REGISTERS = 1 / 2  # for the loads of two groups
-_BESIDE_PRODUCTS = 8  # registers
+_ALWAYS, _BESIDE_PRODUCTS = 2, 8  # registers
 
 
 def stream_loads(program: Program, context: Context) -> None:
@@ -43,7 +43,7 @@ def _room(program: Program) -> int:
     available = compute_registers(program)
     if (peak := peak_pressure(program, program.schedule.warps)) is None:
         return int(available * _SHARE_OF_REGISTERS / 2)
-    return min(_BESIDE_PRODUCTS, available - peak.registers - 2 * SPARE_REGISTERS)
+    return max(_ALWAYS, min(_BESIDE_PRODUCTS, available - peak.registers - 2 * SPARE_REGISTERS))
 
 
 def is_known_early(loop: Loop, load: Load, written: set[int]) -> bool:

@@ -191,7 +191,14 @@ class TunedKernel(Kernel):
         return self._tunings.get(key)
 
 
-Kernel.timing = functools.partial(TunedKernel, key=None, tolerance=None, progress=True)
+def _rounded_shape(argument: Any) -> list[int]:
+    """Lengths that fill equally many large tiles share one tuning."""
+    return [length if length <= 64 else -(-length // 64) * 64 for length in getattr(argument, "shape", ())]
+
+
+Kernel.timing = functools.partial(
+    TunedKernel, key=lambda *arguments: [*map(_rounded_shape, arguments)], tolerance=None, progress=True
+)
 
 
 @entry_point
