@@ -75,6 +75,8 @@ def _per_row(b: Lowering, op: PerRow) -> list[list[Value]]:
     for skipped in range(0, share, LANES):
         row = b.apply("min", b.add(first.dynamic, b.lane, skipped), op.rows - 1)
         b.lowered[region.arguments[0]] = [b.cast(row, region.arguments[0].dtype)]
+        for argument, operand in zip(region.arguments[1:], op.earlier, strict=True):
+            b.lowered[argument] = [b.lowered[operand][skipped // LANES]]
         b.run(region)
         turns.append([b.scalar(value) for value in region.results])
     return [list(values) for values in zip(*turns, strict=True)]

@@ -25,7 +25,7 @@ from emmy.ir.core import Level, Region, Value
 from emmy.ir.dead_code import remove_dead_code
 from emmy.ir.formula import formula_of
 from emmy.ir.launch import MAP_ALIGNMENT, MAP_BYTES, MAX_PARAMETER_BYTES, Launch
-from emmy.ir.ops import Barrier, Boxed, Check, Dot, DotWait, Fill, PerRow, RingOp, Roles, Store
+from emmy.ir.ops import Barrier, Boxed, Check, CombineParts, Dot, DotWait, Fill, PerRow, RingOp, Roles, Store
 from emmy.ir.ops.thread import (
     BarrierSync,
     ClusterSync,
@@ -50,7 +50,7 @@ def lower(program: Program, settings: Settings) -> tuple[Program, Launch]:
             b.lowered[value] = [b.parameter("scalar", value, value.dtype)]
     b.cursors = {(type(op), op.ring): rings.first_cursor(b, op) for op in program.ops(RingOp)}
 
-    setup = _set_up_barriers(b, threads, blocks // schedule.parts)
+    setup = _set_up_barriers(b, threads, blocks)
     if b.target.has("dependent_launch"):
         # All above overlaps the end of the kernel before. Nothing below may: any argument could be its output.
         b.emit(WaitForPreviousGrid())
@@ -101,12 +101,14 @@ def may_pass_parameter_limit(program: Program) -> bool:
 def _set_up_barriers(b: Lowering, threads: int, blocks: int) -> Region | None:
     """Returns the region of the one thread that does it."""
     fills = [op for op in b.program.ops(Fill) if op.ring.instruction.has_mbarrier]
-    if not fills:
+    if not (users := [*fills, *b.program.ops(CombineParts)]):
         return None
-    b.location = fills[0].location
+    b.location = users[0].location
     with b.when(b.apply("eq", b.warp, 0)), b.in_one_lane() as setup:
         for ring in dict.fromkeys(op.ring for op in fills):
             rings.initialise_barriers(b, ring)
+        for combine in b.program.ops(CombineParts):
+            parts.initialise_barriers(b, combine)
         b.emit(MbarrierInitFence())
     if blocks > 1:
         b.emit(ClusterSync())

@@ -1,61 +1,104 @@
-"""Lowers the meeting of a cluster's blocks, which read each other's shared memory."""
+"""Lowers the meeting of a cluster's blocks, which write their results into each other's shared memory."""
 
+import math
 from functools import partial, reduce
 
 from emmy.backend.cluster import cluster_place, owns_warp, rank_stride
 from emmy.backend.state import Lowering, Rules
 from emmy.ir.core import Value
+from emmy.ir.layout import LANES
 from emmy.ir.ops import CombineParts, fold_identity
-from emmy.ir.ops.thread import ClusterBarrier, LoadRemote
+from emmy.ir.ops.thread import (
+    MbarrierArriveRemote,
+    MbarrierExpect,
+    MbarrierInit,
+    MbarrierWait,
+    ProxyFence,
+    StoreRemote,
+    WarpBarrier,
+)
+from emmy.ir.shared import BARRIER_BYTES
 from emmy.ir.types import Memory, i32
 
-_PIECE = 16  # bytes. Threads lie side by side, and each reads only from the thread with its own number.
+
+def initialise_barriers(b: Lowering, op: CombineParts) -> None:
+    b.emit(MbarrierInit(count=b.warps * b.schedule.parts), [_barrier(b, op, 0)])
+    for group in range(op.groups(b.warps, b.schedule.parts)):
+        b.emit(MbarrierInit(count=1), [_barrier(b, op, 1 + group)])
+
+
+def _barrier(b: Lowering, op: CombineParts, number: Value | int) -> Value:
+    """The first says that the blocks' rings are idle, and each other that a group's results are there."""
+    return b.add(b.shared, op.barriers, b.apply("mul", number, BARRIER_BYTES, dtype=i32))
+
+
+def _rank_of(b: Lowering, part: Value | int) -> Value:
+    stride = rank_stride(b, 0)
+    return b.add(b.apply("urem", b.special("cluster_ctarank"), stride), b.apply("mul", part, stride, dtype=i32))
+
+
+class _Piece:
+    """Up to 16 bytes of a value in each thread. Threads lie side by side, and the parts one after the other."""
+
+    def __init__(self, b: Lowering, op: CombineParts, number: int, first: int, offset: int) -> None:
+        value, parts = op.values[number], b.schedule.parts
+        self.b, self.offset, self.combine = b, offset, op.combines[number]
+        self.elements = b.lowered[value][first : first + value.dtype.count_in(16)]
+        self.words = b.pack(self.elements)
+        self.words += self.words[:1] * (len(self.words) == 3)
+        digits = [(digit.size, at) for digit, at in b.thread_digits(b.layout(value)) if digit.axis is not None]
+        self.sends = b.is_first_copy(b.layout(value))
+        if op.is_scattered:
+            digits, self.sends = [(LANES, b.lane), (op.groups(b.warps, parts), b.apply("udiv", b.warp, parts))], b.all()
+        place = reduce(lambda high, digit: b.add(b.mul(high, digit[0]), digit[1]), reversed(digits), b.const(0, i32))
+        self.address = b.add(b.shared, b.mul(place, 4 * len(self.words)))
+        self.part_bytes = 4 * len(self.words) * math.prod(size for size, _ in digits)
+
+    def send(self, receiver: Value, barrier: Value) -> None:
+        b, store = self.b, StoreRemote(offset=self.offset, bytes=4 * len(self.words))
+        address = b.add(self.address, b.mul(cluster_place(b, 0), self.part_bytes))
+        b.emit(store, [address, barrier, _rank_of(b, receiver), *self.words], guard=self.sends)
+
+    def fold(self, among: str) -> list[Value]:
+        b, dtype, own, rows = self.b, self.elements[0].dtype, cluster_place(self.b, 0), []
+        for part in range(b.schedule.parts):
+            address = self.address, self.offset + part * self.part_bytes
+            row = b.unpack(b.load(Memory.SHARED, address, self.words), dtype, len(self.elements))[: len(self.elements)]
+            if among != "all":
+                counts = b.apply("lt", *((part, own) if among == "before" else (own, part)))
+                row = [b.apply("select", counts, x, fold_identity(self.combine, dtype)) for x in row]
+            rows.append(row)
+        return [reduce(partial(b.apply, self.combine), column) for column in zip(*rows, strict=True)]
 
 
 def _combine(b: Lowering, op: CombineParts) -> list[list[Value]]:
     assert op.buffer is not None
-    address = b.add(b.shared, b.mul(b.thread, _PIECE))
-    pieces = [
-        (kind, b.lowered[value][first : first + value.dtype.count_in(_PIECE)])
-        for kind, value in zip(op.combines, op.values, strict=True)
-        for first in range(0, len(b.lowered[value]), value.dtype.count_in(_PIECE))
-    ]
-    offsets = [op.buffer.offset + number * b.threads * _PIECE for number in range(len(pieces))]
+    parts, pieces, end = b.schedule.parts, [], op.buffer.offset
+    for number, value in enumerate(op.values):
+        for first in range(0, len(b.lowered[value]), value.dtype.count_in(16)):
+            pieces.append(_Piece(b, op, number, first, end))
+            end += -(-parts * pieces[-1].part_bytes // 16) * 16
     if b.program.rings:  # the buffer lies over them
-        b.barrier()
-    for offset, (_, values) in zip(offsets, pieces, strict=True):
-        b.store(Memory.SHARED, (address, offset), _filled(b, values))
-    b.emit(ClusterBarrier())
+        b.emit(ProxyFence())
+        b.emit(WarpBarrier())
+        b.emit(MbarrierArriveRemote(), [_barrier(b, op, 0), _rank_of(b, b.lane)], guard=b.apply("lt", b.lane, parts))
+        b.emit(MbarrierWait(), [_barrier(b, op, 0), 0])
+    full = _barrier(b, op, b.add(b.apply("udiv", b.warp, parts), 1) if op.is_scattered else 1)
+    for receiver in [b.apply("urem", b.warp, parts)] if op.is_scattered else [b.const(n, i32) for n in range(parts)]:
+        for piece in pieces:
+            piece.send(receiver, full)
 
-    def gather() -> list[Value]:
-        return [x for at, piece in zip(offsets, pieces, strict=True) for x in _fold(b, op, (address, at), *piece)]
+    def receive() -> list[Value]:
+        expected = parts * sum(piece.part_bytes for piece in pieces) // op.groups(b.warps, parts)
+        b.emit(MbarrierExpect(bytes=expected), [full], guard=b.apply("eq", b.lane if op.is_scattered else b.thread, 0))
+        b.emit(MbarrierWait(), [full, 0])
+        return [x for piece in pieces for x in piece.fold(op.among)]
 
     def own() -> list[Value]:
-        return [x for _, values in pieces for x in values]
+        return [x for piece in pieces for x in piece.elements]
 
-    results = iter(b.branch(owns_warp(b), gather, own) if op.is_scattered else gather())
-    b.emit(ClusterBarrier())  # before any block writes there again, or ends
+    results = iter(b.branch(owns_warp(b), receive, own) if op.is_scattered else receive())
     return [[next(results) for _ in b.lowered[value]] for value in op.values]
-
-
-def _filled(b: Lowering, values: list[Value]) -> list[Value]:
-    """Whole words, a power of two of them."""
-    words = b.pack(values)
-    return words + words[:1] * (len(words) == 3)
-
-
-def _fold(b: Lowering, op: CombineParts, address: tuple[Value, int], kind: str, values: list[Value]) -> list[Value]:
-    dtype, count, stride, own = values[0].dtype, len(_filled(b, values)), rank_stride(b, 0), cluster_place(b, 0)
-    first = b.apply("urem", b.special("cluster_ctarank"), stride)
-    rows = []
-    for part in range(b.schedule.parts):
-        load = LoadRemote(offset=address[1], bytes=4 * count)
-        row = b.unpack(b.emit(load, [address[0], b.add(first, part * stride)], [i32] * count), dtype, len(values))
-        if op.among != "all":
-            counts = b.apply("lt", *((part, own) if op.among == "before" else (own, part)))
-            row = [b.apply("select", counts, x, fold_identity(kind, dtype)) for x in row]
-        rows.append(row[: len(values)])
-    return [reduce(partial(b.apply, kind), column) for column in zip(*rows, strict=True)]
 
 
 RULES: Rules = {CombineParts: _combine}

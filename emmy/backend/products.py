@@ -6,6 +6,7 @@ has row l // 4, and the (l % 4)-th word along k.
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import reduce
 
 from emmy.backend.global_memory import GlobalTile
 from emmy.backend.shared_memory import SharedTile
@@ -18,7 +19,8 @@ from emmy.ir.ops.thread import LoadMatrix, Mma
 from emmy.ir.types import Memory, f16, f32, i32
 
 _HELD_FRAGMENTS = 16  # of x, four registers each, kept while a hybrid chunk passes over y
-_FMA_DEPTH = 4  # values of k in one step of the loop, which one 16-byte load brings
+_FMA_DEPTH = 4  # values of k that one 16-byte load brings
+_FMA_UNROLLED = 8  # and in one step of the loop, after which a swizzle repeats
 
 
 class _Operand:
@@ -108,7 +110,12 @@ class WarpProduct:
         acc, (begin, end) = list(b.lowered[op.acc]), op.k_range
         if op.instruction.arithmetic is None:
             depth = _FMA_DEPTH if (end - begin) % _FMA_DEPTH == 0 else 1
-            return self._loop(acc, range(begin, end, depth), lambda acc, k: self._fma_step(acc, k, depth))
+            starts = range(0, _FMA_UNROLLED if (end - begin) % _FMA_UNROLLED == 0 else depth, depth)
+
+            def steps(acc: list[Value], k: Position) -> list[Value]:
+                return reduce(lambda acc, start: self._fma_step(acc, k + start, depth), starts, acc)
+
+            return self._loop(acc, range(begin, end, starts.stop), steps)
         if op.promote_every is not None:
             for start in range(begin, end, op.promote_every):
                 self._hybrid_chunk(acc, range(start, min(start + op.promote_every, end), step))
@@ -167,7 +174,6 @@ class WarpProduct:
                     acc[tiling.fragment(m, n)] = [b.apply("add", total, b.cast(part, f32)) for total, part in sums]
 
     def _fma_step(self, acc: list[Value], k: Position, depth: int) -> list[Value]:
-        """Each value of x meets a run of y's, so it stays in the operand cache and the others' banks can differ."""
         b, positions, acc = self.b, self.b.positions(self.layout), list(acc)
         lefts = {row: self.x.elements(row, k, depth) for row in dict.fromkeys(row for row, _ in positions)}
         rights = self.y.columns(list(dict.fromkeys(column for _, column in positions)), k, depth)

@@ -8,7 +8,7 @@ from emmy.backend.state import Lowering, Rules
 from emmy.backend.thread import LARGEST_OFFSET, split_offset
 from emmy.ir.core import Value
 from emmy.ir.layout import Layout, uniform_layout
-from emmy.ir.ops import AllFinite, Const, Dim, Elementwise, Funnel, Iota, Print, Reduce, fold_identity
+from emmy.ir.ops import AllFinite, Const, Dim, Elementwise, FoldRegisters, Funnel, Iota, Print, Reduce, fold_identity
 from emmy.ir.ops.thread import Paired, Printf
 from emmy.ir.types import DType, Memory, bf16, f16, f32, i32, i64, u64
 
@@ -93,7 +93,7 @@ def _tree(b: Lowering, combine: str, values: list[Value]) -> Value:
     return values[0]
 
 
-def _reduce(b: Lowering, op: Reduce) -> list[list[Value]]:
+def _within_threads(b: Lowering, op: Reduce | FoldRegisters) -> list[Value]:
     tile, axis, combine = op.source, op.axis, op.combine
     layout: Layout = tile.type.layout
     kept = layout.without_axis(axis)
@@ -101,8 +101,11 @@ def _reduce(b: Lowering, op: Reduce) -> list[list[Value]]:
     registers = _live_registers(b, tile, [axis], fold_identity(combine, tile.dtype))
     for register, row in zip(registers, layout.register_positions.tolist(), strict=True):
         groups[(*row[:axis], *row[axis + 1 :])].append(register)
-    results = [_tree(b, combine, group) for group in groups.values()]
+    return [_tree(b, combine, group) for group in groups.values()]
 
+
+def _reduce(b: Lowering, op: Reduce) -> list[list[Value]]:
+    layout, axis, combine, results = op.source.type.layout, op.axis, op.combine, _within_threads(b, op)
     below = 1
     for digit in layout.unit("lane"):
         for bit in range(digit.size.bit_length() - 1) if digit.axis == axis else ():
@@ -180,6 +183,7 @@ RULES: Rules = {
     Dim: lambda b, op: [[b.cast(b.length(op.array, op.axis), op.result.dtype)]],
     Iota: _iota,
     Reduce: _reduce,
+    FoldRegisters: lambda b, op: [_within_threads(b, op)],
     AllFinite: _all_finite,
     Print: _print,
 }

@@ -47,7 +47,7 @@ CAPABILITIES = {
     "tma": "bulk tensor copies, with the mbarrier byte counts, elect and stmatrix that came with them",
     "dependent_launch": "a grid may start its set-up before the previous one has ended",
     "atomic_bf16": "atom.add on bf16",
-    "clusters": "blocks run in clusters, and can read each other's shared memory",
+    "clusters": "blocks run in clusters, and can write each other's shared memory",
     "packed_bf16": "add, sub and mul on pairs of bf16",
     "vector_atomics": "red.add on 8 or 16 bytes of floats",
     "mixed_add": "add.f32.f16",

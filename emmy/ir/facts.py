@@ -75,6 +75,8 @@ class Facts:
                     self._record(
                         op.regions[0].arguments[0], Fact(0, (op.count if isinstance(op, Parts) else op.rows) - 1)
                     )
+                    for argument, operand in zip(op.regions[0].arguments[1:], op.operands, strict=True):
+                        self.known.update({argument: self[operand]} if _is_integer(operand) else {})
                 for inner in op.regions:
                     self._visit(inner)
                 for number, result in enumerate(op.results):

@@ -89,6 +89,8 @@ class FoldingBuilder(Builder):
             return None
         if FUNCTIONS[kind].right_identity == y.constant or (kind == "and" and y.constant is True):
             return x
+        if kind == "sub" and dtype.kind == "int":
+            return self.apply("add", x, -y.constant)
         if (kind in ("mul", "and") and y.constant == 0) or (kind == "or" and y.constant is True):
             return y
         if kind in ("mod", "urem") and y.constant == 1:

@@ -15,6 +15,7 @@ _USES_WORTH_TRANSPOSING, _USES_WORTH_ALIGNING = 1024, 256  # of each element of 
 _SPLITS, _LONG_SUM = (2, 4, 8, 16, 32), 1024
 _PARTIALS_FOR_EACH_SM = 1 << 16  # elements
 _NOWHERE = 1 << 60  # the address of an array that is only planned
+_HOPELESS = 1.5
 _SECOND_KERNEL = 1.0  # µs
 _PARTIALS_OVER_DRAM = 0.8  # the rate at which they are written and read again
 
@@ -133,21 +134,20 @@ def multiply(
 def _splits(
     kernel: emmy.Kernel, a: emmy.View, b: emmy.View, out: emmy.View, constants: dict[str, Any], options: emmy.Options
 ) -> int:
-    """How many shares of K go through memory, where no cluster is large enough to fill the card."""
+    """How many shares of K go through memory, for a second kernel to add."""
     target = options.target
     counts = [count for count in _SPLITS if count * out.size <= _PARTIALS_FOR_EACH_SM * target.sms]
     if a.shape[-1] < _LONG_SUM or not counts:
         return 1
-    whole = kernel.choose(a, b, out, None, **constants)
-    if target.has("clusters") and 2 * whole.blocks > target.sms:
-        return 1
-    times = {1: whole.microseconds}
+    times = {1: kernel.choose(a, b, out, None, **constants).microseconds}
     strides = tuple(math.prod(out.shape[axis:]) for axis in range(out.ndim + 1))
     for count in counts:
         summing = 1e6 * 4 * count * out.size / (_PARTIALS_OVER_DRAM * target.dram_bytes_per_second)
         partials = emmy.View(_NOWHERE, (count, *out.shape), strides, emmy.f32, out.device, None, out.library)
         shares = kernel.choose(a, b, partials, None, in_shares=True, **constants)
         times[count] = shares.microseconds + _SECOND_KERNEL + summing
+        if times[count] > _HOPELESS * min(times.values()):
+            break
     return min(times, key=times.__getitem__)
 
 

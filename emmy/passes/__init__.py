@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from emmy.ir.program import Program
 from emmy.passes.context import Context, Note
+from emmy.passes.layout.deferring import defer_reductions
 from emmy.passes.layout.placement import assign_layouts
 from emmy.passes.layout.warps import choose_warps
 from emmy.passes.layout.widening import widen_loads
@@ -56,6 +57,7 @@ SCHEDULE_PASSES = PassTable(
     lower_high_loops=lower_high_loops,
     choose_warps=choose_warps,
     assign_layouts=assign_layouts,
+    defer_reductions=defer_reductions,
     widen_loads=widen_loads,
     choose_roles=choose_roles,
     order_tiles=order_tiles,

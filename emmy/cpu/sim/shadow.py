@@ -14,7 +14,7 @@ from emmy.cpu.sim.events import Event
 from emmy.errors import EmmyError
 from emmy.ir.ops.thread import AddShared, Atom, Red, StoreGlobal, TmaLoad, TmaStore
 
-_LOADS = ("cp.async", "tma.load", "bulk.load")
+_LOADS = ("cp.async", "tma.load", "bulk.load", "st.async")
 
 
 class Shadow:

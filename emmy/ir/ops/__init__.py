@@ -59,7 +59,7 @@ from emmy.ir.ops.shared_memory import (
     reuses_a_ring,
     shared_source,
 )
-from emmy.ir.ops.values import AllFinite, Bincount, Check, Const, Dim, Funnel, Iota, Print, Reduce, Take
+from emmy.ir.ops.values import AllFinite, Bincount, Check, Const, Dim, FoldRegisters, Funnel, Iota, Print, Reduce, Take
 
 __all__ = [
     "FUNCTIONS",
@@ -96,6 +96,7 @@ __all__ = [
     "DotWait",
     "Elementwise",
     "Fill",
+    "FoldRegisters",
     "For",
     "FromShared",
     "Funnel",

@@ -134,14 +134,18 @@ def is_rare(owner: Op, region: Region) -> bool:
 
 
 class PerRow(ControlFlow):
-    """Its region takes the number of a row of a gathered tile. Only that tile's copy reads the results, row by row."""
+    """Its region takes the number of a row of a gathered tile. Its results have a value for each row.
+
+    Only that tile's copy reads them, or another of these, which hands them to its region.
+    """
 
     kind, level, region_count = "per_row", Level.SCHEDULED, 1
+    earlier = Operands()
     rows: int
 
     @property
     def controls(self) -> list[Value]:
-        return []
+        return self.operands
 
     def flows(self) -> Iterator[tuple[Value, Value]]:
         return zip(self.regions[0].results, self.results, strict=True)

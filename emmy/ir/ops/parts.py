@@ -38,6 +38,11 @@ class CombineParts(Op):
     among: Literal["all", "before", "after", "own"] = "all"
     is_scattered: bool = False  # a warp's share of the result is right only in the block that stores it
     buffer: Buffer | None = None
+    barriers: int = 0  # the offset of its mbarriers
+
+    def groups(self, warps: int, parts: int) -> int:
+        """Of a block's threads, that each wait for their own results."""
+        return -(-warps // parts) if self.is_scattered else 1
 
     def verify(self) -> None:
         self.require([it.type for it in self.values] == [it.type for it in self.results], "results differ")

@@ -58,6 +58,15 @@ class Reduce(Op):
         self.require(self.combine in ("add", "max", "min"), "unknown combination")
 
 
+class FoldRegisters(Op):
+    """A reduction's first step. The axis keeps one position for each thread along it, with what that thread held."""
+
+    kind, level, effect, result_count = "fold_registers", Level.SCHEDULED, Effect.PURE, 1
+    source = Operand()
+    axis: int
+    combine: Literal["add", "max", "min"]
+
+
 class Take(Op):
     """As `numpy.take_along_axis`, with zero for an index outside the axis. The source's other axes may be 1 long."""
 

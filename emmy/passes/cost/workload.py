@@ -26,6 +26,7 @@ from emmy.ir.ops import (
     Dot,
     Elementwise,
     Fill,
+    FoldRegisters,
     FromShared,
     Grid,
     If,
@@ -162,8 +163,11 @@ def instructions_of(op: Op) -> float:
             return count / 2
         return _PER_ACCESS * count / (op.vector_width if op.layout else op.array.dtype.count_in(16))
     if isinstance(op, Reduce):
-        lanes = op.source.type.layout.count("lane", op.axis) if op.source.type.layout else 1
-        return elements(op.source) + (_PER_SHUFFLE + 1) * math.log2(lanes) * elements(op.result)
+        layout = op.source.type.layout
+        lanes, warps = (layout.count(unit, op.axis) if layout else 1 for unit in ("lane", "warp"))
+        return elements(op.source) + ((_PER_SHUFFLE + 1) * math.log2(lanes) + 3 * (warps - 1)) * elements(op.result)
+    if isinstance(op, FoldRegisters):
+        return elements(op.source)
     if isinstance(op, Move):
         return _PER_SHUFFLE * elements(op.result) * (op.shuffles + 2 * op.exchanges)
     if isinstance(op, Take | Bincount):

@@ -31,7 +31,7 @@ from emmy.ir.ops import (
     Write,
 )
 from emmy.ir.program import Program
-from emmy.passes.layout.warps import left_comes_from_shared, tile_accumulator
+from emmy.passes.layout.warps import LARGEST_TILE, left_comes_from_shared, tile_accumulator
 from emmy.passes.select.tma_rules import inner_span
 
 Node = Value | ThreadAccess  # an access is a node itself, as it may have no tile but recomputed ones
@@ -177,6 +177,8 @@ class Layouts:
                 return plain_layout(node.shape, warps, op.source.type.inner_axis, node.dtype.count_in(16))
         gathers = any(isinstance(node, ThreadAccess) and self.depths[node] >= depth for node in members)
         free = [axis for axis, length in enumerate(members[0].shape) if axis not in reduced and length > 1]
-        if reduced and not gathers and math.prod(members[0].shape[axis] for axis in free) >= LANES:
-            return plain_layout(members[0].shape, warps, free[-1], 1, reduced)
+        if reduced and not gathers and (count := math.prod(members[0].shape[axis] for axis in free)) >= LANES:
+            if count >= LANES * warps:
+                return plain_layout(members[0].shape, warps, free[-1], 1, reduced)
+            return plain_layout(members[0].shape, warps, max(reduced), LARGEST_TILE, reduced)  # lanes share the axis
         return plain_layout(members[0].shape, warps, vector=1 if gathers else 4)

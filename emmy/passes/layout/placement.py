@@ -1,5 +1,6 @@
 """Writes the chosen layouts into the program, with the conversions and the staging that they call for."""
 
+import math
 from dataclasses import replace
 
 from emmy.ir.access import Access
@@ -19,6 +20,7 @@ from emmy.ir.ops import (
     Elementwise,
     For,
     FromShared,
+    Load,
     Move,
     Permute,
     Print,
@@ -40,6 +42,7 @@ from emmy.passes.layout.layouts import Layouts, layout_for_access, plain_layout
 from emmy.passes.select.tma_rules import inner_span
 
 _SECTOR_BYTES = 32
+_WORTH_SHARING = 8
 _SMALLEST_RECOALESCED = 512  # elements; a smaller tile is not worth two barriers
 
 
@@ -184,7 +187,9 @@ class _Placer(Builder):
     def access(self, op: ThreadAccess) -> None:
         access = op.access
         layout = self.layouts[op] if access.shape else None
-        if layout is not None and _is_scattered(access, layout):
+        if layout is not None and (
+            _is_scattered(access, layout) or (isinstance(op, Load) and _is_repeated(op, layout))
+        ):
             layout = layout_for_access(access, self.warps)
         op.operands[1:] = [self.laid_out(value, layout) for value in op.operands[1:]]
         op.layout = layout
@@ -234,6 +239,13 @@ def _same_rows(operand: Layout | None, accumulator: Layout) -> bool:
     if left is None or result is None:
         return False
     return left.warps_n == result.warps_n == 1 and left.fragments_m == result.fragments_m
+
+
+def _is_repeated(load: Load, layout: Layout) -> bool:
+    """Whether many threads would each fetch the same run of strided elements, one at a time."""
+    copies = math.prod(digit.size for digit in layout.digits if digit.axis is None)
+    is_plain = not any(value.shape for value in load.operands[1:])
+    return is_plain and inner_span(load.access) is None and min(copies, layout.registers) >= _WORTH_SHARING
 
 
 def _is_scattered(access: Access, layout: Layout) -> bool:

@@ -5,7 +5,7 @@ import math
 from emmy.errors import EmmyError
 from emmy.ir.core import Op
 from emmy.ir.exchange import Exchange
-from emmy.ir.layout import LANES, WarpTiling
+from emmy.ir.layout import LANES, WarpTiling, uniform_layout
 from emmy.ir.ops import (
     Bincount,
     CombineParts,
@@ -49,12 +49,13 @@ def allocate_shared(program: Program, context: Context) -> None:
     warps, available = program.schedule.warps, context.target.shared_bytes
     rings = program.rings
     staged, meeting = _pack_staged_tiles(program), _meeting_buffer(program)
+    meeting_barriers = sum(_meeting_barriers(program, op) for op in program.ops(CombineParts))
 
     def size(stages: int, extra: int) -> int:
         slots = {ring: stages if ring.runs_ahead else 1 for ring in rings}
         tiles = sum(aligned(count * ring.slot_bytes, _ALIGNMENT) for ring, count in slots.items())
         barriers = sum(2 * count * BARRIER_BYTES for ring, count in slots.items() if ring.instruction.has_mbarrier)
-        return staged + extra + max(tiles, meeting.bytes) + barriers
+        return staged + extra + max(tiles, meeting.bytes) + barriers + meeting_barriers
 
     wanted = context.settings.stages
     most = wanted or (_STAGES_WITH_PRODUCER if program.schedule.producer else _STAGES)
@@ -90,13 +91,21 @@ def allocate_shared(program: Program, context: Context) -> None:
 
 
 def _meeting_buffer(program: Program) -> Buffer:
-    """Where the parts of a shared loop leave their results. The rings are idle by then, so it lies over them."""
-    buffer = Buffer(0)
+    """Where the parts of shared loops send their results. The rings are idle by then, so it lies over them."""
+    warps, parts, end = program.schedule.warps, program.schedule.parts, 0
     for op in program.ops(CombineParts):
-        sizes = [value.dtype.bytes_for(value.type.layout.registers if value.shape else 1) for value in op.values]
-        size = LANES * program.schedule.warps * sum(aligned(size, 16) for size in sizes)
-        op.buffer, buffer.bytes = buffer, max(buffer.bytes, size)
-    return buffer
+        op.buffer = Buffer(0, 0 if program.rings else end)  # with rings, the blocks first wait for each other
+        for value in op.values:
+            layout = value.type.layout or uniform_layout(warps)
+            holders = math.prod(digit.size for digit in layout.unit("lane", "warp") if digit.axis is not None)
+            holders = LANES * op.groups(warps, parts) if op.is_scattered else holders
+            op.buffer.bytes += parts * holders * aligned(value.dtype.bytes_for(layout.registers), 16)
+        end = max(end, op.buffer.offset + op.buffer.bytes)
+    return Buffer(end)
+
+
+def _meeting_barriers(program: Program, op: CombineParts) -> int:
+    return BARRIER_BYTES * (1 + op.groups(program.schedule.warps, program.schedule.parts))
 
 
 def _place_rings(program: Program, stages: int, scratch: int, meeting: Buffer) -> None:
@@ -111,6 +120,10 @@ def _place_rings(program: Program, stages: int, scratch: int, meeting: Buffer) -
     for ring in rings:
         if ring.instruction.has_mbarrier:
             ring.barriers, end = end, end + 2 * ring.stages * BARRIER_BYTES
+    for op in program.ops(CombineParts):
+        assert op.buffer is not None
+        op.buffer.offset += meeting.offset
+        op.barriers, end = end, end + _meeting_barriers(program, op)
     program.schedule.shared_bytes = end
 
 

@@ -20,6 +20,7 @@ from emmy.ir.ops import (
     Dot,
     Elementwise,
     Fill,
+    FoldRegisters,
     For,
     If,
     Loop,
@@ -61,7 +62,7 @@ class Stages:
 
 
 def has_arithmetic(ops: Iterable[Op]) -> bool:
-    computing = (op for op in ops if isinstance(op, Elementwise | Reduce | If))
+    computing = (op for op in ops if isinstance(op, Elementwise | Reduce | FoldRegisters | If))
     return any(value.is_register_tile for op in computing for value in (*op.operands, *op.results))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from emmy.ir.access import Access, Index
 from emmy.ir.builder import Builder
 from emmy.ir.core import Region, Value
-from emmy.ir.ops import Broadcast, Elementwise, Iota, Load, PerRow, Reshape, Slice, Transpose
+from emmy.ir.ops import Broadcast, Const, Elementwise, Iota, Load, PerRow, Reshape, Slice, Transpose
 from emmy.ir.types import TileType, i64
 from emmy.passes.select.tma_rules import inner_span
 
@@ -106,3 +106,30 @@ def _known(coordinate: Value | None) -> Value:
     if coordinate is None:
         raise NoRows("its index or mask varies along the array's contiguous axis")
     return coordinate
+
+
+def hoist(op: PerRow, regions: Sequence[Region]) -> None:
+    """Appends it to the innermost of these nested regions that it needs, and what needs less to the outer ones."""
+    (body,) = op.regions
+    depths = {value: depth for depth, it in enumerate(regions) for value in it.arguments}
+    depths |= {value: depth for depth, it in enumerate(regions) for inner in it.ops for value in inner.results}
+    for inner in body.ops:
+        depths[inner.result] = max((depths.get(value, 0) for value in inner.operands), default=0)
+    deepest = max(depths.get(value, 0) for value in body.results)
+    handed: dict[Value, Value] = {}  # what stands for a value of the body, outside the region that now makes it
+    for depth, region in enumerate(regions[: deepest + 1]):
+        mapping = {old: Value(old.type) for old in (*body.arguments, *handed)}
+        own = [it for it in body.ops if depths[it.result] == depth or isinstance(it, Const)]
+        part = Region(list(mapping.values()), [it.clone(mapping) for it in own])
+        if depth == deepest:
+            part.results = [mapping.get(value, value) for value in body.results]
+            op.operands, op.regions = list(handed.values()), [part]
+            region.ops.append(op)
+        elif made := [it.result for it in own if not isinstance(it, Const)]:
+            part.results = [mapping[value] for value in made]
+            needed = {value for it in body.ops if depths[it.result] > depth for value in it.operands}.union(
+                body.results
+            )
+            early = PerRow(rows=op.rows).bind(handed.values(), [value.type for value in made], [part], op.location)
+            region.ops.append(early)
+            handed |= {value: result for value, result in zip(made, early.results, strict=True) if value in needed}

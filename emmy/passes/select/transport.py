@@ -35,7 +35,7 @@ from emmy.ir.shared import SLAB_ROWS, shared_type
 from emmy.ir.types import SHORT_AXIS, GlobalTileType, SharedType, TileType, i64
 from emmy.passes.context import Context
 from emmy.passes.select import tma_rules
-from emmy.passes.select.gathers import NoRows, by_rows
+from emmy.passes.select.gathers import NoRows, by_rows, hoist
 from emmy.passes.simplify import simplify
 
 _SMALLEST_INDIRECT_STREAM = 1024  # elements; below this a slot's barriers cost more than they hide
@@ -129,7 +129,7 @@ class _Selector(Builder):
             if access.array.dtype.bytes_for(matrix[0][matrix[1]]).bit_count() > 1:
                 raise NoRows("it gathers rows whose length is no power of two")
             access, places = by_rows(access, matrix[0], self.written, self)
-            self.outermost_region_for(places).ops.append(places)
+            hoist(places, self.open_regions)  # which end where their inner ones will stand
         stream.spans, stream.shape = access.spans, access.shape
         like = Value(TileType(access.array.dtype, matrix[0]))
         shared = self.value(stream, access.operands(), shared_type(like, matrix[1]))
@@ -137,14 +137,6 @@ class _Selector(Builder):
             self.op(Patch(axis=axis), [shared, count])
             self.note(load, "a span can end inside the array, so its last step is zeroed in shared memory")
         return shared
-
-    def outermost_region_for(self, op: Op) -> Region:
-        """Of those that are being rebuilt, whose ends are where their inner ones will stand."""
-        inputs = set(op.inputs())
-        for region in reversed(self.open_regions[1:]):
-            if not inputs.isdisjoint(region.arguments) or any(value.op in region.ops for value in inputs):
-                return region
-        return self.open_regions[0]
 
     def choose(self, load: Load, products: list[Dot]) -> tuple[CopyInstruction | None, str]:
         access, target, wanted = load.access, self.context.target, self.context.settings.transport

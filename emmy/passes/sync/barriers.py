@@ -7,7 +7,6 @@ from emmy.ir.ops import (
     AllFinite,
     Barrier,
     Block,
-    CombineParts,
     Dot,
     DotWait,
     Fill,
@@ -87,8 +86,7 @@ class _Placer:
             return self.loop(op, unordered)
         if isinstance(op, Grid):
             return self.visit(op.regions[0], unordered)
-        waits_for_group = isinstance(op, RingWait) and not op.ring.instruction.has_mbarrier
-        if isinstance(op, Barrier | AllFinite | CombineParts) or waits_for_group:
+        if isinstance(op, Barrier | AllFinite) or (isinstance(op, RingWait) and not op.ring.instruction.has_mbarrier):
             return frozenset()
         if isinstance(op, Fill):  # its wait orders the write
             return unordered

@@ -157,17 +157,27 @@ def _may_cross_steps(program: Program, loop: For) -> bool:
 
 
 def _keep_in_flight(outer: Region, loop: For) -> None:
-    """Each step starts its products, and only then waits for the last step's and frees that step's slots."""
+    """Each product starts, and only then is the one before it waited for, and its slots freed."""
     body, dots = loop.body, loop.body.own(Dot)
-    releases = [op for op in body.own(RingRelease) if op.ring in _rings(dots)]
-    body.ops = [op for op in body.ops if op not in releases]
+    last_readers = {ring: dot for dot in dots for ring in _rings([dot])}
+    held = [op for op in body.own(RingRelease) if op.ring in last_readers]
+    # A slot that threads read too is free only where its release stands.
+    freed = {op: dots[-1] if op.read_by_threads else last_readers[op.ring] for op in held}
+    releases = [op for op in held if freed[op] is dots[-1]]
+    body.ops = [op for op in body.ops if op not in held]
 
     def release_if(build: Builder, condition: Value) -> None:
         build.op(If(), [condition], (), [Region(ops=[op.clone({}) for op in releases]), Region()])
 
-    within = Builder(body, dots[-1].location)
-    within.op(DotWait(pending=len(dots)))
-    release_if(within, within.apply("ne", loop.index, loop.start))
+    for earlier, dot in zip([None, *dots], dots, strict=False):
+        within = Builder(location=dot.location)
+        within.op(DotWait(pending=1))
+        if earlier is None:
+            release_if(within, within.apply("ne", loop.index, loop.start))
+        else:
+            within.region.ops += [op for op in held if freed[op] is earlier]
+        position = body.ops.index(dot) + 1 if len(dots) > 1 else len(body.ops)
+        body.ops[position:position] = within.region.ops
 
     after = Builder(location=dots[-1].location)
     sums = [it.result for it in loop.carried if it.last.op in dots]

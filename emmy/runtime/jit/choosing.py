@@ -69,7 +69,7 @@ class Search:
         if not rated:
             raise self.errors[0]
         winner = min(rated, key=self._time)
-        winner = self._refined(winner) if self.names and self._time(winner) > 4 * _BRIEF else winner
+        winner = self._refined(winner) if self._time(winner) > 2 * _BRIEF else winner
         arithmetic, limit = self._arithmetic(winner), max(_WORTH_A_COMPILE * self._time(winner), _BRIEF)
         kept = [it for it in list(chosen) if self._arithmetic(it) == arithmetic and self._rate(it)]
         winner = min((it for it in kept if self._time(it) <= limit), key=self._time, default=winner)
@@ -84,7 +84,7 @@ class Search:
         """The passes' own warps and stages stay, unless others are clearly better."""
         workload = self.memory.traces[winner].variant.workload
         warps, stages = workload.program.schedule.warps, workload.stages
-        for name, value in (("warps", warps // 2), ("warps", warps * 2), ("stages", stages // 2)):
+        for name, value in (("warps", warps // 2), ("warps", warps * 2), ("warps", warps * 4), ("stages", stages // 2)):
             if name not in self.fixed and 2 <= value <= 16:
                 other = _Candidate(winner.constants, tuple({**dict(winner.options), name: value}.items()))
                 if self._rate(other) and _WORTH_A_CHANGE * self._time(other) < self._time(winner):

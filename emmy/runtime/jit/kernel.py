@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NoReturn, overload
 
 from emmy.errors import EmmyError, entry_point
 from emmy.ir.launch import count_tiles
+from emmy.ir.ops import Dot, Loop
 from emmy.lang.host.guard import NEVER_HOLDS, Guard
 from emmy.lang.trace import ScalarSpec
 from emmy.runtime.arrays.views import View
@@ -30,15 +31,16 @@ from emmy.runtime.jit.warm import DESCRIBERS, WarmCache
 from emmy.runtime.memo import Memo
 
 _TIMED_CHOICES = 8
-_BYTES_WORTH_A_SPLIT = 1 << 17  # for each tile
+_LONG_TILE_BYTES, _FEW_TILES = 1 << 17, 4  # for each SM
 
 
-def _may_gain_from_split(trace: Trace, arrays: list[View], facts: list[Any], options: Options) -> bool:
+def _may_leave_card_idle(trace: Trace, arrays: list[View], facts: list[Any], options: Options) -> bool:
+    """Whether its tiles are so few and long that a split, or more warps, might pay. A product's order is fixed."""
     tiles = count_tiles(trace.grid.extents, trace.grid.steps, facts)
-    if options.split or not (0 < 2 * tiles <= options.target.sms and options.target.has("clusters")):
+    if not 0 < tiles <= _FEW_TILES * options.target.sms:
         return False
-    is_long = sum(array.size * array.dtype.bytes for array in arrays) >= _BYTES_WORTH_A_SPLIT * tiles
-    return is_long and (plan := trace.variant.split_plan) is not None and plan.keeps_bits
+    is_long = sum(array.size * array.dtype.bytes for array in arrays) >= _LONG_TILE_BYTES * tiles
+    return is_long and bool(trace.program.ops(Loop)) and not trace.program.ops(Dot)
 
 
 class _Recorder:
@@ -167,7 +169,7 @@ class Kernel:
         facts, choice = facts_of(arguments), None
         if not (is_open := bool(open_constants(self.function, constants))):
             trace, is_lasting = self._traces.find(guard, described, constants, options, requests)
-            is_open = is_lasting and _may_gain_from_split(trace, arrays, facts, options)
+            is_open = is_lasting and _may_leave_card_idle(trace, arrays, facts, options)
         if is_open:
             (choice,) = self._traces.choose(guard, described, constants, options, requests)
             options, requests = replace(options, **choice.options), requests | choice.options

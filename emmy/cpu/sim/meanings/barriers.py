@@ -11,7 +11,6 @@ from emmy.cpu.sim.threads import WARP, Register
 from emmy.ir.ops.thread import (
     BarrierAll,
     BarrierSync,
-    ClusterBarrier,
     ClusterSync,
     NamedBarrier,
     ProxyFence,
@@ -91,9 +90,9 @@ def _follows(event: Issue, earlier: Issue) -> bool:
     return bool(clocks.knows(clocks.warp_actors(event.threads), stamp(earlier.threads.ids[0], earlier.time)).all())
 
 
-@meaning(ClusterSync, ClusterBarrier)
-def _cluster_barrier(event: Issue) -> Waiting:
-    """A relaxed arrive orders no access but the inits that fence.mbarrier_init has released."""
+@meaning(ClusterSync)
+def _cluster_barrier(event: Issue[ClusterSync]) -> Waiting:
+    """Its arrive is relaxed: it orders no access but the inits that fence.mbarrier_init has released."""
     cluster = event.block.cluster
     barrier = cluster.unit(_ClusterBarrier)
     if barrier.latest is None or barrier.latest.over:
@@ -103,8 +102,6 @@ def _cluster_barrier(event: Issue) -> Waiting:
     while not meeting.over and meeting.arrived < cluster.running_threads:
         yield Wait(event, f"waits for the cluster: {meeting.arrived} of {cluster.running_threads} threads have arrived")
     meeting.over = True
-    if isinstance(event.op, ClusterBarrier):
-        event.clocks.pass_barrier(event.threads, meeting.clock)
     for agent in {event.clocks.previous_grid}.union(*map(mbarriers.publishers, cluster.blocks)):
         event.clocks.learn(event.threads, agent, meeting.clock[agent])
 

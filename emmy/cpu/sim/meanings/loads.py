@@ -22,11 +22,11 @@ from emmy.ir.ops.thread import (
     CpAsyncWait,
     LoadGlobal,
     LoadMatrix,
-    LoadRemote,
     LoadShared,
     PrefetchL2,
     StoreGlobal,
     StoreMatrix,
+    StoreRemote,
     StoreShared,
 )
 
@@ -106,19 +106,17 @@ def _load_shared(event: Issue[LoadShared], address: Register) -> list[Register]:
     return _to_words(threads, _read_shared(event, _pattern(event, threads, address, size), threads.ids, size))
 
 
-@meaning(LoadRemote)
-def _load_remote(event: Issue[LoadRemote], address: Register, ranks: Register) -> list[Register]:
-    size, blocks = event.op.bytes, event.block.cluster.blocks
-    data = np.zeros((event.block.size, size), np.uint8)
-    for threads, (rank,) in event.threads.by_value(ranks):
-        if not 0 <= rank < len(blocks):
-            raise event.finding("out of bounds", f"a cluster of {len(blocks)} has no block of rank {rank}")
-        pattern, shared = _pattern(event, threads, address, size), blocks[rank].shared
-        shared.shadow.read(event, pattern.cells, threads.ids[:, None])
-        data[threads.index] = shared.units(size).take(pattern.units, axis=0)
-        blocks[rank].must_outlive.update(dict.fromkeys(threads.ids.tolist(), event.time))
-    event.counts.shared_read += size * event.threads.count
-    return _to_words(event.threads, data[event.threads.index])
+@meaning(StoreRemote)
+def _store_remote(event: Issue[StoreRemote], address: Register, *operands: Register) -> None:
+    size = event.op.bytes
+    for threads, (barrier_address, rank) in event.threads.by_value(*operands[:2]):
+        store = event.narrowed(threads)
+        barrier = mbarriers.find(store, barrier_address, rank)
+        pattern, shared = _pattern(store, threads, address, size), barrier.block.shared
+        shared.shadow.write(store, pattern.cells, threads.ids[:, None], stamp(barrier.engine, store.time))
+        shared.units(size)[pattern.units] = _to_bytes(threads, operands[2:], size)
+        barrier.signal(store, landed_bytes=size * threads.count)
+    event.counts.shared_written += size * event.threads.count
 
 
 @meaning(StoreShared)

@@ -28,13 +28,7 @@ class BarrierAll(NamedBarrier):
 class ClusterSync(Instruction):
     """Relaxed: it publishes only what fence.mbarrier_init has released. To release would drain all global stores."""
 
-    kind, ptx, needs = "cluster.sync", "barrier.cluster.arrive.relaxed; barrier.cluster.wait;", "multicast"
-
-
-class ClusterBarrier(Instruction):
-    """It orders all memory accesses, among the cluster's threads that have not exited."""
-
-    kind, ptx, needs = "cluster.barrier", "barrier.cluster.arrive; barrier.cluster.wait;", "clusters"
+    kind, ptx, needs = "cluster.sync", "barrier.cluster.arrive.relaxed; barrier.cluster.wait;", "clusters"
 
 
 class ProxyFence(Instruction):
@@ -79,7 +73,7 @@ class MbarrierExpect(MbarrierOp):
 
 
 class MbarrierArriveRemote(MbarrierOp):
-    kind, needs = "mbarrier.arrive.remote", "multicast"
+    kind, needs = "mbarrier.arrive.remote", "clusters"
     ptx = (
         "{{ .reg .b32 far; mapa.shared::cluster.u32 far, {x[0]}, {x[1]}; "
         "<guard>mbarrier.arrive.shared::cluster.b64 _, [far]; }}"

@@ -50,14 +50,16 @@ class LoadShared(WordLoad):
     address = Operand(i32)
 
 
-class LoadRemote(WordLoad):
-    """From the shared memory of the cluster's block with that rank."""
+class StoreRemote(Sized):
+    """Into the shared memory of the cluster's block with that rank, whose mbarrier counts the bytes."""
 
-    kind, space, needs = "ld.remote", "shared::cluster", "clusters"
-    address, rank = Operand(i32), Operand(i32)
+    kind, space, needs = "st.async", "shared::cluster", "clusters"
+    address, barrier, rank, values = Operand(i32), Operand(i32), Operand(i32), Operands(i32)
 
     def spell(self, r: list[str], x: list[str]) -> str:
-        return f"{{ .reg .b32 far; mapa.shared::cluster.u32 far, {x[0]}, {x[1]}; <guard>{super().spell(r, ['far'])} }}"
+        find = f"mapa.shared::cluster.u32 far, {x[0]}, {x[2]}; mapa.shared::cluster.u32 full, {x[1]}, {x[2]};"
+        name = f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.{_WIDTHS[self.bytes]}"
+        return f"{{ .reg .b32 far, full; {find} <guard>{name} [far+{self.offset}], {words(x[3:])}, [full]; }}"
 
 
 class StoreShared(WordStore):
