@@ -8,6 +8,7 @@ from typing import Any
 
 from emmy.ir.core import Value
 from emmy.ir.ops import ArrayOp, Const, Dim, Elementwise, For, Loop, evaluate
+from emmy.ir.types import ArrayType
 from emmy.passes.cost.workload import Number, Workload
 
 _GUESSED_STEPS = 8
@@ -19,6 +20,7 @@ class Sizes:
     lengths: list[Number]  # of each phase's innermost loop, for a tile in the middle of the grid
     strides: list[Number]  # by which that loop steps
     array_bytes: dict[int, int]
+    row_bytes: dict[int, int]  # of each array, which is taken to be dense
 
 
 class _Unknown(Exception):
@@ -36,7 +38,12 @@ def sizes_of(workload: Workload, facts: Sequence[Any]) -> Sizes:
         typical.known[grid.starts[0]], extents = 0, extents[1:]
     loops = [typical.loop(phase.loops[-1]) if phase.loops else (1, 1) for phase in workload.phases]
     arrays = {n: it.dtype.bytes * math.prod(facts[n]) for n, it in enumerate(program.parameters) if it.shape}
-    return Sizes(extents, [length for length, _ in loops], [stride for _, stride in loops], arrays)
+    rows = {
+        n: it.type.dtype.bytes_for(facts[n][it.type.contiguous_axis or 0])
+        for n, it in enumerate(program.parameters)
+        if isinstance(it.type, ArrayType) and it.shape
+    }
+    return Sizes(extents, [length for length, _ in loops], [stride for _, stride in loops], arrays, rows)
 
 
 class _Typical:

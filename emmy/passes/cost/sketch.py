@@ -7,6 +7,7 @@ product of powers of the constants, which is exact for the sizes of tiles. The b
 import dataclasses
 import itertools
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -19,8 +20,8 @@ from emmy.passes.cost.workload import Workload
 PROBE = 16
 _POWERS = [1 << power for power in range(16)]
 _DEPTHS = [16, 32, 64, 128, 256]
-_SIDES, _SIDES_FOR_WARPGROUPS = [8, *_DEPTHS], [8, *range(16, 257, 16)]
-_MOST_SUMS = 160 * 256  # registers
+_SIDES, _SIDES_FOR_WARPGROUPS = [8, *_DEPTHS], list(range(8, 257, 8))
+_MOST_SUMS = 192 * 256  # registers
 _LARGEST_TILE = 1 << 15
 _SPLITS = (2, 3, 4, 6, 8)
 _FIXED = ("program", "loops", "ops", "array", "bits", "barriers")
@@ -43,6 +44,7 @@ class Sketch:
             (whole.sums <= _MOST_SUMS)
             & (whole.largest_tile <= _LARGEST_TILE)
             & (stages_of(whole, target) >= 2)
+            & _suits_tensor_cores(whole)
             & np.ones(len(sizes), bool)
         ]
         rank = len(base.steps)
@@ -69,6 +71,13 @@ class Sketch:
         sizes = _scaled([sizes_of(probe, facts) for probe in self.probes], self.constants / PROBE)
         clocks = time_of(self.workload, sizes, Arrangement(self.splits, list(self.clusters.T)), self.target).clocks
         return np.broadcast_to(clocks, self.splits.shape)
+
+
+def _suits_tensor_cores(workload: Workload) -> Any:
+    """Warpgroups take rows by 64, and warps share out powers of two best."""
+    products = [it for phase in workload.phases for it in phase.products if it.by_warpgroups]
+    suits = [(it.m % 64 == 0) | (it.n % 64 == 0) | (np.log2(it.m * it.n) % 1 == 0) for it in products]
+    return reduce(np.logical_and, suits, True)
 
 
 def _scaled(probes: Sequence[Any], ratios: np.ndarray) -> Any:

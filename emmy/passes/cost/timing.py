@@ -17,33 +17,34 @@ from emmy.ir.layout import LANES
 from emmy.passes.cost.sizes import Sizes
 from emmy.passes.cost.workload import Number, Phase, Product, Workload
 
-LAUNCH = 3500.0  # until the first tile has its first operands
-CLUSTER = 300.0  # more, for a cluster to start
-DRAM_SHARE = 0.9  # of the bus's rate
-L2_BYTES = 58.0  # a clock, for each SM of the card
-SM_BYTES = 69.0  # the most that one SM can draw in a clock
-SLOT_BYTES = 50.0  # at which one slot of a ring fills
+LAUNCH = 2650.0  # until the first tile has its first operands
+CLUSTER = 756.0  # more, for a cluster to start
+DRAM_SHARE = 0.822  # of the bus's rate
+L2_BYTES = 67.8  # a clock, for each SM of the card
+SM_BYTES = 60.3  # the most that one SM can draw in a clock
+SLOT_BYTES = 33.0  # at which one slot of a ring fills
 SHARED_BYTES = 128.0
-LATENCY = 1000.0  # of global memory under load
-BOX, STEP = 35.0, 230.0  # to issue one TMA box; to go round a ring once
+LATENCY = 1040.0  # of global memory under load
+BOX, STEP = 45.3, 116.0  # to issue one TMA box; to go round a ring once
 BARRIER = 40.0
-THROTTLED = 0.3  # the share of reading shared memory that shows, since it costs power and so clock
-POWER = 1.0  # what the tensor cores' time grows by when every SM is busy
-L2_POWER = 0.0  # the share of L2's time that shows for the same reason
-TILE, OUTPUT_BYTES = 460.0, 20.0  # a tile's end, in which the tensor cores rest
-EDGE = 0.0  # what a row outside its array costs TMA, in fetched rows
-NARROW = 0.3  # what the unused part of a cache line costs TMA
-MULTICAST = 0.0  # for each step, to keep a cluster's blocks together
-MEETING, REMOTE_BYTES = 1500.0, 20.0  # for the blocks of a split to meet, and to read each other's sums
+THROTTLED = 0.249  # the share of reading shared memory that shows, since it costs power and so clock
+POWER = 1.01  # what the tensor cores' time grows by when every SM is busy
+L2_POWER = 0.0841  # the share of L2's time that shows for the same reason
+TILE, OUTPUT_BYTES = 635.0, 40.0  # a tile's end, in which the tensor cores rest
+EDGE = 2.46  # what a row outside its array costs TMA, in fetched rows
+NARROW = 0.625  # what the unused part of a cache line costs TMA
+OFF_LINE = 0.39  # what TMA pays more for rows that do not start on a cache line
+MULTICAST = 4.93  # for each step, to keep a cluster's blocks together
+MEETING, REMOTE_BYTES = 700.0, 16.0  # for the blocks of a split to meet, and to read each other's sums
 MMA_SYNC_SHARE = 0.6  # of the rate that wgmma reaches
 FMA_FLOPS = 200.0
 EXPOSED, EXPOSED_IF_SMALL = 0.13, 0.5  # of reading and issuing, where the warps that multiply do that too
 BESIDE_PRODUCTS = 0.5  # the share of other arithmetic that products do not hide
 SPILL = 8.0  # issue slots for each register, in each step
-OVERLAP = 12.0  # limits combine as this norm: two that are equal cost 6% more than either
+OVERLAP = 5.36  # limits combine as this norm: two that are equal cost 6% more than either
 ISSUE_SLOTS = 128  # of one SM in a clock
 _WARPS_TO_FILL, _LINE_BYTES = 8, 128
-_IN_LARGE_CLUSTERS = 0.91  # of the SMs; the others are left over in their groups
+_GPCS = (18, 18, 16, 16, 16, 16, 16, 8)  # the SMs in each that take clusters of more than two blocks, of 132
 
 
 class Arrangement(NamedTuple):
@@ -76,7 +77,8 @@ def time_of(workload: Workload, sizes: Sizes, arrangement: Arrangement, target: 
         np.maximum(n, 1) / (count * step) for n, count, step in zip(sizes.extents, covered, workload.steps, strict=True)
     ]
     blocks, together = math.prod(covered) * split, math.prod(cluster) * split
-    sms = np.floor(target.sms * np.where(together > 2, _IN_LARGE_CLUSTERS, 1) / together) * together
+    in_gpcs = np.maximum(np.floor(sum(size // together for size in _GPCS) * target.sms / 132), 1)
+    sms = together * np.where(together > 2, in_gpcs, target.sms // together)
     waves, resident = np.ceil(blocks / sms), _resident(workload, target)
     warps = (workload.threads or LANES * _WARPS_TO_FILL) / LANES * np.minimum(resident, waves)
     issue_rate = ISSUE_SLOTS * np.minimum(1, np.sqrt(warps / _WARPS_TO_FILL))
@@ -105,6 +107,7 @@ def time_of(workload: Workload, sizes: Sizes, arrangement: Arrangement, target: 
                 exposed = exposed + size / OUTPUT_BYTES
             else:
                 lines = 1 + NARROW * np.maximum(_LINE_BYTES / it.row_bytes - 1, 0) * it.is_streamed
+                lines = lines * (1 + OFF_LINE * it.is_streamed * (sizes.row_bytes[it.array] % _LINE_BYTES > 0))
                 fetched = fetched + lines * (size + EDGE * count * it.bytes * (1 - inside) * it.is_streamed)
                 traffic = traffic + lines * blocks * size / peers
 
