@@ -47,6 +47,18 @@ PATHS = {
     "hybrid, tested after the loop": r"tested once after the loop",
     "hybrid, each chunk tested": r"each chunk is tested",
     "FP16 accumulation": r"FP16 accumulation",
+    "swapped operands": r"operands are swapped",
+    "loop shared by a cluster": r"steps are shared by",
+    "load some steps ahead": r"runs \d+ steps? ahead",
+    "shifted span": r"a shifted span",
+}
+# Those that only the PTX shows.
+FORMS = {
+    "gather by cp.async": r"(?s)shfl\.sync\.idx(?:(?!shfl|bra).){1,400}cp\.async\.c",
+    "cp.async by a producer warp": r"cp\.async\.mbarrier",
+    "vector atomic": r"red\.global\.add\S*(\.v\d|x2)",
+    "atomic in shared memory": r"red\.shared",
+    "paired arithmetic": r"(add|sub|mul)\.rn\.b?f16x2",
 }
 
 
@@ -58,7 +70,8 @@ class Outcome(NamedTuple):
 
 def paths_of(compiled):
     explanation = compiled.explain()
-    return tuple(path for path, words in PATHS.items() if re.search(words, explanation))
+    paths = [path for path, words in PATHS.items() if re.search(words, explanation)]
+    return (*paths, *(form for form, words in FORMS.items() if re.search(words, compiled.ptx)))
 
 
 def judge(case, device, ptxas):
@@ -146,7 +159,7 @@ def main(arguments=None):
         outcomes = Campaign(parser.parse_args(arguments), cache).run()
 
     hits = Counter(path for outcome in outcomes.values() for path in outcome.paths)
-    print(*(f"{hits[path]:6} {path}" for path in PATHS), sep="\n")
+    print(*(f"{hits[path]:6} {path}" for path in PATHS | FORMS), sep="\n")
     verdicts = Counter(outcome.verdict for outcome in outcomes.values())
     print(
         ", ".join(f"{count} {verdict}" for verdict, count in verdicts.items()), f"in {time.monotonic() - began:.0f} s"

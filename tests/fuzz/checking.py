@@ -57,7 +57,7 @@ def check(function, arguments, devices, **options):
     kernel = emmy.kernel(function)
     with emmy.options(**options):
         on_numpy = bound({name: buffer.for_reference() for name, buffer in buffers.items()})
-        reference.execute(function, on_numpy, emmy.current_options().accumulate)
+        reference.execute(function, on_numpy, emmy.current_options().accumulate, "split" in options)
         with emmy.options(device=devices[-1]), placed_on("cpu") as values:
             compiled = _compile(kernel, values)
         for device in devices:

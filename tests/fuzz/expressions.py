@@ -10,6 +10,8 @@ SMALL = 4  # the bound on a product's operands, and on what is added atomically
 _EXTREMES = (2**31 - 1, -(2**31), 2**31, 2**31 - 40, 2**32 + 8, -(2**32), 2**30, 2**40)  # where 32 bits would wrap
 _FUNCTIONS = ("sigmoid({})", "softplus({})", "log1p(abs({}))", "expm1({})", "tan({})", "atan({})", "atan2({}, {})")
 _FUNCTIONS += ("asin({} / 4)", "acos({} / 4)")
+_COMBINES = ("emmy.maximum", "lambda p, q: p + q", "lambda p, q: emmy.where(q != 0, q, p)", "lambda p, q: p")
+_AFFINE = "lambda p, q: (p[0] * q[0], p[1] * q[0] + q[1])"
 _ELEMENTS_PER_FUEL = 1024  # a large tile takes longer to compile
 
 
@@ -62,7 +64,9 @@ class Expressions(Draft):
         if self.fuel > 0 and shape:
             ways |= {self.triangle: len(shape) > 1, self.other_bits: dtype in INTEGERS}
             ways |= {self.transposition: len(shape) - 1, self.reshaping: 1, self.part: 2, self.joining: 1}
-            ways |= {self.broadcast: 1, self.running_sum: math.prod(shape) <= 1024}
+            ways |= {self.broadcast: 1, self.stencil: 2, self.lookup: 2, self.histogram: len(shape) == 1}
+        if self.fuel > 0 and shape and math.prod(shape) <= 1024:
+            ways |= {self.running: 1, self.scan: 1, self.ordering: 1}
         if len(shape) == 2 and self.products_left > 0:
             ways[self.product] = 4
         if known and self.chance(0.45):
@@ -167,9 +171,9 @@ class Expressions(Draft):
         stop = f", {self.scalar(size // 2 + step, size + 2 * step)}" if way == "stop" else ""
         return Axis(f"emmy.span({start}, {size}{stop})", size, size if way == "plain" else size + 2 * step)
 
-    def gather(self, shape):
+    def gather(self, shape, extent=None):
         """Some positions lie outside the array."""
-        extent = self.between(1, 40)
+        extent = extent or self.between(1, 40)
         if self.chance(0.5):
             index = self.load(
                 shape, self.pick("i32", "i64", "i8", "u8", "u32", "i16", "u16", "u64"), values=(-1, extent)
@@ -295,10 +299,85 @@ class Expressions(Draft):
             dtype, bound = ("i64", count) if how.startswith("arg") else (x.dtype, math.inf if mask else x.bound)
         return self.assign(f"{x}.{how}({axis}{', keepdims=True' * keepdims}{mask})", shape, dtype, bound)
 
-    def running_sum(self, shape, dtype):
-        x, axis = self.at_most(self.tile(shape, dtype), 1000), self.between(0, len(shape) - 1)
+    def rounded(self, shape, dtype):
+        """Floats are often thirds, so that the order of a sum shows in its bits."""
+        x = self.tile(shape, dtype)
+        return self.assign(f"{x} / 3", shape, dtype, math.inf) if dtype in FLOATS and self.chance(0.5) else x
+
+    def running(self, shape, dtype):
+        x, axis = self.rounded(shape, dtype), self.between(0, len(shape) - 1)
+        name = self.pick("cumsum", "cumsum", "cumprod", "cummax", "flip")
         self.fuel -= 4
-        return self.assign(f"emmy.cumsum({x}, {axis})", shape, sum_dtype(dtype), x.bound * shape[axis])
+        bound = {"cumsum": x.bound * shape[axis], "cumprod": math.inf}.get(name, x.bound)
+        dtype = sum_dtype(dtype) if name in ("cumsum", "cumprod") else dtype
+        return self.assign(f"emmy.{name}({x}, {axis})", shape, dtype, bound)
+
+    def scan(self, shape, dtype):
+        """Or a reduction. Most of the functions do not commute."""
+        self.fuel -= 4
+        name, source, axis = "scan", shape, self.between(0, len(shape) - 1)
+        if len(shape) < 3 and self.chance(0.4):
+            axis = self.between(0, len(shape))
+            name, source = "reduce", (*shape[:axis], self.any_size(shape), *shape[axis:])
+        x, keywords = self.rounded(source, dtype), ", reverse=True" * (name == "scan" and self.chance(0.3))
+        if self.chance(0.3):
+            gains = self.cast(Value(f"({self.tile(source, 'i32')} % 2 * 2 - 1)", source, "i32", 1), dtype)
+            call = f"emmy.{name}({_AFFINE}, ({gains}, {x}), {axis}{keywords})[1]"
+        else:
+            call = f"emmy.{name}({self.pick(*_COMBINES)}, {x}, {axis}{keywords})"
+        return self.assign(call, shape, dtype, 2**64 if dtype[0] == "u" else x.bound * source[axis])
+
+    def ordering(self, shape, dtype):
+        self.fuel -= 8
+        axis, name = self.between(0, len(shape) - 1), self.pick("sort", "argsort", "topk")
+        length = max(shape[axis], self.any_size((*shape[:axis], *shape[axis + 1 :]))) if name == "topk" else shape[axis]
+        x = self.tile((*shape[:axis], length, *shape[axis + 1 :]), dtype)
+        if dtype in FLOATS and self.chance(0.3):  # for NaN, infinities and both zeros
+            x = self.assign(f"{x} / {self.load(x.shape, dtype)}", x.shape, dtype, math.inf)
+        if name == "topk":
+            gives_positions = self.chance(0.5)
+            call = f"emmy.topk({x}, {shape[axis]}, {axis})[{int(gives_positions)}]"
+        else:
+            gives_positions, call = name == "argsort", f"emmy.{name}({x}, {axis}, descending={self.chance(0.5)})"
+        return self.assign(call, shape, *(("i64", length) if gives_positions else (dtype, x.bound)))
+
+    def lookup(self, shape, dtype):
+        """Run-time indices into a tile."""
+        self.fuel -= 2
+        axis, way = self.between(0, len(shape) - 1), self.pick("along", "tile", "scalar" if len(shape) < 3 else "tile")
+        before, after = shape[:axis], shape[axis + (way != "scalar") :]
+        length = self.any_size((*before, *after))
+        x = self.tile((*before, length, *after), dtype)
+        if way == "along":
+            indices = self.gather((*(self.pick(n, n, 1) for n in before), shape[axis], *after), length).text
+            return self.assign(f"emmy.take_along_axis({x}, {indices}, {axis})", shape, dtype, x.bound)
+        index = self.scalar(-1, length) if way == "scalar" else self.gather(shape[axis : axis + 1], length).text
+        return self.assign(f"{x}[{':, ' * axis}{index}]", shape, dtype, x.bound)
+
+    def histogram(self, shape, dtype):
+        self.fuel -= 3
+        source = self.any_shape() or (1,)
+        ids, count = self.gather(source, shape[0]).text, math.prod(source)
+        if self.chance(0.3):
+            return self.assign(f"emmy.bincount({ids}, {shape[0]})", shape, "i64", count)
+        weights = self.tile(self.pick(source, source, self.narrower(source)), dtype)
+        weights = self.at_most(weights, 100) if dtype in FLOATS else weights
+        return self.assign(
+            f"emmy.bincount({ids}, {shape[0]}, {weights})", shape, sum_dtype(dtype), weights.bound * count
+        )
+
+    def stencil(self, shape, dtype):
+        """Neighbouring spans of one array, which start between its vectors."""
+        *outer, size = shape
+        axes = [self.span(length) for length in outer]
+        axis = self.pick(*[it for it in self.visible("axes") if it.size == size] or [Axis("", size, size)])
+        array, start = self.array("x", dtype, [*axes, axis]), f"{axis.text}.start" if axis.text else "0"
+        stop = self.pick("", "", f", {axis.text}.stop" if axis.text else f", {self.scalar(0, size)}")
+        shifts = [self.pick(self.between(-9, 9), self.scalar(-9, 9)) for _ in range(self.between(1, 3))]
+        spans = [Axis(f"emmy.span({start} + {shift}, {size}{stop})", size, size) for shift in shifts]
+        terms = [self.load_from(array, [*axes, span], shape, dtype, 3, frills=0.1) for span in spans]
+        bound = 2**64 if dtype[0] == "u" else sum(term.bound for term in terms)
+        return self.assign(" - ".join(map(str, terms)), shape, dtype, bound)
 
     def transposition(self, shape, dtype):
         order = (1, 0) if len(shape) == 2 else tuple(self.shuffled(range(len(shape))))
@@ -346,9 +425,11 @@ class Expressions(Draft):
         if known and self.chance(0.3):
             x = self.at_most(self.pick(*known), SMALL)
             return x if x.shape == shape else x._replace(text=f"{x}.T", shape=shape)
-        way = self.weighted({"load": 10, "transposed": 4, "tile": 2, "scaled": 1, "converted": 1})
-        if way == "transposed":
-            x = self.load(shape[::-1], dtype, frills=0.03)
+        way = self.weighted({"load": 10, "transposed": 4, "tile": 2, "scaled": 1, "converted": 1, "rows": 3})
+        if way == "rows":
+            x = self.rows_of(shape, dtype)
+        elif way == "transposed":
+            x = self.rows_of(shape[::-1], dtype) if self.chance(0.2) else self.load(shape[::-1], dtype, frills=0.03)
             x = x._replace(text=f"{x}.T", shape=shape)
         elif way == "scaled":
             x = self.arithmetic(shape, dtype, self.load(shape, dtype, frills=0.03))
@@ -357,6 +438,23 @@ class Expressions(Draft):
         else:
             x = self.tile(shape, dtype) if way == "tile" else self.load(shape, dtype, frills=0.03)
         return self.at_most(x, SMALL)
+
+    def rows_of(self, shape, dtype):
+        """A matrix whose rows are gathered, or are those of a box, or both."""
+        rows, columns = shape
+        lengths = self.factors(rows) if self.chance(0.5) else (rows,)
+        axes = [self.span(length) for length in lengths]
+        if len(lengths) == 1 or self.chance(0.3):
+            number = self.between(0, len(lengths) - 1)
+            axes[number : number + 1] = [self.gather((lengths[number],)) for _ in range(self.pick(1, 1, 2))]
+        axes.append(self.span(columns))
+        array, box = self.array("x", dtype, axes), (*lengths, columns)
+        if self.chance(0.2):
+            mask = self.condition((*lengths, 1))
+            x = self.assign(f"emmy.load({array}, {as_arguments(axes)}, where={mask})", box, dtype, 3)
+        else:
+            x = self.load_from(array, axes, box, dtype, 3, frills=0.03)
+        return x if box == shape else self.assign(f"{x}.reshape({shape})", shape, dtype, x.bound)
 
     def multiply(self, x, y, dtype):
         self.products_left -= 1

@@ -11,7 +11,6 @@ from fuzz.reference_tiles import FLOATS
 SCHEDULES = ("sm_90a", "sm_120", "sm_89")
 _DEEPEST = 5  # scopes, the function's and the grid's among them
 _VARIABLE_BOUND = 20_000
-_WITHOUT_ATOMICS = ("i16", "u16", "u64")
 _WARPS = (4, 8, 1, 2, 3, 6, 12, 16, 20, 24, 32)
 
 
@@ -27,6 +26,7 @@ _TINY = _Style(_ODD, _ODD, _ODD, 2048)
 _LONG_ROWS = _Style((1, 1, 2, 3, 4), (128, 256, 777, 1000, 1024, 2048), (1, 2, 32, 96, 512), 8192)
 _MIDDLING = _Style((16, 32, 48, 64, 20, 100), (8, 16, 32, 64, 24, 72, 50), (16, 32, 64, 48, 8, 24), 4096)
 _WARPGROUP = _Style((64, 64, 64, 128), (16, 32, 32, 64, 64, 128, 8, 24, 40, 96), (16, 32, 32, 64, 64, 48, 128), 8192)
+_SHORT = _Style((8, 16, 24, 40, 48, 80, 96), (64, 64, 128), (16, 32, 64, 64), 8192)  # products that are swapped
 _LARGE = _Style((128, 128, 64, 192, 256), (128, 256, 192, 64, 136), (32, 64, 64, 16), 16384)
 _HUGE = _Style((192, 192, 256, 320, 384, 128), (208, 256, 144, 128, 200, 320), (16, 32, 64), 16384)  # fills an SM
 
@@ -40,7 +40,9 @@ class _Writer(Expressions):
     def __init__(self, random, targets, repeats):
         super().__init__(random)
         self.repeats = repeats
-        self.style = self.weighted({_TINY: 6, _LONG_ROWS: 1, _MIDDLING: 4, _WARPGROUP: 8, _LARGE: 1, _HUGE: 1})
+        self.style = self.weighted(
+            {_TINY: 7, _LONG_ROWS: 2, _MIDDLING: 4, _WARPGROUP: 7, _SHORT: 3, _LARGE: 1, _HUGE: 1}
+        )
         self.is_large = self.style in (_LARGE, _HUGE)
         self.rows = self.pick(*self.style.rows)
         most = 192 * 256 if self.style is _HUGE else 128 * 256
@@ -58,10 +60,14 @@ class _Writer(Expressions):
             self.products_left, self.fuel = 0, 16
         self.grid = []
         self.options = self.choose_options(targets)
+        if "split" in self.options or self.style is _SHORT:  # few kernels with more are shared, or swapped
+            self.products_left = min(self.products_left, self.pick(1, 1, 1, 3))
         self.has_tma = self.options["target"] in ("sm_90a", "sm_120")
 
     def choose_options(self, targets):
-        hopper = 4 if self.style is _WARPGROUP or self.is_large else 1  # it has the most paths for these tiles
+        hopper = (
+            4 if self.style in (_WARPGROUP, _SHORT) or self.is_large else 1
+        )  # it has the most paths for these tiles
         options = {"target": self.weighted({name: hopper if name == "sm_90a" else 1 for name in targets})}
         if self.products_left and self.chance(0.15 if options["target"] == "sm_90a" else 0.4):
             options["accumulate"] = self.pick("hybrid", "hybrid", "hybrid", "fp16", "auto")
@@ -75,6 +81,8 @@ class _Writer(Expressions):
             options["f32_products"] = "tf32"
         if self.chance(0.3):
             options["stages"] = self.between(1, 5 if not self.is_large else 3)
+        if self.chance(0.3 if options["target"] == "sm_90a" else 0.05):
+            options["split"] = self.pick(2, 2, 3, 4, 5, 8)
         return options
 
     def write(self):
@@ -92,6 +100,8 @@ class _Writer(Expressions):
         self.grid = [self.loop_axis("g", size, count) for size, count in zip(sizes, counts, strict=True)]
         if self.options["target"] == "sm_90a" and self.chance(0.6 if self.is_lean else 0.1):
             self.options["cluster"] = self.pick(2, 2, 4, 3, *([(2, 1), (1, 2), (2, 2)] if len(sizes) > 1 else []))
+            if "split" in self.options:  # a cluster has eight blocks at most
+                self.options["split"] = 2
         names = ", ".join(axis.text for axis in self.grid)
         extents = ", ".join(str(axis.extent) if self.chance(0.15) else axis.length for axis in self.grid)
         grid = f"({extents}), tile={tuple(sizes)}" if len(sizes) > 1 else f"{extents}, tile={sizes[0]}"
@@ -123,13 +133,17 @@ class _Writer(Expressions):
         may_nest = len(self.scopes) < _DEEPEST
         ways = {self.store: 3, self.update: 5, self.atomic: 1, self.reload: 1}
         ways |= {self.loop: 3 * may_nest, self.branch: 2 * may_nest}
+        ways[self.fold] = may_nest
+        if "split" in self.options and len(self.scopes) == 2 and self.chance(0.85):  # most other loops forbid it
+            ways = {self.matmul: 1} if self.products_left > 0 else {self.fold: 4, self.store: 1, self.atomic: 1}
+            return self.weighted(ways)()
         if self.products_left > 0:
             urge = 1 if self.style is _TINY and self.fuel > 0 else 3
-            ways |= {self.matmul: 6 * urge, self.chain: 2 * urge}
+            ways |= {self.matmul: 6 * urge, self.chain: 2 * urge, self.batch: urge * (not self.is_large)}
             ways |= (
                 {self.attention: 2 * urge, self.recurrence: 3 * urge, self.fork: urge} if self.products_left > 1 else {}
             )
-        self.weighted(ways)()
+        return self.weighted(ways)()
 
     def body(self):
         self.statement()
@@ -157,15 +171,37 @@ class _Writer(Expressions):
         if variable.dtype == "f32" and len(variable.shape) == 2 and self.products_left > 0:
             self.line(f"{variable}[...] = {self.at_most(variable, 1000)}")
             self.accumulate(variable, self.any_size([max(variable.shape)]))
+        elif variable.shape and self.chance(0.3):
+            self.write_part(variable)
         elif self.chance(0.5):
             self.line(f"{variable} {self.pick('+=', '-=')} {self.operand(variable.shape, variable.dtype)}")
         else:
             self.line(f"{variable}[...] = {self.derive(variable, keeps_shape=True)}")
 
+    def write_part(self, variable):
+        items, shape = [], ()
+        for length in variable.shape[: self.between(1, len(variable.shape))]:
+            start = self.between(0, length - 1)
+            way = self.pick("slice", "slice", "whole", "run time", "run time", "constant")
+            if way in ("run time", "constant"):
+                items.append(self.scalar(-1, length) if way == "run time" else str(start - self.pick(0, length)))
+                continue
+            stop, step = self.between(start + 1, length), self.pick(1, 1, 1, 2, 3, -1, -2)
+            cut = slice(None) if way == "whole" else slice(start, stop if step > 0 else None, step)
+            items.append(":".join("" if it is None else str(it) for it in (cut.start, cut.stop, cut.step)))
+            shape += (len(range(length)[cut]),)
+        part = self.operand((*shape, *variable.shape[len(items) :]), variable.dtype)
+        self.line(f"{variable}[{', '.join(items)}] = {part}")
+
     @contextlib.contextmanager
     def steps(self, size):
         """A loop, over spans of `size` or over scalars."""
-        axis = self.loop_axis("k", size, self.between(1, self.pick(3, 6) if len(self.scopes) == 2 else 2))
+        if self.chance(0.06):
+            with self.countdown(size):
+                yield
+            return
+        most = self.pick(3, 6, 6 if size or self.style is not _TINY else 20)  # loads run up to eight steps ahead
+        axis = self.loop_axis("k", size, self.between(1, most if len(self.scopes) == 2 else 2))
         way = self.weighted({"length": 6, "constant": 1, "run time": 2, "start": 2, "causal": bool(self.grid)})
         bounds = str(axis.extent) if way == "constant" else axis.length
         if way == "run time":
@@ -196,6 +232,66 @@ class _Writer(Expressions):
         with self.steps(self.pick(None, self.any_size())):
             self.body()
             self.end_block()
+
+    @contextlib.contextmanager
+    def countdown(self, size):
+        """A `while_` loop, whose condition is a scalar's or a whole tile's."""
+        shape = self.pick((), (self.any_size(),))
+        left = self.variable(f"emmy.var({self.tile(shape, 'i32')} % 4)", shape, "i32", "left")
+        step, span = Axis(self.name("k"), None, 3), Axis(self.name("k"), size, 3 * (size or 1))
+        condition = f"({left} > 0).any()" if shape else f"{left} > 0"
+        with self.block(f"for {step.text} in emmy.while_(lambda: {condition}):", span if size else step):
+            if size:
+                self.line(f"{span.text} = emmy.span({step.text} * {size}, {size})")
+            self.line(f"{left} -= 1")
+            yield
+
+    def fold(self):
+        """Loops whose steps a cluster can share: sums, extremes, and sums that decay as a maximum rises."""
+        size, width = self.pick(None, self.any_size(), self.any_size()), self.pick(0, 1, 1)
+        shape = tuple(self.any_size([size or 1]) for _ in range(width)) if size else self.any_shape()
+        kinds = [self.pick("+=", "+=", "-=", "maximum", "minimum") for _ in range(self.between(1, 3))]
+        dtypes = [self.pick("f32", "f32", "i32", self.any_dtype()) for _ in kinds]
+        starts = [self.pick(f"emmy.zeros({shape}, emmy.{it})", f"emmy.var({self.tile(shape, it)})") for it in dtypes]
+        folds = [
+            self.variable(start, shape, it)._replace(bound=math.inf) for start, it in zip(starts, dtypes, strict=True)
+        ]
+        decays = self.chance(0.3)
+        if decays:
+            top = self.variable(f"emmy.full({shape}, {self.pick(-4, 0)}, emmy.f32)", shape, "f32", "top")
+            total = self.variable(f"emmy.full({shape}, {self.pick(0, 3)}, emmy.f32)", shape, "f32", "total")
+
+        def term(dtype, how):
+            if size is None:
+                return self.at_most(self.tile(shape, dtype), SMALL)
+            x = self.at_most(self.tile((*shape, size), dtype), SMALL)
+            return self.assign(f"{x}.{how}(-1).to(emmy.{dtype})", shape, dtype, 2**64)
+
+        with self.steps(size):
+            for kind, variable in zip(kinds, folds, strict=True):
+                with self.steps(None) if self.chance(0.1) else contextlib.nullcontext():
+                    x = term(variable.dtype, "sum" if "=" in kind else kind[:3])
+                    self.line(
+                        f"{variable} {kind} {x}" if "=" in kind else f"{variable}[...] = emmy.{kind}({variable}, {x})"
+                    )
+            if decays:
+                new = self.assign(f"emmy.maximum({top}, {term('f32', 'max')})", shape, "f32", SMALL)
+                weight = f"emmy.exp2({term('f32', 'min')} - {new})"
+                self.line(f"{total}[...] = {total} * emmy.exp2({top} - {new}) + {weight}")
+                self.line(f"{top}[...] = {new}")
+            elif self.chance(0.4):
+                self.pick(self.store_step, self.store_step, self.atomic)()
+        folds += [top, total._replace(bound=math.inf)] if decays else []
+        self.scopes[-1].values += folds
+        for variable in folds:
+            self.deliver(variable)
+
+    def store_step(self):
+        """Each step of the loop has its own part of the array."""
+        step = self.scopes[-1].axes[-1]
+        x = self.tile(tuple(filter(None, (self.any_size([step.size or 1]), step.size))), self.any_dtype())
+        axes = [*map(step_number, self.grid), self.span(x.shape[0], may_reuse=False), step]
+        self.line(f"{self.array('out', x.dtype, axes, is_written=True)}[{', '.join(it.text for it in axes)}] = {x}")
 
     def branch(self):
         if not self.visible("variables") or self.chance(0.3):
@@ -274,6 +370,21 @@ class _Writer(Expressions):
                 self.line(f"{sums[0]}[...], {sums[-1]}[...] = -{sums[-1]}, {sums[0]}.copy()")
         for acc in sums:
             self.deliver(self.assign(f"{acc} / 4096", shape, "f32", _VARIABLE_BOUND) if scale else acc)
+
+    def batch(self):
+        """A product of 3-D tiles. One operand may serve the whole batch."""
+        dtype, count, rows, depth = self.product_dtype, self.pick(1, 2, 2, 3), min(self.rows, 64), min(self.depth, 32)
+        shape = (count, rows, min(self.columns, 64))
+        acc = self.variable(f"emmy.zeros({shape})", shape, "f32", "acc")
+        batches = self.shuffled([(count,), self.pick((count,), (count,), (1,), ())])
+        self.products_left -= 1
+        with self.steps(depth) if self.chance(0.7) else contextlib.nullcontext():
+            x, y = (
+                self.at_most(self.pick(self.load, self.load, self.tile)((*batch, *matrix), dtype), SMALL)
+                for batch, matrix in zip(batches, [(rows, depth), (depth, shape[2])], strict=True)
+            )
+            self.line(self.pick(f"{acc} += {x} @ {y}", f"{acc} += {x} @ {y}", f"{acc} -= {x} @ {y}"))
+        self.deliver(acc)
 
     def fork(self):
         """Products sum into copies of earlier sums, which are read too."""
@@ -379,11 +490,10 @@ class _Writer(Expressions):
         index = f"(emmy.arange({size}) * {step} + {self.scalar(0, 3)}) % {extent}{self.pick('', ' - 1')}"
         return Axis(index, size, extent, is_span=False)
 
-    def output(self, x, avoided=()):
+    def output(self, x):
         x = x or self.tile(self.shape(), self.any_dtype())
         if self.chance(0.4):
             x = self.cast(x, self.pick("f16", "bf16", "f32") if x.dtype in FLOATS else self.any_dtype())
-        x = self.cast(x, "i32") if x.dtype in avoided else x
         axes = self.own_indices(x.shape)
         return x, self.array("out", x.dtype, axes, is_written=True), axes
 
@@ -413,17 +523,23 @@ class _Writer(Expressions):
         self.scopes[-1].values.append(y)
 
     def atomic(self, x=None):
-        name = self.pick("atomic_add", "atomic_add", "atomic_max")
         x = x or self.tile(self.shape(), self.any_dtype())
         if self.chance(0.5):  # no position repeats, so the old values are defined
-            x, array, axes = self.output(x, _WITHOUT_ATOMICS)
-            call = f"emmy.{name}({array}, {as_arguments(axes)}, value={x}{self.mask(x.shape, 0.3)})"
+            x, array, axes = self.output(x)
+            name, keywords = self.pick(*_commuting(x.dtype), "exchange", "cas"), self.mask(x.shape, 0.3)
+            if name == "cas":  # it compares bits, and the reference does not keep the sign of a zero
+                keywords += f", expected={self.pick(1, -2) if x.dtype in FLOATS else self.operand(x.shape, x.dtype)}"
+            call = f"emmy.atomic_{name}({array}, {as_arguments(axes)}, value={x}{keywords})"
             old = self.assign(call, x.shape, x.dtype, math.inf)
             if self.chance(0.6):
                 self.store(old)
             return
         x = self.cast(self.at_most(x, SMALL), "f32") if x.dtype in FLOATS else x
-        x = self.cast(x, "i32") if x.dtype in _WITHOUT_ATOMICS else x
-        axes = self.indices(x.shape, gathers=0.4)
+        name, axes = self.pick(*_commuting(x.dtype)), self.indices(x.shape, gathers=0.4)
         array = self.array("out", x.dtype, axes, is_written=True)
-        self.line(f"emmy.{name}({array}, {as_arguments(axes)}, value={x}{self.mask(x.shape, 0.3)})")
+        self.line(f"emmy.atomic_{name}({array}, {as_arguments(axes)}, value={x}{self.mask(x.shape, 0.3)})")
+
+
+def _commuting(dtype):
+    """The atomics whose order does not show in the array."""
+    return "add", "add", "add", "max", "min", *(() if dtype in FLOATS else ("and", "or", "xor"))

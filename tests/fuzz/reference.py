@@ -2,20 +2,22 @@
 
 import builtins
 import contextlib
+import functools
 import itertools
+import operator
 import sys
 import types
 
 import numpy as np
-from fuzz.reference_tiles import Product, Tile, Variable, as_tile, combine, convert, run
+from fuzz.reference_tiles import Product, Tile, Variable, as_tile, combine, convert, run, sum_dtype, within
 
 f16, bf16, f32, i8, u8, i32, u32, i64, bool = "f16", "bf16", "f32", "i8", "u8", "i32", "u32", "i64", "bool"
 i16, u16, u64 = "i16", "u16", "u64"
 
 
-def execute(function, arguments, accumulate):
+def execute(function, arguments, accumulate, is_split):
     """`arguments` are this module's Arrays, which are changed in place, and Python numbers."""
-    run.accumulate, run.conditions = accumulate, []
+    run.accumulate, run.is_split, run.conditions = accumulate, is_split, []
     on_numpy = types.FunctionType(function.__code__, {**function.__globals__, "emmy": sys.modules[__name__]})
     with np.errstate(all="ignore"):
         on_numpy(*(argument if isinstance(argument, Array) else as_tile(argument) for argument in arguments))
@@ -37,6 +39,11 @@ def tiles(*bounds):
 
 def range(*bounds):
     return [Tile(index, i64) for index in builtins.range(*bounds)] if run.is_active else []
+
+
+def while_(condition):
+    steps = itertools.takewhile(lambda _: run.is_active and condition().values, itertools.count())
+    return (Tile(step, i64) for step in steps)
 
 
 def grid(shape, tile):
@@ -110,19 +117,32 @@ def store(array, *index, value, where=True):
     array.values[positions] = _spread(value, array, takes_part.shape)[takes_part]
 
 
-def atomic_add(array, *index, value, where=True):
+def _atomic(function):
     """The caller keeps sums exact, and reads the old values only where positions do not repeat."""
+
+    def atomic(array, *index, value, where=True):
+        old = load(array, *index, where=where)
+        takes_part, positions = _reach(array, index, where)
+        function.at(array.values, positions, _spread(value, array, takes_part.shape)[takes_part])
+        array.values[positions] = convert(array.values[positions], array.dtype)
+        return old
+
+    return atomic
+
+
+atomic_add, atomic_max, atomic_min = map(_atomic, (np.add, np.maximum, np.minimum))
+atomic_and, atomic_or, atomic_xor = map(_atomic, (np.bitwise_and, np.bitwise_or, np.bitwise_xor))
+
+
+def atomic_exchange(array, *index, value, where=True):
     old = load(array, *index, where=where)
-    takes_part, positions = _reach(array, index, where)
-    np.add.at(array.values, positions, _spread(value, array, takes_part.shape)[takes_part])
-    array.values[positions] = convert(array.values[positions], array.dtype)
+    store(array, *index, value=value, where=where)
     return old
 
 
-def atomic_max(array, *index, value, where=True):
+def atomic_cas(array, *index, expected, value, where=True):
     old = load(array, *index, where=where)
-    takes_part, positions = _reach(array, index, where)
-    np.maximum.at(array.values, positions, _spread(value, array, takes_part.shape)[takes_part])
+    store(array, *index, value=value, where=(old == as_tile(expected).to(array.dtype)) & where)
     return old
 
 
@@ -150,8 +170,81 @@ def concatenate(parts, axis):
     return Tile(np.concatenate([part.values for part in parts], axis), parts[0].dtype)
 
 
+def _each(function, *tiles):
+    """Of tiles, or of tuples of them."""
+    return tuple(map(function, *tiles)) if isinstance(tiles[0], tuple) else function(*tiles)
+
+
+def _runs(function, x, axis):
+    """The axis's length, and what combines a run of it: first its longest power of two, and then the rest."""
+
+    @functools.cache
+    def total(start, stop):
+        if stop - start == 1:
+            return _each(lambda tile: Tile(tile.values.take(start, axis), tile.dtype), x)
+        middle = start + (1 << (stop - start - 1).bit_length() - 1)
+        return function(total(start, middle), total(middle, stop))
+
+    return (x[0] if isinstance(x, tuple) else x).shape[axis], total
+
+
+def reduce(function, x, axis):
+    length, total = _runs(function, x, axis)
+    return total(0, length)
+
+
+def scan(function, x, axis, reverse=False):
+    """Brent and Kung's order is a Fenwick tree's: the first n are a shorter prefix, and a run of n's lowest bit."""
+    if reverse:
+        return _each(lambda it: flip(it, axis), scan(function, _each(lambda it: flip(it, axis), x), axis))
+    (length, total), prefixes = _runs(function, x, axis), {}
+    for n in builtins.range(1, length + 1):
+        start = n & n - 1
+        prefixes[n] = function(prefixes[start], total(start, n)) if start else total(0, n)
+    return _each(lambda *tiles: Tile(np.stack([it.values for it in tiles], axis), tiles[0].dtype), *prefixes.values())
+
+
 def cumsum(x, axis):
-    return x.cumsum(axis)
+    return scan(operator.add, x.to(sum_dtype(x.dtype)), axis)
+
+
+def cumprod(x, axis):
+    return scan(operator.mul, x.to(sum_dtype(x.dtype)), axis)
+
+
+def cummax(x, axis):
+    return Tile(np.maximum.accumulate(x.values, axis), x.dtype)
+
+
+def flip(x, axis):
+    return Tile(np.flip(x.values, axis), x.dtype)
+
+
+def argsort(x, axis, descending=False):
+    if descending:  # equals keep their order
+        return x.shape[axis] - 1 - flip(argsort(flip(x, axis), axis), axis)
+    return Tile(np.argsort(x.values, axis, kind="stable"), i64)
+
+
+def sort(x, axis, descending=False):
+    return take_along_axis(x, argsort(x, axis, descending), axis)
+
+
+def topk(x, k, axis):
+    positions = Tile(argsort(x, axis, descending=True).values.take(np.arange(k), axis), i64)
+    return take_along_axis(x, positions, axis), positions
+
+
+def take_along_axis(x, indices, axis):
+    padded = np.insert(x.values, x.shape[axis], 0, axis)
+    return Tile(np.take_along_axis(padded, within(indices, x.shape[axis]), axis), x.dtype)
+
+
+def bincount(ids, length, weights=True):
+    weights = as_tile(weights)
+    is_in_bin = within(ids, length).reshape(-1, 1) == np.arange(length)
+    terms = np.where(is_in_bin, np.broadcast_to(weights.values, ids.shape).reshape(-1, 1), 0)
+    return Tile(terms, weights.dtype).sum(0)
 
 
 def where(condition, x, y):

@@ -1,7 +1,8 @@
 """The tiles of docs/language.md on NumPy, with none of Emmy's code. Floats are held in FP64, and integers in 64 bits.
 
 Each operation rounds once to its dtype, which leaves open only the order of a sum. So every sum is required to be
-exact in any order, and then a device's result must equal the reference's in every element.
+exact in any order, and then a device's result must equal the reference's in every element. Scans, and reductions with
+a function, have one order, which the reference follows.
 """
 
 import operator
@@ -24,6 +25,7 @@ class Inexact(Exception):
 @dataclass
 class Run:
     accumulate: str = "fp32"
+    is_split: bool = False  # a variable's sum over a loop then has no one order either
     conditions: list = field(default_factory=list)  # Python runs every `with` block, so a false one disarms its body
     last_condition: bool = True
 
@@ -108,6 +110,11 @@ def _require(is_exact):
         raise Inexact
 
 
+def within(index, length):
+    """Any position outside the axis becomes `length`."""
+    return np.where((index.values >= 0) & (index.values < length), index.values, length).astype(np.int64)
+
+
 def _operator(function, result=None, swap=False):
     return lambda x, y: combine(function, *((y, x) if swap else (x, y)), result)
 
@@ -143,7 +150,18 @@ class Tile:
         return Product(self, other, run.accumulate)
 
     def __getitem__(self, index):
-        return Tile(self.values[index], self.dtype)
+        padded, index = self._padded(index)
+        return Tile(padded[index], self.dtype)
+
+    def _padded(self, index):
+        """A copy with one more element, a zero, on each axis that a tile indexes. Positions outside all go there."""
+        values, items, axis = np.array(self.values), [], 0
+        for item in index if isinstance(index, tuple) else (index,):
+            if isinstance(item, Tile):
+                values = np.insert(values, self.shape[axis], 0, axis)
+            items.append(within(item, self.shape[axis]) if isinstance(item, Tile) else item)
+            axis += item is not None
+        return values, tuple(items)
 
     def to(self, dtype):
         return Tile(self.values, dtype)
@@ -167,17 +185,11 @@ class Tile:
     def _taking_part(self, where, filler):
         return np.where(np.broadcast_to(as_tile(where).values, self.shape), self.values, filler)
 
-    def _total(self, add, terms, axis):
-        if self.dtype not in FLOATS:
-            return Tile(add(convert(terms, sum_dtype(self.dtype))), sum_dtype(self.dtype))
-        _require(abs(_finite(terms)).sum(axis).max() <= _EXACT_UNITS["f32"] * _unit(terms))
-        return Tile(add(terms), "f32")
-
     def sum(self, axis=None, *, keepdims=False, where=True):
-        return self._total(lambda terms: terms.sum(axis, keepdims=keepdims), self._taking_part(where, 0), axis)
-
-    def cumsum(self, axis):
-        return self._total(lambda terms: terms.cumsum(axis), self.values, axis)
+        terms, dtype = self._taking_part(where, 0), sum_dtype(self.dtype)
+        if dtype == "f32":
+            _require(abs(_finite(terms)).sum(axis).max() <= _EXACT_UNITS["f32"] * _unit(terms))
+        return Tile(convert(terms, dtype).sum(axis, keepdims=keepdims), dtype)
 
     def max(self, axis=None, *, keepdims=False, where=True):
         return Tile(self._taking_part(where, limits(self.dtype)[0]).max(axis, keepdims=keepdims), self.dtype)
@@ -217,10 +229,16 @@ class Variable(Tile):
         super().__init__(values, dtype)
         self._open_sum = 0, np.inf  # the reach and unit of products that may still share an f16 partial sum
 
-    def __setitem__(self, _, value):
-        if run.is_active:
-            self.values = np.broadcast_to(convert(as_tile(value).values, self.dtype), self.shape)
-            self._open_sum = 0, np.inf
+    def __setitem__(self, index, value):
+        if not run.is_active:
+            return
+        padded, index = self._padded(index)
+        padded[index] = convert(as_tile(value).values, self.dtype)
+        old, self.values = self.values, np.asarray(padded[tuple(map(slice, self.shape))])
+        self._open_sum = 0, np.inf
+        if run.is_split and self.dtype == "f32":
+            both = _finite(np.stack([old, self.values]))
+            _require(abs(both).max() <= _EXACT_UNITS["f32"] * _unit(both))
 
     def __iadd__(self, other):
         reach, unit = self._open_sum
