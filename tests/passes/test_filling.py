@@ -130,6 +130,22 @@ def test_integer_sums_and_extremes_are_shared_from_any_start(device):
     assert "shared by 5 blocks" in explained(summary, x, out, counts)
 
 
+def test_a_second_shared_loop_has_the_first_ones_sums_in_every_warp(device):
+    @emmy.kernel(split=2)
+    def centre(x, out):
+        for rows in emmy.grid(x.shape[0], tile=32):
+            total = emmy.zeros(32)
+            for cols in emmy.tiles(x.shape[1], 64):
+                total += x[rows, cols].sum(1)
+            for cols in emmy.tiles(x.shape[1], 64):
+                out[rows, cols] = x[rows, cols] - total[:, None]
+
+    x, out = RANDOM.integers(-9, 9, (32, 256)).astype(np.float32), np.zeros((32, 256), np.float32)
+    centre(x, out)
+    np.testing.assert_array_equal(out, x - x.sum(1, keepdims=True))
+    assert explained(centre, x, out).count("shared by 2 blocks") == 2
+
+
 def growing(x, out):
     for row in emmy.grid(x.shape[0]):
         total = emmy.var(0.0)
@@ -158,7 +174,26 @@ def in_place(x, out):
             out[row, cols] += x[row, cols]
 
 
-@pytest.mark.parametrize("function", [growing, prefixes, last_wins, in_place])
+def last_exchange_wins(x, out):
+    for row in emmy.grid(x.shape[0]):
+        for col in emmy.range(x.shape[1]):
+            emmy.atomic_exchange(out, row, 0, value=x[row, col])
+
+
+def later_steps_read(x, out):
+    for row in emmy.grid(x.shape[0]):
+        total = emmy.var(0.0)
+        for col in emmy.range(x.shape[1]):
+            loaded = emmy.var(0.0)
+            with emmy.when(col < 32):
+                out[row, col] = 1
+            with emmy.otherwise():
+                loaded[...] = out[row, col - 32]
+            total += loaded
+        x[row, 0] = total
+
+
+@pytest.mark.parametrize("function", [growing, prefixes, last_wins, in_place, last_exchange_wins, later_steps_read])
 def test_a_loop_whose_steps_depend_on_each_other_stays_whole(function):
     x = normal(2, 64, dtype=np.float32)
     assert "no split, as" in explained(emmy.kernel(function, split=2), x, x.copy())

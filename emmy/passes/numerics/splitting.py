@@ -99,7 +99,8 @@ class SplitPlan:
         if is_run_twice and (loop.has_effects or any(map(_needs_a_ring, loop.walk()))):
             raise Unsplittable("a store or a product in this loop needs its running maximum", loop.location)
         for write in loop.body.find(Write):
-            if not isinstance(write, Atomic) and not _is_steps_own(loop, write):
+            commutes = isinstance(write, Atomic) and write.combine not in ("exch", "cas")
+            if not commutes and not _is_steps_own(loop, write):
                 raise Unsplittable("two steps of the loop may store to one element", write.location)
         self.loops.append((region, loop, carried))
         self.keeps_bits &= all(map(has_free_order, carried, loop.results, [self._users] * len(carried)))
@@ -111,9 +112,9 @@ def _needs_a_ring(op: Op) -> bool:
 
 
 def _excludes_others(region: Region, write: Write) -> bool:
-    """Whether every other access to its memory lies in the other arm of a branch."""
+    """Whether every other access to its memory lies in the other arm of a branch. A loop's steps may take both."""
     for op in region.ops:
-        arms = [arm for arm in op.regions if write in arm.walk()]
+        arms = [arm for arm in op.regions if isinstance(op, If) and write in arm.walk()]
         if arms and not _excludes_others(arms[0], write):
             return False
         others = [] if arms else [it for it in op.walk() if isinstance(it, ArrayOp) and it is not write]
