@@ -103,6 +103,21 @@ def test_plain_loads_run_ahead_of_a_recurrence(device, steps):
     assert recurrence.compile(x, ids, table, gains, out).explain().count("runs 8 steps ahead") == 3
 
 
+def test_groups_of_steps_do_not_wrap_at_the_lowest_integer(device):
+    @emmy.kernel
+    def count(x, ends, out):
+        for _ in emmy.grid(1):
+            total = emmy.zeros(32)
+            for step in emmy.range(ends[0], emmy.minimum(ends[1], 9)):
+                total += x[step, :] + 1
+            out[:] = total
+
+    x, ends, out = np.zeros((4, 32), np.float32), np.array([0, 3]) + -(2**63), np.zeros(32, np.float32)
+    count(x, ends, out)
+    np.testing.assert_array_equal(out, 3)
+    assert "runs 8 steps ahead" in count.compile(x, ends, out).explain()
+
+
 @pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float32, np.int64])
 @pytest.mark.parametrize("length", [1024, 1003])
 def test_shifted_spans_load_wide(device, dtype, length):

@@ -83,7 +83,8 @@ class _Groups:
         self.stride, self.stop = loop.step.constant, loop.stop
         self.addresses = slice_of(loop.body, [load.result for load in loads])
         if steps > 1:  # whole groups only
-            self.stop = build.apply("sub", build.apply("max", loop.stop, loop.start), (steps - 1) * self.stride)
+            rest = (steps - 1) * self.stride
+            self.stop = build.apply("sub", build.apply("max", loop.stop, loop.stop.dtype.limits[0] + rest), rest)
 
     def emit(self) -> None:
         loop, build, count = self.loop, self.build, len(self.loop.initial)
