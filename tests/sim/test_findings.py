@@ -243,7 +243,7 @@ def test_a_tma_ring(cluster, fault, finding):
             release()
         return [k.calc("add", total, value)]
 
-    is_producer = k.calc("eq", k.get("shfl", k.warp, mode="idx", lane=0), 2)
+    is_producer = k.calc("eq", k.get("shfl", k.warp, 0, mode="idx"), 2)
     out = k.output(*k.branch(is_producer, producer, lambda: k.loop(3, consume, 0)))
     k.expect(finding)
     assert finding or np.array_equal(out[:32, 0], source[cluster - 1 :: 2].sum(axis=0))
@@ -352,6 +352,85 @@ def test_the_relaxed_cluster_barrier_orders_no_data():
     k.expect("data race")
 
 
+@faults(
+    no_first="data race|uninitialised",
+    own_block_only="data race|uninitialised",
+    relaxed_first="data race",
+    no_second="overwritten while it is being read|data race",
+    no_last="early exit",
+    no_such_block="no block of rank 2",
+)
+def test_a_remote_load_lies_between_two_cluster_barriers(fault, finding):
+    k = Kernel(blocks=2, cluster=2)
+    rank, address, loaded = k.special("cluster_ctarank"), k.at(k.base, k.tid), []
+    peer = 2 if fault == "no_such_block" else k.calc("xor", rank, 1)
+    for step, omitted in enumerate(["no_second", "no_last"]):
+        k.store(address, k.at(rank, step, 2))
+        if fault == "own_block_only":
+            k.sync()
+        elif fault != "no_first":
+            k.do("cluster.sync" if fault == "relaxed_first" else "cluster.barrier")
+        loaded.append(k.get("ld.remote", address, peer, offset=0, bytes=4))
+        if fault != omitted:
+            k.do("cluster.barrier")
+    out = k.output(*loaded)
+    k.expect(finding)
+    assert finding or out.tolist() == [[1, 3]] * 32 + [[0, 2]] * 32
+
+
+@faults(no_zeros="uninitialised", no_first="data race|uninitialised", no_second="data race|while it is being read")
+def test_sums_in_shared_memory_lie_between_two_barriers(fault, finding):
+    k = Kernel(64)
+    if fault != "no_zeros":
+        k.store(k.base, 0, guard=k.only(0))
+    if fault != "no_first":
+        k.sync()
+    k.do("red.shared", k.base, k.tid, offset=0, bytes=4, dtype="i32")
+    if fault != "no_second":
+        k.sync()
+    out = k.output(k.load(k.base))
+    k.expect(finding)
+    assert finding or (out == sum(range(64))).all()
+
+
+@faults(
+    plain_arrive="read before an asynchronous copy has landed",
+    no_wait="read before an asynchronous copy has landed|data race|uninitialised",
+    no_fence="missing proxy fence",
+)
+def test_copies_that_arrive_at_an_mbarrier(fault, finding):
+    """A TMA store reads them, through the proxy that `wgmma` uses."""
+    k, source, target = Kernel(64), numbered(1, 32), aligned(np.zeros((1, 32), np.int32))
+    (full,), pointer, tensor_map = k.mbarriers(32), k.pointer(source), k.tensor_map(target, [32, 1])
+
+    def produce():
+        k.do("cp.async", k.at(k.base, k.lane), k.at(pointer, k.lane), 4, offset=0, bytes=4)
+        k.do("mbarrier.arrive" if fault == "plain_arrive" else "cp.async.arrive", full)
+
+    def consume():
+        if fault != "no_wait":
+            k.do("mbarrier.wait", full, 0)
+        if fault != "no_fence":
+            k.do("fence.proxy.async")
+        with k.when(k.elect()):
+            k.do("tma.store", k.base, tensor_map, 0, 0)
+            k.do("tma.commit")
+            k.do("tma.wait_read", pending=0)
+
+    k.branch(k.calc("eq", k.warp, 0), produce, consume)
+    k.expect(finding)
+    assert finding or np.array_equal(target, source)
+
+
+@pytest.mark.parametrize(("offset", "finding"), [(0, None), (8, "misaligned"), (16, "out of bounds")])
+def test_a_vector_of_atomics_is_aligned_and_inside_its_array(offset, finding):
+    k, totals = Kernel(), aligned(np.zeros(7, np.float32))
+    words = [int(np.float32(n).view(np.int32)) for n in (1, 2, 3, 4)]
+    k.do("red", k.pointer(totals), *words, offset=offset, bytes=16, combine="add", dtype="f32")
+    k.expect(finding)
+    assert finding or totals.tolist() == [32, 64, 96, 128, 0, 0, 0]
+
+
 @pytest.mark.parametrize("waiter", [0, 1])
 def test_a_phase_cannot_end_before_the_last_was_seen(waiter):
     k = Kernel(64)
@@ -391,7 +470,7 @@ def test_two_teams_need_two_barriers(fault, finding):
 @pytest.mark.parametrize(
     ("kind", "operands", "results", "attrs"),
     [
-        ("shfl", [0], [i32], {"mode": "idx", "lane": 0}),
+        ("shfl", [0, 0], [i32], {"mode": "idx"}),
         ("elect", [], [bool_], {}),
         ("bar.warp", [], [], {}),
         ("bar.sync", [], [], {"id": 0, "threads": 32}),

@@ -84,7 +84,7 @@ def test_loops_and_branches_diverge_and_rejoin():
         return k.calc("add", total, i), *k.branch(is_odd, lambda: [k.calc("add", odd, 1)], lambda: [odd])
 
     total, odd = k.loop(k.calc("urem", k.tid, 7), step, 0, 0)
-    out = k.output(total, odd, k.get("shfl", total, mode="bfly", lane=1))
+    out = k.output(total, odd, k.get("shfl", total, 1, mode="bfly"))
     k.run()
     totals = [sum(range(t % 7)) for t in range(64)]
     assert out.tolist() == [[totals[t], sum((i + t) % 2 for i in range(t % 7)), totals[t ^ 1]] for t in range(64)]
@@ -131,7 +131,7 @@ def test_pairs(dtype):
 def test_shuffles_votes_and_elections():
     k = Kernel(64)
     votes = [k.get("bar.all", k.calc("lt", k.tid, n), result=bool_, id=1, threads=64) for n in (63, 64)]
-    shuffled = k.get("shfl", k.tid, mode="bfly", lane=5), k.get("shfl", k.tid, mode="idx", lane=3)
+    shuffled = k.get("shfl", k.tid, 5, mode="bfly"), k.get("shfl", k.tid, 3, mode="idx")
     out = k.output(*shuffled, *votes, k.elect())
     k.run()
     assert out[:, :4].tolist() == [[t ^ 5, t // 32 * 32 + 3, 0, 1] for t in range(64)]
