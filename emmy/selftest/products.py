@@ -42,6 +42,34 @@ def matmul_to_a_loaded_end(a: Array, b: Array, ends: Array, c: Array) -> None:
         c[part, rows, cols] = acc
 
 
+@emmy.kernel
+def matmul_of_gathered_rows(a: Array, ids: Array, b: Array, c: Array) -> None:
+    for rows, cols in emmy.grid(c.shape, tile=(64, 64)):
+        acc = emmy.zeros((64, 64), f32)
+        for ks in emmy.tiles(a.shape[1], 64):
+            acc += a[ids[rows], ks] @ b[ks, cols]
+        c[rows, cols] = acc
+
+
+@emmy.kernel
+def convolve(x: Array, weight: Array, out: Array) -> None:
+    for ys, xs in emmy.grid(out.shape[:2], tile=(4, 16)):
+        acc = emmy.zeros((64, 64), f32)
+        for tap in emmy.range(weight.shape[0]):
+            box = x[emmy.span(ys.start + tap // 2 - 1, 4), emmy.span(xs.start + tap % 2 - 1, 16), :]
+            acc += box.reshape(64, 32) @ weight[tap, :, :]
+        out[ys, xs, :] = acc.reshape(4, 16, 64).to(out.dtype)
+
+
+@emmy.kernel
+def matmul_by_bytes(a: Array, levels: Array, scales: Array, c: Array) -> None:
+    for rows, cols in emmy.grid(c.shape, tile=(64, 64)):
+        acc = emmy.zeros((64, 64), f32)
+        for ks in emmy.tiles(a.shape[1], 64):
+            acc += a[rows, ks] @ (levels[cols, ks].to(a.dtype) * scales[cols][:, None]).T
+        c[rows, cols] = acc
+
+
 def _matrix(arrays: Arrays, rows: int, cols: int, dtype: DType, is_transposed: bool, offset: int) -> View:
     """Part of a larger one, so that a load past its edge finds no zeros."""
     if is_transposed:
@@ -103,6 +131,28 @@ def from_registers(arrays: Arrays) -> list[View]:
 def loaded_end(arrays: Arrays) -> list[View]:
     a, b, c = arrays.normal((64, 256), f16), arrays.normal((256, 64), f16), arrays.output((3, 64, 64), f32)
     matmul_to_a_loaded_end(a, b, arrays.of([0, 37, 201], emmy.i32), c)
+    return [c]
+
+
+def gathered_rows(arrays: Arrays) -> list[View]:
+    """Some of them lie outside the matrix."""
+    m, k = arrays.length(70, 20_000), arrays.length(200, 392)
+    a, b, c = _matrix(arrays, 50, k, f16, False, 0), arrays.normal((k, 64), f16), arrays.output((m, 64), f32)
+    matmul_of_gathered_rows(a, arrays.whole((m,), emmy.i32, -2, 52), b, c)
+    return [c]
+
+
+def boxes(arrays: Arrays) -> list[View]:
+    image = arrays.length(5, 130), arrays.length(18, 150)
+    out = arrays.output((*image, 64), f16)
+    convolve(arrays.normal((*image, 32), f16), arrays.normal((4, 32, 64), f16), out)
+    return [out]
+
+
+def dequantised(arrays: Arrays) -> list[View]:
+    m, n, k = arrays.length(60, 900), arrays.length(70, 900), 208
+    levels, c = arrays.whole((n, k), emmy.i8, -128, 128), arrays.output((m, n), f32)
+    matmul_by_bytes(arrays.normal((m, k), f16), levels, arrays.normal((n,), f16), c)
     return [c]
 
 

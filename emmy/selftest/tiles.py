@@ -1,7 +1,9 @@
 """The checks' work for all but the tensor cores: arithmetic, memory, and what passes between threads."""
 
 import math
+import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -60,6 +62,48 @@ def histogram(index: Array, values: Array, *totals: Array, atomic: Callable[...,
             atomic(total, index[span], value=values[span].to(total.dtype), where=span.valid)
 
 
+@emmy.kernel(warps=4)
+def add_rows(x: Array, total: Array) -> None:
+    for row, span in emmy.grid(x.shape, tile=(None, 1024)):
+        emmy.atomic_add(total, span, value=x[row, span])
+
+
+@emmy.kernel
+def exchange(x: Array, *arrays: Array) -> None:
+    """Each call has its own row, and the old values go in the row below it."""
+    swap = partial(emmy.atomic_cas, expected=1)
+    for span in emmy.grid(x.shape[0], tile=128):
+        for array in arrays:
+            bitwise = [] if array.dtype.is_float else [emmy.atomic_and, emmy.atomic_or, emmy.atomic_xor]
+            for row, atomic in enumerate([emmy.atomic_add, emmy.atomic_min, emmy.atomic_exchange, swap, *bitwise]):
+                array[2 * row + 1, span] = atomic(array, 2 * row, span, value=x[span].to(array.dtype))
+
+
+@emmy.kernel(warps=4)
+def rearrange(x: Array, ids: Array, out: Array) -> None:
+    for row in emmy.grid(x.shape[0]):
+        values, places = x[row, :], ids[row, :]
+        counts = [emmy.bincount(places, 200, weights) for weights in (None, places.to(i64), places.to(f32))]
+        for number, result in enumerate([emmy.sort(values), emmy.cumsum(values, 0), values[places], *counts]):
+            out[row, number, :] = result.to(out.dtype)
+
+
+@emmy.kernel
+def neighbours(x: Array, shift: Any, out: Array) -> None:
+    for span in emmy.grid(x.shape[0], tile=1024):
+        out[span] = x[emmy.span(span.start - 1, 1024)] * x[span] + x[emmy.span(span.start + shift, 1024)]
+
+
+@emmy.kernel
+def subtract_sums(x: Array, out: Array) -> None:
+    for rows in emmy.grid(x.shape[0], tile=32):
+        total = emmy.zeros((32,), f32)
+        for cols in emmy.tiles(x.shape[1], 64):
+            total += x[rows, cols].sum(1)
+        for cols in emmy.tiles(x.shape[1], 64):
+            out[rows, cols] = x[rows, cols] - total[:, None]
+
+
 @emmy.kernel
 def collatz(x: Array, steps: Array) -> None:
     for item in emmy.grid(x.shape[0]):
@@ -70,6 +114,8 @@ def collatz(x: Array, steps: Array) -> None:
             with emmy.otherwise():
                 value[...] = 3 * value + 1
                 count += 1
+        for _ in emmy.while_(partial(operator.gt, value, 1000)):
+            value //= 3
         steps[item] = 100 * value + count
 
 
@@ -203,9 +249,47 @@ def atomics(arrays: Arrays, atomic: Callable[..., Tile]) -> list[View]:
     """Each total stays below 256, so that even bf16 holds it exactly."""
     count = arrays.length(300, 100_000)
     index = arrays.of(arrays.random.permutation(count) // 50, i32)
-    totals = [arrays.output((count // 50,), dtype) for dtype in (f16, bf16, f32, i8, u8, i32, u32, i64)]
+    totals = [arrays.output((count // 50,), dtype) for dtype in (f16, bf16, f32, i8, u8, i16, u16, i32, u32, i64, u64)]
     histogram(index, arrays.whole((count,), i32, 0, 4), *totals, atomic=atomic)
     return totals
+
+
+def vector_atomics(arrays: Arrays) -> list[View]:
+    """The last tile ends inside a vector."""
+    totals = [arrays.output((2048,), dtype) for dtype in (f16, bf16, f32)]
+    for total in totals:
+        add_rows(arrays.whole((arrays.length(2, 50), 2048), total.dtype, 0, 4), total[:2045])
+    return totals
+
+
+def old_values(arrays: Arrays) -> list[View]:
+    length = arrays.length(100, 50_000)
+    changed = [arrays.whole((14, length), dtype, -2, 2) for dtype in (f16, f32, i8, i16, u32, i64)]
+    exchange(arrays.whole((length,), i32, -100, 100), *changed)
+    return changed
+
+
+def rearrangements(arrays: Arrays) -> list[View]:
+    shape = arrays.length(1, 1000), 200
+    out = arrays.output((shape[0], 6, 200), f32)
+    rearrange(arrays.normal(shape, f32), arrays.whole(shape, i32, -5, 205), out)
+    return [out]
+
+
+def shifted_spans(arrays: Arrays) -> list[View]:
+    """In 16 bits, where the arithmetic takes two elements at a time."""
+    length = arrays.length(2000, 1_000_000)
+    outs = [arrays.output((length,), dtype) for dtype in (f16, bf16)]
+    for out in outs:
+        neighbours(arrays.normal((length,), out.dtype), 3, out)
+    return outs
+
+
+def shared_loops(arrays: Arrays) -> list[View]:
+    x = arrays.whole((arrays.length(30, 3000), arrays.length(200, 1000)), f32, -1000, 1000)
+    out = arrays.output(x.shape, f32)
+    subtract_sums(x, out)
+    return [out]
 
 
 def control_flow(arrays: Arrays) -> list[View]:
