@@ -81,7 +81,7 @@ class _Writer(Expressions):
             options["f32_products"] = "tf32"
         if self.chance(0.3):
             options["stages"] = self.between(1, 5 if not self.is_large else 3)
-        if self.chance(0.3 if options["target"] == "sm_90a" else 0.05):
+        if self.chance(0.03 if options["target"] == "sm_89" else 0.25):
             options["split"] = self.pick(2, 2, 3, 4, 5, 8)
         return options
 
@@ -203,13 +203,13 @@ class _Writer(Expressions):
         most = self.pick(3, 6, 6 if size or self.style is not _TINY else 20)  # loads run up to eight steps ahead
         axis = self.loop_axis("k", size, self.between(1, most if len(self.scopes) == 2 else 2))
         way = self.weighted({"length": 6, "constant": 1, "run time": 2, "start": 2, "causal": bool(self.grid)})
-        bounds = str(axis.extent) if way == "constant" else axis.length
+        bounds = str(axis.extent) if way == "constant" else self.bounded(axis.length)
         if way == "run time":
-            bounds = self.scalar(self.pick(0, axis.extent // 2), axis.extent, may_be_extreme=False)
+            bounds = self.bound(self.pick(0, axis.extent // 2), axis.extent)
         elif way == "start":
             step = 8 if size and not self.is_untidy() else 1
-            start = self.scalar(self.pick(0, -1), 1, may_be_extreme=False)
-            bounds = f"{start} * {step}, {self.pick(bounds, self.scalar(1, axis.extent, may_be_extreme=False))}"
+            start = self.bound(self.pick(0, -1), 1)
+            bounds = f"{start} * {step}, {self.pick(bounds, self.bound(1, axis.extent))}"
         elif way == "causal" and self.grid[-1].size:
             bounds = f"emmy.minimum({self.grid[-1].text}.stop, {bounds})"
         elif way == "causal" and size is None:
@@ -225,6 +225,14 @@ class _Writer(Expressions):
             self.line(f"{moving} = emmy.span({offset}, {size})")
             self.line(f"{offset} += {self.pick(size, size, 8)}")
             yield
+
+    def bound(self, low, high):
+        return self.bounded(self.scalar(low, high, may_be_extreme=False))
+
+    def bounded(self, text):
+        """A loop that may end at any 64-bit number is not split."""
+        is_clipped = "split" in self.options and self.chance(0.9)
+        return f"emmy.minimum(emmy.maximum({text}, -9), 99999)" if is_clipped else text
 
     def loop(self):
         if not self.visible("variables") or self.chance(0.4):
@@ -284,14 +292,22 @@ class _Writer(Expressions):
         folds += [top, total._replace(bound=math.inf)] if decays else []
         self.scopes[-1].values += folds
         for variable in folds:
-            self.deliver(variable)
+            if self.chance(0.3):  # a second pass, as a norm makes
+                with self.steps(size):
+                    x = variable._replace(text=f"{variable}[{':, ' * len(shape)}None]") if size else variable
+                    self.store_step(x._replace(shape=(*shape, size) if size else shape))
+            else:
+                self.deliver(variable)
 
-    def store_step(self):
+    def store_step(self, base=None):
         """Each step of the loop has its own part of the array."""
         step = self.scopes[-1].axes[-1]
-        x = self.tile(tuple(filter(None, (self.any_size([step.size or 1]), step.size))), self.any_dtype())
-        axes = [*map(step_number, self.grid), self.span(x.shape[0], may_reuse=False), step]
-        self.line(f"{self.array('out', x.dtype, axes, is_written=True)}[{', '.join(it.text for it in axes)}] = {x}")
+        shape = base.shape if base else tuple(filter(None, (self.any_size([step.size or 1]), step.size)))
+        x = self.tile(shape, base.dtype if base else self.any_dtype())
+        own = [self.span(size, may_reuse=False) for size in (shape[:-1] if step.size else shape)]
+        axes = [*map(step_number, self.grid), *own, step]
+        index = ", ".join(axis.text for axis in axes)
+        self.line(f"{self.array('out', x.dtype, axes, is_written=True)}[{index}] = {x}{f' - {base}' * bool(base)}")
 
     def branch(self):
         if not self.visible("variables") or self.chance(0.3):
@@ -331,7 +347,7 @@ class _Writer(Expressions):
             variable = self.pick(*outer)
             self.line(f"{variable}[...] = {variable} + {self.cast(x, variable.dtype)}")
         else:
-            self.weighted({self.store: 8, self.atomic: 1, self.reload: 1})(x)
+            self.weighted({self.store: 8, self.atomic: 1, self.reload: "split" not in self.options})(x)
 
     def accumulate(self, acc, depth, scale=""):
         dtype = self.product_dtype if self.chance(0.9) else self.pick("f16", "bf16")
@@ -502,7 +518,8 @@ class _Writer(Expressions):
         if mask := self.mask(x.shape, 0.1):
             self.line(f"emmy.store({array}, {as_arguments(axes)}, value={x}{mask})")
         else:
-            self.line(f"{array}[{', '.join(axis.text for axis in axes)}] {self.pick(*'=======', '+=')} {x}")
+            sign = "+=" if self.chance(0.02 if "split" in self.options else 0.12) else "="
+            self.line(f"{array}[{', '.join(axis.text for axis in axes)}] {sign} {x}")
         return x, array, axes
 
     def reload(self, x=None):
