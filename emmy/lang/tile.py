@@ -294,7 +294,7 @@ class Variable(Tile):
         tracer = current()
         tracer.step()
         items = index if isinstance(index, tuple) else (index,)
-        is_whole = all(item is ... or (isinstance(item, slice) and item == slice(None)) for item in items)
+        is_whole = all(it is ... or (isinstance(it, slice) and it.start is it.stop is it.step is None) for it in items)
         scopes = tracer.open_scopes()
         if tracer.grid in scopes[: scopes.index(self._scope)]:
             raise error(

@@ -103,6 +103,12 @@ def test_a_while_loop_streams_its_operands(device):
     np.testing.assert_array_equal(c, modelled(a[:, ks], b[ks], "fp32"))
 
 
+@refused("a constant is needed")
+def test_a_variables_slice_has_constant_bounds(x, out):
+    part, start = emmy.zeros(4), x[0].to(emmy.i32)
+    part[start : start + 2] = 1  # here
+
+
 @refused("pass a function")
 def test_while_takes_a_function(x, out):
     for _ in emmy.while_(x[0] > 0):  # here
