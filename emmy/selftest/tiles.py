@@ -74,8 +74,9 @@ def exchange(x: Array, *arrays: Array) -> None:
     swap = partial(emmy.atomic_cas, expected=1)
     for span in emmy.grid(x.shape[0], tile=128):
         for array in arrays:
-            bitwise = [] if array.dtype.is_float else [emmy.atomic_and, emmy.atomic_or, emmy.atomic_xor]
-            for row, atomic in enumerate([emmy.atomic_add, emmy.atomic_min, emmy.atomic_exchange, swap, *bitwise]):
+            calls: list[Callable[..., Tile]] = [emmy.atomic_add, emmy.atomic_min, emmy.atomic_exchange, swap]
+            calls += [] if array.dtype.is_float else [emmy.atomic_and, emmy.atomic_or, emmy.atomic_xor]
+            for row, atomic in enumerate(calls):
                 array[2 * row + 1, span] = atomic(array, 2 * row, span, value=x[span].to(array.dtype))
 
 
