@@ -352,30 +352,22 @@ def test_the_relaxed_cluster_barrier_orders_no_data():
     k.expect("data race")
 
 
-@faults(
-    no_first="data race|uninitialised",
-    own_block_only="data race|uninitialised",
-    relaxed_first="data race",
-    no_second="overwritten while it is being read|data race",
-    no_last="early exit",
-    no_such_block="no block of rank 2",
-)
-def test_a_remote_load_lies_between_two_cluster_barriers(fault, finding):
+@faults(no_wait="data race|uninitialised", no_sync="mbarrier", too_few_bytes="data race|mbarrier", no_such_block="rank 2")
+def test_a_remote_store_is_read_after_its_mbarrier(fault, finding):
     k = Kernel(blocks=2, cluster=2)
-    rank, address, loaded = k.special("cluster_ctarank"), k.at(k.base, k.tid), []
+    rank, address = k.special("cluster_ctarank"), k.at(k.at(k.base, 4), k.tid)
+    k.do("mbarrier.init", k.base, count=1, guard=k.only(0))
+    if fault != "no_sync":
+        k.do("fence.mbarrier_init")
+        k.do("cluster.sync")
     peer = 2 if fault == "no_such_block" else k.calc("xor", rank, 1)
-    for step, omitted in enumerate(["no_second", "no_last"]):
-        k.store(address, k.at(rank, step, 2))
-        if fault == "own_block_only":
-            k.sync()
-        elif fault != "no_first":
-            k.do("cluster.sync" if fault == "relaxed_first" else "cluster.barrier")
-        loaded.append(k.get("ld.remote", address, peer, offset=0, bytes=4))
-        if fault != omitted:
-            k.do("cluster.barrier")
-    out = k.output(*loaded)
+    k.do("mbarrier.arrive.expect_tx", k.base, bytes=64 if fault == "too_few_bytes" else 128, guard=k.only(0))
+    k.do("st.async", address, k.base, peer, rank, offset=0, bytes=4)
+    if fault != "no_wait":
+        k.do("mbarrier.wait", k.base, 0)
+    out = k.output(k.load(address))
     k.expect(finding)
-    assert finding or out.tolist() == [[1, 3]] * 32 + [[0, 2]] * 32
+    assert finding or out.tolist() == [[1]] * 32 + [[0]] * 32
 
 
 @faults(no_zeros="uninitialised", no_first="data race|uninitialised", no_second="data race|while it is being read")

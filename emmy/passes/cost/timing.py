@@ -15,7 +15,7 @@ from emmy.hardware.registers import REGISTER_FILE
 from emmy.hardware.targets import Target
 from emmy.ir.layout import LANES
 from emmy.passes.cost.sizes import Sizes
-from emmy.passes.cost.workload import Number, Phase, Product, Workload
+from emmy.passes.cost.workload import Number, Phase, Product, Transfer, Workload
 
 LAUNCH = 2650.0  # until the first tile has its first operands
 CLUSTER = 756.0  # more, for a cluster to start
@@ -31,9 +31,12 @@ THROTTLED = 0.249  # the share of reading shared memory that shows, since it cos
 POWER = 1.01  # what the tensor cores' time grows by when every SM is busy
 L2_POWER = 0.0841  # the share of L2's time that shows for the same reason
 TILE, OUTPUT_BYTES = 635.0, 40.0  # a tile's end, in which the tensor cores rest
+RAGGED_OUTPUT_BYTES = 10.0  # where rows end inside a sector
+APART = 0.2  # what L2 serves more where neighbours are the blocks of a split, which share no operand
 EDGE = 2.46  # what a row outside its array costs TMA, in fetched rows
 NARROW = 0.625  # what the unused part of a cache line costs TMA
 OFF_LINE = 0.39  # what TMA pays more for rows that do not start on a cache line
+ALONE = 20.0  # for each step of a single warpgroup, whose gaps no other fills
 MULTICAST = 4.93  # for each step, to keep a cluster's blocks together
 MEETING, REMOTE_BYTES = 700.0, 16.0  # for the blocks of a split to meet, and to read each other's sums
 MMA_SYNC_SHARE = 0.6  # of the rate that wgmma reaches
@@ -43,7 +46,8 @@ BESIDE_PRODUCTS = 0.5  # the share of other arithmetic that products do not hide
 SPILL = 8.0  # issue slots for each register, in each step
 OVERLAP = 5.36  # limits combine as this norm: two that are equal cost 6% more than either
 ISSUE_SLOTS = 128  # of one SM in a clock
-_WARPS_TO_FILL, _LINE_BYTES = 8, 128
+_WARPS_TO_FILL, _LINE_BYTES, _SECTOR_BYTES = 8, 128, 32
+_AHEAD_BYTES = 128  # in each thread, of the loads that run ahead
 _GPCS = (18, 18, 16, 16, 16, 16, 16, 8)  # the SMs in each that take clusters of more than two blocks, of 132
 
 
@@ -81,7 +85,9 @@ def time_of(workload: Workload, sizes: Sizes, arrangement: Arrangement, target: 
     sms = together * np.where(together > 2, in_gpcs, target.sms // together)
     waves, resident = np.ceil(blocks / sms), _resident(workload, target)
     warps = (workload.threads or LANES * _WARPS_TO_FILL) / LANES * np.minimum(resident, waves)
-    issue_rate = ISSUE_SLOTS * np.minimum(1, np.sqrt(warps / _WARPS_TO_FILL))
+    has_products = any(phase.products for phase in workload.phases)
+    # Products leave long runs of independent arithmetic; without them it takes twice the warps to hide latency.
+    issue_rate = ISSUE_SLOTS * np.minimum(1, np.sqrt(warps / (_WARPS_TO_FILL * (1 if has_products else 2))))
 
     busy, waiting, fetched, traffic, flops, exposed = 0.0, 0.0, 0.0, 0.0, 0.0, 0.0
     parts: dict[str, Number] = defaultdict(float)
@@ -93,7 +99,7 @@ def time_of(workload: Workload, sizes: Sizes, arrangement: Arrangement, target: 
         for name, clocks in own.parts.items():
             parts[name] = parts[name] + runs[-1] * clocks
         waiting, flops = waiting + count * own.waiting, flops + count * own.at_peak
-        is_an_end = not phase.products and any(it.products for it in workload.phases)
+        is_an_end = has_products and not phase.products
         busy = busy + count * own.busy * (not is_an_end)
         exposed = exposed + count * own.busy * is_an_end
         for it in phase.transfers:
@@ -104,17 +110,16 @@ def time_of(workload: Workload, sizes: Sizes, arrangement: Arrangement, target: 
             size = count * it.bytes * inside / (split if it.is_write and not phase.loops else 1)
             touched[it.array] = touched[it.array] + blocks * size
             if it.is_write and is_an_end:
-                exposed = exposed + size / OUTPUT_BYTES
+                exposed = exposed + size / np.where(it.row_bytes % _SECTOR_BYTES, RAGGED_OUTPUT_BYTES, OUTPUT_BYTES)
             else:
-                lines = 1 + NARROW * np.maximum(_LINE_BYTES / it.row_bytes - 1, 0) * it.is_streamed
+                lines = 1 + NARROW * (_LINE_BYTES / _box_bytes(it) - 1) * it.is_streamed
                 lines = lines * (1 + OFF_LINE * it.is_streamed * (sizes.row_bytes[it.array] % _LINE_BYTES > 0))
                 fetched = fetched + lines * (size + EDGE * count * it.bytes * (1 - inside) * it.is_streamed)
                 traffic = traffic + lines * blocks * size / peers
 
     dram_rate = DRAM_SHARE * target.dram_bytes_per_second / target.clock_hz
     dram = sum(np.minimum(size, sizes.array_bytes.get(array, 0)) for array, size in touched.items()) / dram_rate
-    l2, port = traffic / (L2_BYTES * target.sms), waves * fetched / SM_BYTES
-    has_products = any(phase.products for phase in workload.phases)
+    l2, port = traffic * (1 + APART * (split > 1)) / (L2_BYTES * target.sms), waves * fetched / SM_BYTES
     power = blocks / target.sms * flops * (POWER - 1) + L2_POWER * l2 * has_products
     latency = np.ceil(waves / resident) * (waiting + busy)
     exposed = waves * (exposed + TILE * has_products + _meeting(workload, split))
@@ -128,6 +133,11 @@ def time_of(workload: Workload, sizes: Sizes, arrangement: Arrangement, target: 
     limits["latency"] = np.ceil(waves / resident) * waiting
     useful = blocks * math.prod(filled) * flops / target.sms
     return Timing(clocks, limits, np.maximum(useful, dram * DRAM_SHARE), blocks, runs)
+
+
+def _box_bytes(transfer: Transfer) -> Number:
+    """The width of its TMA boxes, which is its swizzle's."""
+    return np.gcd(np.asarray(transfer.row_bytes, int), _LINE_BYTES)
 
 
 def _counts(workload: Workload, sizes: Sizes, split: Number) -> list[Number]:
@@ -161,14 +171,13 @@ class _Phase:
     """For one run, if the operands of its products are there."""
 
     def __init__(self, workload: Workload, phase: Phase, target: Target, issue_rate: Number, peers: Number) -> None:
-        multiply, read = (
-            sum(column) for column in zip((0, 0), *(_product(it, target) for it in phase.products), strict=True)
-        )
+        costs = [_product(it, target, workload.threads is not None) for it in phase.products]
+        multiply, read = (sum(column) for column in zip((0, 0), *costs, strict=True))
         self.at_peak = sum(2 * it.m * it.n * it.k / (it.flops_per_clock or FMA_FLOPS) for it in phase.products)
         streams = [it for it in phase.transfers if it.is_streamed]
         spills = SPILL * workload.spilt * (workload.threads or 0)
         arithmetic = (phase.arithmetic + spills) / issue_rate
-        issue = STEP + BOX * sum(np.ceil(it.row_bytes / _LINE_BYTES) for it in streams) if streams else 0
+        issue = STEP + BOX * sum(it.row_bytes / _box_bytes(it) for it in streams) if streams else 0
         self.parts = {
             "tensor cores": multiply,
             "shared memory": read,
@@ -179,7 +188,7 @@ class _Phase:
             self.busy = arithmetic + issue
         elif workload.has_producer:
             self.busy = _combined([multiply, read, issue, arithmetic]) + THROTTLED * read + BESIDE_PRODUCTS * arithmetic
-            self.busy = self.busy + MULTICAST * (peers > 1)
+            self.busy = self.busy + MULTICAST * (peers > 1) + ALONE * (workload.threads == 4 * LANES)
         else:
             is_large = sum(it.m * it.n for it in phase.products) >= 128 * 128
             self.busy = multiply + np.where(is_large, EXPOSED, EXPOSED_IF_SMALL) * (read + issue) + arithmetic
@@ -192,7 +201,8 @@ class _Phase:
                 0, (LATENCY + sum(it.bytes for it in streams) / SLOT_BYTES) / np.maximum(stages - 1, 0.5) - self.busy
             )
         elif any(it.is_early for it in loads):
-            steps = np.clip(64 * 1024 / (1 + sum(it.bytes for it in loads)), 1, 8)
+            in_flight = _AHEAD_BYTES * (workload.threads or LANES * _WARPS_TO_FILL)
+            steps = np.clip(in_flight / (1 + sum(it.bytes for it in loads)), 1, 8)
             self.waiting = self.waiting + np.maximum(0, LATENCY / steps - self.busy)
 
 
@@ -207,12 +217,13 @@ def stages_of(workload: Workload, target: Target) -> Number:
     return np.minimum(np.floor((target.shared_bytes - 1024) / slot), 8 if workload.has_producer else 4)
 
 
-def _product(product: Product, target: Target) -> tuple[Number, Number]:
+def _product(product: Product, target: Target, is_scheduled: bool) -> tuple[Number, Number]:
     """The tensor cores' clocks, and shared memory's."""
     m, n, k = product.m, product.n, product.k
     # Rows that are read: every warpgroup reads all of the right operand, and a square of warps reads each in turn.
     own = 0 if product.left_in_registers else 64
-    by_groups = np.minimum(*(np.where(a % 64 == 0, a / 64 * (own + b), np.inf) for a, b in ((m, n), (n, m))))
+    as_given, swapped = (np.where(a % 64 == 0, a / 64 * (own + b), np.inf) for a, b in ((m, n), (n, m)))
+    by_groups = as_given if is_scheduled else np.minimum(as_given, swapped)
     is_by_groups = product.by_warpgroups & np.isfinite(by_groups)
     rows = np.where(is_by_groups, by_groups, 2 * np.sqrt(np.where(m * n >= 128 * 128, 8, 4) * m * n))
     rate = product.flops_per_clock * np.where(is_by_groups | (not target.has("wgmma")), 1, MMA_SYNC_SHARE)

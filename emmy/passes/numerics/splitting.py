@@ -102,6 +102,7 @@ class SplitPlan:
             commutes = isinstance(write, Atomic) and write.combine not in ("exch", "cas")
             if not commutes and not _is_steps_own(loop, write):
                 raise Unsplittable("two steps of the loop may store to one element", write.location)
+            self.keeps_bits &= not (commutes and write.array.dtype.is_float)
         self.loops.append((region, loop, carried))
         self.keeps_bits &= all(map(has_free_order, carried, loop.results, [self._users] * len(carried)))
         return bool(carried)

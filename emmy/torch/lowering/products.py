@@ -72,8 +72,9 @@ def _convolution(
     if transposed or not x.dtype.is_float:
         raise Unsupported("it is transposed, or of integers")
     steps = dict(stride=tuple(stride), padding=tuple(padding), dilation=tuple(dilation))
-    is_static = all(isinstance(it, int) for it in (*stride, *padding, *dilation, *window, channels))
-    if is_static and groups == 1 and x.dtype.bits == 16 and channels % 8 == 0 and channels >= 32 and window != stride:
+    is_static = all(isinstance(it, int) for it in (*stride, *padding, *dilation, *window))
+    is_deep = isinstance(channels, int) and channels % 8 == 0 and channels >= 32
+    if is_static and is_deep and groups == 1 and x.dtype.bits == 16 and window != stride:
         last = 0, *range(2, len(x.shape)), 1
         text = ", ".join(["{0}, {1}", "{3}, {2}" if bias else "{2}", *(f"{name}={it}" for name, it in steps.items())])
         operands = [g.permute(x, last), g.permute(weight, last), *filter(None, [bias])]
