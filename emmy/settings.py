@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from emmy.hardware.targets import Target
 
+STREAM_K = "stream_k"  # pairs of blocks share the tiles of a ragged last wave
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -15,4 +17,4 @@ class Settings:
     stages: int | None = None
     cluster: int | tuple[int, ...] | None = None  # blocks in all, or blocks along each of the grid's last axes
     f32_products: str = "exact"  # or "tf32"
-    split: int | None = None  # blocks of a cluster that share each tile's loops
+    split: int | str | None = None  # blocks of a cluster that share each tile's loops, or STREAM_K

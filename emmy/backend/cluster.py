@@ -13,7 +13,8 @@ def rank_stride(b: Lowering, axis: int) -> int:
 
 def owns_warp(b: Lowering) -> Value:
     """Whether this block, of those that share its tile, is the one that writes this warp's results."""
-    return b.apply("eq", b.apply("urem", b.warp, b.schedule.parts), cluster_place(b, 0))
+    is_owner = b.apply("eq", b.apply("urem", b.warp, b.schedule.parts), cluster_place(b, 0))
+    return is_owner if b.is_shared is None else b.apply("select", b.is_shared, is_owner, True)
 
 
 def cluster_place(b: Lowering, axis: int) -> Value:

@@ -122,6 +122,8 @@ def _grid(b: Lowering, op: Grid) -> None:
                 [b.add(b.mul(number, blocks), b.cast(b.apply("urem", b.special("ctaid.x"), blocks), dtype))],
             )
         tiles.set_starts(indices)
+        if b.is_shared is not None:
+            b.lowered[op.starts[0]] = [b.apply("select", b.is_shared, b.lowered[op.starts[0]][0], 0)]
         b.tile_starts = body.arguments
         b.run(body)
         b.location, b.tile_starts = op.location, []
@@ -137,7 +139,17 @@ def _grid(b: Lowering, op: Grid) -> None:
         cursors = b.branch(b.apply("lt", number, total), lambda: tile(number, state[1:]), lambda: state[1:])
         return [b.add(state[0], 1), *cursors]
 
-    if b.schedule.order.is_persistent:
+    def one_wave(first: Value, cursors: list[Value]) -> list[Value]:
+        """A shared tile is its blocks' last, so their rings are free for them to meet in."""
+        b.is_shared = b.apply("le", b.apply("sub", total, first), (wave or 0) // 2)
+        number = b.add(first, b.apply("select", b.is_shared, x, b.special("ctaid.x")))
+        cursors = b.branch(b.apply("lt", number, total), lambda: tile(number, cursors), lambda: cursors)
+        b.is_shared = None
+        return cursors
+
+    if wave := b.schedule.order.wave:
+        carried.arriving([], b.loop(0, total, wave, before, one_wave))
+    elif b.schedule.order.is_persistent:
         carried.arriving([], b.loop(0, total, width, [b.const(0, i32), *before], one_round)[1:])
     else:
         number = _block_number(b)

@@ -81,6 +81,7 @@ def lower(program: Program, settings: Settings) -> tuple[Program, Launch]:
         persistent=schedule.order.is_persistent,
         dependent=b.target.has("dependent_launch"),
         registers=schedule.entry_registers,
+        wave=schedule.order.wave,
     )
     if launch.parameter_bytes > MAX_PARAMETER_BYTES:
         raise EmmyError(

@@ -1,5 +1,6 @@
 """Lowers the meeting of a cluster's blocks, which write their results into each other's shared memory."""
 
+import itertools
 import math
 from functools import partial, reduce
 
@@ -7,7 +8,7 @@ from emmy.backend.cluster import cluster_place, owns_warp, rank_stride
 from emmy.backend.state import Lowering, Rules
 from emmy.ir.core import Value
 from emmy.ir.layout import LANES
-from emmy.ir.ops import CombineParts, fold_identity
+from emmy.ir.ops import CombineParts, LastPart, fold_identity
 from emmy.ir.ops.thread import (
     MbarrierArriveRemote,
     MbarrierExpect,
@@ -18,7 +19,7 @@ from emmy.ir.ops.thread import (
     WarpBarrier,
 )
 from emmy.ir.shared import BARRIER_BYTES
-from emmy.ir.types import Memory, i32
+from emmy.ir.types import Memory, i32, i64
 
 
 def initialise_barriers(b: Lowering, op: CombineParts) -> None:
@@ -53,18 +54,22 @@ class _Piece:
         place = reduce(lambda high, digit: b.add(b.mul(high, digit[0]), digit[1]), reversed(digits), b.const(0, i32))
         self.address = b.add(b.shared, b.mul(place, 4 * len(self.words)))
         self.part_bytes = 4 * len(self.words) * math.prod(size for size, _ in digits)
+        self.own_address = b.add(self.address, b.mul(cluster_place(b, 0), self.part_bytes))
 
     def send(self, receiver: Value, barrier: Value) -> None:
         b, store = self.b, StoreRemote(offset=self.offset, bytes=4 * len(self.words))
-        address = b.add(self.address, b.mul(cluster_place(b, 0), self.part_bytes))
-        b.emit(store, [address, barrier, _rank_of(b, receiver), *self.words], guard=self.sends)
+        b.emit(store, [self.own_address, barrier, _rank_of(b, receiver), *self.words], guard=self.sends)
+
+    def keep(self) -> None:
+        """For this thread alone to read back, which is much cheaper than to send it."""
+        self.b.store(Memory.SHARED, (self.own_address, self.offset), self.words)
 
     def fold(self, among: str) -> list[Value]:
         b, dtype, own, rows = self.b, self.elements[0].dtype, cluster_place(self.b, 0), []
         for part in range(b.schedule.parts):
             address = self.address, self.offset + part * self.part_bytes
             row = b.unpack(b.load(Memory.SHARED, address, self.words), dtype, len(self.elements))[: len(self.elements)]
-            if among != "all":
+            if among in ("before", "after"):
                 counts = b.apply("lt", *((part, own) if among == "before" else (own, part)))
                 row = [b.apply("select", counts, x, fold_identity(self.combine, dtype)) for x in row]
             rows.append(row)
@@ -72,6 +77,13 @@ class _Piece:
 
 
 def _combine(b: Lowering, op: CombineParts) -> list[list[Value]]:
+    own = [x for value in op.values for x in b.lowered[value]]
+    meet = partial(_meet, b, op, own)
+    results = iter(meet() if b.is_shared is None else b.branch(b.is_shared, meet, lambda: own))
+    return [[next(results) for _ in b.lowered[value]] for value in op.values]
+
+
+def _meet(b: Lowering, op: CombineParts, own: list[Value]) -> list[Value]:
     assert op.buffer is not None
     parts, pieces, end = b.schedule.parts, [], op.buffer.offset
     for number, value in enumerate(op.values):
@@ -84,21 +96,32 @@ def _combine(b: Lowering, op: CombineParts) -> list[list[Value]]:
         b.emit(MbarrierArriveRemote(), [_barrier(b, op, 0), _rank_of(b, b.lane)], guard=b.apply("lt", b.lane, parts))
         b.emit(MbarrierWait(), [_barrier(b, op, 0), 0])
     full = _barrier(b, op, b.add(b.apply("udiv", b.warp, parts), 1) if op.is_scattered else 1)
-    for receiver in [b.apply("urem", b.warp, parts)] if op.is_scattered else [b.const(n, i32) for n in range(parts)]:
-        for piece in pieces:
-            piece.send(receiver, full)
 
-    def receive() -> list[Value]:
-        expected = parts * sum(piece.part_bytes for piece in pieces) // op.groups(b.warps, parts)
-        b.emit(MbarrierExpect(bytes=expected), [full], guard=b.apply("eq", b.lane if op.is_scattered else b.thread, 0))
+    def send(*receivers: Value) -> list[Value]:
+        for receiver, piece in itertools.product(receivers, pieces):
+            piece.send(receiver, full)
+        return own
+
+    def receive(senders: int, first_thread: Value) -> list[Value]:
+        expected = senders * sum(piece.part_bytes for piece in pieces) // op.groups(b.warps, parts)
+        b.emit(MbarrierExpect(bytes=expected), [full], guard=b.apply("eq", first_thread, 0))
         b.emit(MbarrierWait(), [full, 0])
         return [x for piece in pieces for x in piece.fold(op.among)]
 
-    def own() -> list[Value]:
-        return [x for piece in pieces for x in piece.elements]
+    def gather() -> list[Value]:
+        for piece in pieces:
+            piece.keep()
+        return receive(parts - 1, b.lane)
 
-    results = iter(b.branch(owns_warp(b), receive, own) if op.is_scattered else receive())
-    return [[next(results) for _ in b.lowered[value]] for value in op.values]
+    if op.is_scattered:
+        return b.branch(owns_warp(b), gather, lambda: send(b.apply("urem", b.warp, parts)))
+    send(*(b.const(part, i32) for part in range(parts)))
+    return receive(parts, b.thread)
 
 
-RULES: Rules = {CombineParts: _combine}
+def _last_part(b: Lowering, op: LastPart) -> list[list[Value]]:
+    assert b.is_shared is not None
+    return [[b.cast(b.is_shared, i64)]]
+
+
+RULES: Rules = {CombineParts: _combine, LastPart: _last_part}

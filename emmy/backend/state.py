@@ -56,6 +56,7 @@ class Lowering(ThreadBuilder):
         self.cursors: dict[tuple[type[RingOp], Ring], list[Value]] = {}  # slot and phase, by what moves them
         self.last_waits: dict[Ring, list[Value]] = {}  # the mbarrier and parity of the slot that is held
         self.tile_starts: list[Value] = []  # the grid's, inside it
+        self.is_shared: Value | None = None  # with stream-K, whether a pair of blocks share this tile
         self.in_producer = False
         self.is_lone_thread = False  # a producer that only TMA keeps busy
         self.thread = self.special("tid.x")

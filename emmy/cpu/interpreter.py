@@ -31,6 +31,7 @@ from emmy.ir.ops import (
     Grid,
     If,
     Iota,
+    LastPart,
     Parts,
     Permute,
     Print,
@@ -45,6 +46,7 @@ from emmy.ir.ops import (
 )
 from emmy.ir.program import Program
 from emmy.ir.scalar import round_to
+from emmy.ir.schedule import shared_tiles
 from emmy.ir.types import ArrayType, DType, bf16, f16
 
 Values = dict[Value, Any]
@@ -99,6 +101,8 @@ def _function_of(op: Op) -> Callable[..., Any]:
     match op:
         case Elementwise():
             return _elementwise(op, dtype, op.operands[0].dtype)
+        case LastPart():
+            return partial(_last_part, op)
         case Const():
             constant = dtype.carrier.type(op.constant)
             return lambda: constant
@@ -229,9 +233,18 @@ def _parts(op: Parts, body: Callable[[Values], list[Any]]) -> Step:
     return step
 
 
+def _last_part(op: LastPart, *place: Any) -> np.int64:
+    assert op.order.wave is not None
+    indices = [int(start) // step for start, step in zip(place, op.steps, strict=False)]
+    counts = [-(-int(extent) // step) for extent, step in zip(place[len(indices) :], op.steps, strict=True)]
+    total = math.prod(counts)
+    return np.int64(op.order.number_of(indices, counts) >= total - shared_tiles(total, op.order.wave))
+
+
 def _combine_parts(op: CombineParts, values: Values) -> None:
     part = int(values[op.part])
     among = {"all": slice(None), "before": slice(part), "after": slice(part + 1, None), "own": slice(part, part + 1)}
+    among["through"] = slice(part + 1)
     for combine, value, result in zip(op.combines, op.values, op.results, strict=True):
         total = np.full(value.shape, fold_identity(combine, value.dtype), value.dtype.carrier)
         for tile in values[value][among[op.among]]:

@@ -65,6 +65,7 @@ class Launch:
     persistent: bool = False  # blocks loop over the tiles, so any number of whole clusters will do
     dependent: bool = False  # launch with programmatic stream serialization
     registers: int | None = None  # for each thread at entry, where the program uses setmaxnreg
+    wave: int | None = None  # with stream-K, the blocks that a persistent grid has, whatever the card holds
 
     @property
     def parameter_bytes(self) -> int:
@@ -80,12 +81,12 @@ class Launch:
         if self.persistent:
             if clusters * self.cluster > MAX_BLOCKS_X:
                 raise EmmyError(f"this grid has over {MAX_BLOCKS_X:,} tiles, the limit with TMA. Use larger tiles.")
-            return min(clusters, max(1, resident_blocks // self.cluster)) * self.cluster, 1
+            return min(clusters, max(1, (self.wave or resident_blocks) // self.cluster)) * self.cluster, 1
         widest = MAX_BLOCKS_X // self.cluster
         return min(clusters, widest) * self.cluster, max(1, -(-clusters // widest))
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return {name: value for name, value in asdict(self).items() if name != "wave" or value}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Launch:

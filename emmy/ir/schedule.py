@@ -1,7 +1,11 @@
 """What the passes decide for a whole kernel."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
+
+import numpy as np
 
 from emmy.ir.layout import LANES
 from emmy.ir.machine import ProductInstruction
@@ -23,6 +27,29 @@ class TileOrder:
 
     is_persistent: bool = False  # each block loops over tiles, in serpentine order; otherwise it has one
     group_rows: int = 1  # the last two axes go in bands of this many rows, column by column
+    wave: int | None = None  # with stream-K, the blocks that run: pairs share the last wave's tiles, if they suffice
+
+    def number_of(self, indices: Sequence[int], counts: Sequence[int]) -> int:
+        """The place in this order of the tile with those indices."""
+        number = int(np.ravel_multi_index(tuple(indices), tuple(counts)))
+        if self.group_rows == 1:
+            return number
+        (row, column), (rows, columns) = indices[-2:], counts[-2:]
+        band, below = divmod(row, self.group_rows)
+        height = min(rows - (row - below), self.group_rows)
+        return number - below * columns - column + (columns - 1 - column if band % 2 else column) * height + below
+
+
+def band_rows(strides: Sequence[int], at_once: int) -> int:
+    """Tiles that run at one time should cover a square of the last two axes: it shares the most operands in L2."""
+    if len(strides) < 2 or min(strides[-2:]) == 1:
+        return 1
+    return 1 << max(0, round(math.log2(at_once * strides[-1] / strides[-2]) / 2))
+
+
+def shared_tiles(total: Any, wave: int) -> Any:
+    """How many of the last tiles stream-K shares."""
+    return total % wave * (total % wave <= wave // 2)
 
 
 @dataclass

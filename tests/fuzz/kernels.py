@@ -82,7 +82,7 @@ class _Writer(Expressions):
         if self.chance(0.3):
             options["stages"] = self.between(1, 5 if not self.is_large else 3)
         if self.chance(0.03 if options["target"] == "sm_89" else 0.25):
-            options["split"] = self.pick(2, 2, 3, 4, 5, 8)
+            options["split"] = self.pick(2, "stream_k", 3, 4, 5, 8)
         return options
 
     def write(self):

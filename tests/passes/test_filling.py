@@ -5,6 +5,7 @@ import pytest
 from products import modelled
 
 import emmy
+from emmy.ir.schedule import TileOrder
 
 RANDOM = np.random.default_rng(0)
 
@@ -197,3 +198,35 @@ def later_steps_read(x, out):
 def test_a_loop_whose_steps_depend_on_each_other_stays_whole(function):
     x = normal(2, 64, dtype=np.float32)
     assert "no split, as" in explained(emmy.kernel(function, split=2), x, x.copy())
+
+
+@pytest.mark.parametrize("rows", [1, 4, 8])
+@pytest.mark.parametrize("counts", [(1, 1), (3, 5), (2, 9, 4), (17, 3)])
+def test_the_order_of_tiles_numbers_each_once(counts, rows):
+    numbers = [TileOrder(True, rows).number_of(indices, counts) for indices in np.ndindex(counts)]
+    assert sorted(numbers) == list(range(np.prod(counts)))
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "options"),
+    [(100, 40, {}), (620, 216, {}), (100, 1080, dict(transport="cp_async")), (60, 1090, {})],
+)
+def test_stream_k_gives_the_cpus_bits(device, m, n, options):
+    x, weight, bias = normal(m, 120), normal(n, 120), normal(n, dtype=np.float32)
+    out = np.zeros((m, n), np.float32)
+    with emmy.options(split="stream_k", **options):
+        linear(x, weight, bias, out, BM=64, BN=16)
+        np.testing.assert_array_equal(out, on_cpu(linear, x, weight, bias, out, BM=64, BN=16))
+    np.testing.assert_allclose(out, x.astype(np.float32) @ weight.T.astype(np.float32) + bias, atol=1e-3)
+
+
+@pytest.mark.parametrize(("tiles", "shared"), [(66, 66), (67, 0), (132, 0), (140, 8), (199, 0)])
+def test_stream_k_shares_a_last_wave_that_is_at_most_half_full(tiles, shared):
+    x, weight, bias = normal(16 * tiles, 512), normal(16, 512), np.zeros(16, np.float32)
+    results = {split: np.zeros((16 * tiles, 16), np.float32) for split in (1, 2, "stream_k")}
+    for split, out in results.items():
+        with emmy.options(device="cpu", target="sm_90a", split=split):
+            linear(x, weight, bias, out, BM=16, BN=16)
+    whole = 16 * (tiles - shared)
+    assert (results[1] != results[2]).mean() > 0.5
+    np.testing.assert_array_equal(results["stream_k"], np.concatenate([results[1][:whole], results[2][whole:]]))

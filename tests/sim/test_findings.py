@@ -352,7 +352,9 @@ def test_the_relaxed_cluster_barrier_orders_no_data():
     k.expect("data race")
 
 
-@faults(no_wait="data race|uninitialised", no_sync="mbarrier", too_few_bytes="data race|mbarrier", no_such_block="rank 2")
+@faults(
+    no_wait="data race|uninitialised", no_sync="mbarrier", too_few_bytes="data race|mbarrier", no_such_block="rank 2"
+)
 def test_a_remote_store_is_read_after_its_mbarrier(fault, finding):
     k = Kernel(blocks=2, cluster=2)
     rank, address = k.special("cluster_ctarank"), k.at(k.at(k.base, 4), k.tid)

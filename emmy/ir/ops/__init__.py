@@ -43,7 +43,7 @@ from emmy.ir.ops.memory import (
     Write,
 )
 from emmy.ir.ops.movement import Broadcast, Concat, Convert, Move, Permute, Rearrange, Reshape, Slice, Transpose
-from emmy.ir.ops.parts import CombineParts, Parts
+from emmy.ir.ops.parts import CombineParts, LastPart, Parts
 from emmy.ir.ops.products import Accumulation, Dot, DotWait
 from emmy.ir.ops.shared_memory import (
     Barrier,
@@ -103,6 +103,7 @@ __all__ = [
     "Grid",
     "If",
     "Iota",
+    "LastPart",
     "Load",
     "Loop",
     "Move",

@@ -5,7 +5,10 @@ from typing import Literal
 
 from emmy.ir.core import Effect, Level, Op, Operand, Operands, Region, Value
 from emmy.ir.ops.control import ControlFlow
+from emmy.ir.schedule import TileOrder
 from emmy.ir.shared import Buffer
+
+Among = Literal["all", "before", "after", "through", "own"]
 
 
 class Parts(ControlFlow):
@@ -29,13 +32,25 @@ class Parts(ControlFlow):
         self.require([it.type for it in self.body.results] == [it.type for it in self.results], "results differ")
 
 
+class LastPart(Op):
+    """With stream-K: 1 in a tile that a pair of blocks share, and 0 in any other.
+
+    At the tile level it takes the grid's starts and then its extents. Later it takes only the part's number.
+    """
+
+    kind, effect, result_count = "last_part", Effect.PURE, 1
+    place = Operands()
+    steps: tuple[int, ...]
+    order: TileOrder
+
+
 class CombineParts(Op):
-    """Folds each value in order: over all parts, those before or after `part`, or that one alone."""
+    """Folds each value in order: over all parts, those before, after or through `part`, or that one alone."""
 
     kind, effect, result_count = "combine_parts", Effect.ORDERED, None
     part, values = Operand(), Operands()
     combines: tuple[str, ...]  # an element-wise kind for each value
-    among: Literal["all", "before", "after", "own"] = "all"
+    among: Among = "all"
     is_scattered: bool = False  # a warp's share of the result is right only in the block that stores it
     buffer: Buffer | None = None
     barriers: int = 0  # the offset of its mbarriers

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from emmy.ir.core import Value
-from emmy.ir.ops import ArrayOp, Const, Dim, Elementwise, For, Loop, evaluate
+from emmy.ir.ops import ArrayOp, Const, Dim, Elementwise, For, LastPart, Loop, evaluate
 from emmy.ir.types import ArrayType
 from emmy.passes.cost.workload import Number, Workload
 
@@ -55,6 +55,8 @@ class _Typical:
             op = value.op
             if isinstance(op, Const):
                 return op.constant
+            if isinstance(op, LastPart):
+                return 0
             if isinstance(op, Dim):
                 return self.known[op.array][op.axis]
             if not isinstance(op, Elementwise) or op.function.is_composed:

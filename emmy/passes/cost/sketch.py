@@ -16,6 +16,7 @@ from emmy.hardware.targets import Target
 from emmy.passes.cost.sizes import sizes_of
 from emmy.passes.cost.timing import Arrangement, stages_of, time_of
 from emmy.passes.cost.workload import Workload
+from emmy.settings import STREAM_K
 
 PROBE = 16
 _POWERS = [1 << power for power in range(16)]
@@ -24,6 +25,7 @@ _SIDES, _SIDES_FOR_WARPGROUPS = [8, *_DEPTHS], list(range(8, 257, 8))
 _MOST_SUMS = 192 * 256  # registers
 _LARGEST_TILE = 1 << 15
 _SPLITS = (2, 3, 4, 6, 8)
+Split = int | str
 _FIXED = ("program", "loops", "ops", "array", "bits", "barriers")
 
 
@@ -32,10 +34,10 @@ class Unlike(Exception):
 
 
 class Sketch:
-    """Row i of `constants`, with `splits[i]` and `clusters[i]`, is one candidate."""
+    """Each row of `constants`, with that of `splits` and of `clusters`, is one candidate."""
 
     def __init__(
-        self, probes: Sequence[Workload], target: Target, splits: Sequence[int] | None, may_cluster: bool
+        self, probes: Sequence[Workload], target: Target, splits: Sequence[Split] | None, may_cluster: bool
     ) -> None:
         self.probes, self.target, base = probes, target, probes[0]
         sizes = np.array(list(itertools.product(*(self._values(probe) for probe in probes[1:]))), float)
@@ -51,10 +53,14 @@ class Sketch:
         clusters = [(1,) * rank]
         if may_cluster and base.has_producer and target.has("multicast") and rank > 1:
             clusters += [tuple(1 + (axis == paired) for axis in range(rank)) for paired in (rank - 2, rank - 1)]
-        pairs = [(split, it) for split in splits or (1, *_SPLITS) for it in clusters if split <= 2 or it is clusters[0]]
+        splits = splits or (1, *_SPLITS, *[STREAM_K] * base.has_producer)
+        pairs = [(split, it) for split in splits for it in clusters if split in (1, 2) or it is clusters[0]]
         self.constants = np.tile(sizes, (len(pairs), 1))
-        self.splits, self.clusters = (
-            np.repeat(column, len(sizes), 0) for column in map(np.array, zip(*pairs, strict=True))
+        self.splits = np.repeat(np.array([split for split, _ in pairs], object), len(sizes))
+        self.clusters = np.repeat([cluster for _, cluster in pairs], len(sizes), 0)
+        is_stream_k = self.splits == STREAM_K
+        self.arrangement = Arrangement(
+            np.where(is_stream_k, 1, self.splits).astype(int), list(self.clusters.T), is_stream_k
         )
         self.workload = _scaled(probes, self.constants / PROBE)
 
@@ -69,7 +75,7 @@ class Sketch:
 
     def clocks(self, facts: Sequence[Any]) -> np.ndarray:
         sizes = _scaled([sizes_of(probe, facts) for probe in self.probes], self.constants / PROBE)
-        clocks = time_of(self.workload, sizes, Arrangement(self.splits, list(self.clusters.T)), self.target).clocks
+        clocks = time_of(self.workload, sizes, self.arrangement, self.target).clocks
         return np.broadcast_to(clocks, self.splits.shape)
 
 

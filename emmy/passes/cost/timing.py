@@ -14,6 +14,7 @@ import numpy as np
 from emmy.hardware.registers import REGISTER_FILE
 from emmy.hardware.targets import Target
 from emmy.ir.layout import LANES
+from emmy.ir.schedule import shared_tiles
 from emmy.passes.cost.sizes import Sizes
 from emmy.passes.cost.workload import Number, Phase, Product, Transfer, Workload
 
@@ -54,11 +55,13 @@ _GPCS = (18, 18, 16, 16, 16, 16, 16, 8)  # the SMs in each that take clusters of
 class Arrangement(NamedTuple):
     split: Number
     cluster: Sequence[Number]  # along each of the grid's own axes
+    is_stream_k: Number = False  # then `split` is 1
 
 
 def arrangement_of(scheduled: Workload) -> Arrangement:
     schedule = scheduled.program.schedule
-    return Arrangement(schedule.parts, schedule.cluster[schedule.parts > 1 :])
+    is_stream_k = schedule.order.wave is not None
+    return Arrangement(1 if is_stream_k else schedule.parts, schedule.cluster[schedule.parts > 1 :], is_stream_k)
 
 
 @dataclass
@@ -72,7 +75,7 @@ class Timing:
 
 def time_of(workload: Workload, sizes: Sizes, arrangement: Arrangement, target: Target) -> Timing:
     """A workload that is not scheduled yet is given the best that its shapes allow."""
-    split, cluster = arrangement
+    split, cluster, is_stream_k = arrangement
     covered = [
         np.ceil(np.maximum(n, 1) / (step * size)) * size
         for n, step, size in zip(sizes.extents, workload.steps, cluster, strict=True)
@@ -84,6 +87,8 @@ def time_of(workload: Workload, sizes: Sizes, arrangement: Arrangement, target: 
     in_gpcs = np.maximum(np.floor(sum(size // together for size in _GPCS) * target.sms / 132), 1)
     sms = together * np.where(together > 2, in_gpcs, target.sms // together)
     waves, resident = np.ceil(blocks / sms), _resident(workload, target)
+    is_tail_shared = is_stream_k & (shared_tiles(blocks, target.sms // 2 * 2) > 0)
+    tiles = waves - is_tail_shared / 2  # that the busiest SM works through
     warps = (workload.threads or LANES * _WARPS_TO_FILL) / LANES * np.minimum(resident, waves)
     has_products = any(phase.products for phase in workload.phases)
     # Products leave long runs of independent arithmetic; without them it takes twice the warps to hide latency.
@@ -94,7 +99,7 @@ def time_of(workload: Workload, sizes: Sizes, arrangement: Arrangement, target: 
     touched: dict[int, Number] = defaultdict(float)
     counts, runs = _counts(workload, sizes, split), []
     for phase, count in zip(workload.phases, counts, strict=True):
-        runs.append(waves * count)
+        runs.append(tiles * count)
         own = _Phase(workload, phase, target, issue_rate, math.prod(cluster))
         for name, clocks in own.parts.items():
             parts[name] = parts[name] + runs[-1] * clocks
@@ -119,14 +124,14 @@ def time_of(workload: Workload, sizes: Sizes, arrangement: Arrangement, target: 
 
     dram_rate = DRAM_SHARE * target.dram_bytes_per_second / target.clock_hz
     dram = sum(np.minimum(size, sizes.array_bytes.get(array, 0)) for array, size in touched.items()) / dram_rate
-    l2, port = traffic * (1 + APART * (split > 1)) / (L2_BYTES * target.sms), waves * fetched / SM_BYTES
+    l2, port = traffic * (1 + APART * (split > 1)) / (L2_BYTES * target.sms), tiles * fetched / SM_BYTES
     power = blocks / target.sms * flops * (POWER - 1) + L2_POWER * l2 * has_products
-    latency = np.ceil(waves / resident) * (waiting + busy)
-    exposed = waves * (exposed + TILE * has_products + _meeting(workload, split))
+    latency = np.ceil(waves / resident) * tiles / waves * (waiting + busy)
+    exposed = waves * (exposed + TILE * has_products) + (waves * (split > 1) + is_tail_shared) * _meeting(workload)
     clocks = (
         LAUNCH
-        + CLUSTER * (together > 1)
-        + _combined([np.maximum(waves * busy + power, latency), port, l2, dram])
+        + CLUSTER * ((together > 1) | is_stream_k)
+        + _combined([np.maximum(tiles * busy + power, latency), port, l2, dram])
         + exposed
     )
     limits = {**parts, "DRAM": dram, "L2": l2, "each SM's path to memory": port}
@@ -150,9 +155,9 @@ def _counts(workload: Workload, sizes: Sizes, split: Number) -> list[Number]:
     return [counts[phase.loops] for phase in workload.phases]
 
 
-def _meeting(workload: Workload, split: Number) -> Number:
+def _meeting(workload: Workload) -> Number:
     size = workload.sums * 4 if workload.threads is None else sum(phase.met_bytes for phase in workload.phases)
-    return np.where(split > 1, MEETING + size / REMOTE_BYTES, 0)
+    return MEETING + size / REMOTE_BYTES
 
 
 def _resident(workload: Workload, target: Target) -> Number:

@@ -5,7 +5,6 @@ device and in every run. The blocks all do what stands outside those loops, and 
 """
 
 from collections.abc import Callable
-from typing import Literal
 
 from emmy.errors import Location
 from emmy.ir.builder import Builder
@@ -20,6 +19,7 @@ from emmy.ir.ops import (
     Dot,
     For,
     If,
+    LastPart,
     Load,
     Loop,
     Parts,
@@ -27,10 +27,13 @@ from emmy.ir.ops import (
     Write,
     fold_identity,
 )
+from emmy.ir.ops.parts import Among
 from emmy.ir.program import Program
+from emmy.ir.schedule import TileOrder, band_rows
 from emmy.ir.types import TileType, f32, i64
 from emmy.passes.context import Context
 from emmy.passes.numerics.recurrences import Recurrence, has_free_order, recurrences
+from emmy.settings import STREAM_K
 
 _FARTHEST = 1 << 40  # a loop's bounds, so that no share of it wraps
 
@@ -44,23 +47,37 @@ class Unsplittable(Exception):
 
 
 def split_loops(program: Program, context: Context) -> None:
-    count = context.settings.split or 1
-    if count == 1:
+    wanted = context.settings.split or 1
+    if wanted == 1:
         return
     try:
         if not context.target.has("clusters"):
             raise Unsplittable(f"{context.target.name} has no clusters", None)
         plan = SplitPlan(program)
+        if wanted == STREAM_K and not plan.has_plain_sums:
+            raise Unsplittable("stream-K takes no loop that reads its running values", plan.loops[0][1].location)
     except Unsplittable as refusal:
         context.note(refusal.location, f"no split, as {refusal}")
         return
+    count, last = (wanted, None) if isinstance(wanted, int) else (2, _last_part(program, context))
     for region, loop, carried in plan.loops:
-        build = _Splitter(loop, count)
+        build = _Splitter(loop, count, last)
         results = build.split(carried)
         region.replace(loop, build.region.ops)
         region.substitute(dict(zip(loop.results, results, strict=True)))
-        context.note(loop.location, f"the loop's steps are shared by {count} blocks of a cluster")
+        where = ", in a last wave that fills at most half of the SMs (stream-K)" if last else ""
+        context.note(loop.location, f"the loop's steps are shared by {count} blocks of a cluster{where}")
     remove_dead_code(program.body)
+
+
+def _last_part(program: Program, context: Context) -> Value:
+    grid, wave = program.grid, context.target.sms // 2 * 2
+    assert grid is not None
+    order = TileOrder(True, band_rows(grid.steps, wave) if program.ops(Dot) else 1, wave)
+    build = Builder(location=grid.location)
+    op = build.op(LastPart(steps=tuple(grid.steps), order=order), [*grid.starts, *grid.extents], [TileType(i64)])
+    grid.body.ops.insert(0, op)
+    return op.result
 
 
 class SplitPlan:
@@ -68,7 +85,7 @@ class SplitPlan:
 
     def __init__(self, program: Program) -> None:
         self.loops: list[tuple[Region, For, list[Recurrence]]] = []
-        self.keeps_bits = True
+        self.keeps_bits = self.has_plain_sums = True
         if (grid := program.grid) is None or not grid.holds(Loop):
             raise Unsplittable("the grid holds no loop", grid.location if grid else None)
         self._users, self._facts = program.users(), Facts(program)
@@ -103,6 +120,7 @@ class SplitPlan:
             if not commutes and not _is_steps_own(loop, write):
                 raise Unsplittable("two steps of the loop may store to one element", write.location)
             self.keeps_bits &= not (commutes and write.array.dtype.is_float)
+        self.has_plain_sums &= not any(it.is_read or it.decay for it in carried)
         self.loops.append((region, loop, carried))
         self.keeps_bits &= all(map(has_free_order, carried, loop.results, [self._users] * len(carried)))
         return bool(carried)
@@ -133,13 +151,20 @@ def _is_steps_own(loop: For, write: Write) -> bool:
 
 
 class _Splitter(Builder):
-    def __init__(self, loop: For, count: int) -> None:
+    def __init__(self, loop: For, count: int, last: Value | None) -> None:
+        """With `last`, the parts after that one are empty."""
         super().__init__(location=loop.location)
-        self.loop, self.count = loop, count
+        self.loop, self.count, self.last = loop, count, last
+        self.share = self.share_of(count)
+        if last is not None:
+            self.share = self.apply("select", self.apply("eq", last, 0), self.share_of(1), self.share)
+
+    def share_of(self, count: int) -> Value:
+        loop = self.loop
         stride = self.apply("mul", loop.step, count)
         length = self.apply("max", self.apply("sub", loop.stop, loop.start), 0)
         steps = self.apply("floordiv", self.apply("add", length, self.apply("sub", stride, 1)), stride)
-        self.share = self.apply("mul", steps, loop.step)
+        return self.apply("mul", steps, loop.step)
 
     def split(self, carried: list[Recurrence]) -> list[Value]:
         initial, combines = self.loop.initial, [it.combine for it in carried]
@@ -162,7 +187,9 @@ class _Splitter(Builder):
         if decays:
             weighed = self.parts(lambda part: self.decayed([results[n] for n in decays], factors, part))
             results = [dict(zip(decays, weighed, strict=True)).get(n, value) for n, value in enumerate(results)]
-        totals = self.combine([*results, *factors], [*combines, *["mul"] * len(factors)], "all", self.const(0, i64))
+        among: Among = "through" if self.last else "all"
+        combined = [*combines, *["mul"] * len(factors)]
+        totals = self.combine([*results, *factors], combined, among, self.last or self.const(0, i64))
         for number, factor in zip(decays, totals[len(carried) :], strict=True):
             initial[number] = (
                 initial[number] if _is_zero(initial[number]) else self.apply("mul", initial[number], factor)
@@ -203,9 +230,7 @@ class _Splitter(Builder):
         own = self.combine(sums, ["add"] * len(sums), "own", part)
         return [self.apply("mul", total, factor) for total, factor in zip(own, later, strict=True)]
 
-    def combine(
-        self, values: list[Value], combines: list[str], among: Literal["all", "before", "after", "own"], part: Value
-    ) -> list[Value]:
+    def combine(self, values: list[Value], combines: list[str], among: Among, part: Value) -> list[Value]:
         if not values:
             return []
         op = CombineParts(combines=tuple(combines), among=among)

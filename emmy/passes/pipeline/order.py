@@ -2,23 +2,19 @@
 
 import math
 
+from emmy.ir.ops import LastPart
 from emmy.ir.program import Program
-from emmy.ir.schedule import TileOrder
+from emmy.ir.schedule import TileOrder, band_rows
 from emmy.passes.context import Context
 
 
 def order_tiles(program: Program, context: Context) -> None:
     """With a producer the kernel is persistent, so that the next tile's copies start during this one's epilogue."""
-    schedule = program.schedule
+    schedule, grid = program.schedule, program.grid
+    if stream_k := program.ops(LastPart):  # its order decides which sums are split, so it is fixed already
+        schedule.order = stream_k[0].order
+        return
     is_persistent = schedule.producer is not None and schedule.parts == 1  # parts meet in the rings' memory
-    schedule.order = TileOrder(is_persistent, _group_rows(program, context))
-
-
-def _group_rows(program: Program, context: Context) -> int:
-    """Tiles that run at one time should cover a square of the last two axes: it shares the most operands in L2."""
-    grid, cluster = program.grid, program.schedule.cluster
-    strides = [step * size for step, size in zip(grid.steps, cluster, strict=True)] if grid else []
-    if len(strides) < 2 or min(strides[-2:]) == 1 or not program.schedule.has_products:
-        return 1
-    at_once = context.target.sms // math.prod(cluster)
-    return 1 << max(0, round(math.log2(at_once * strides[-1] / strides[-2]) / 2))
+    strides = [step * size for step, size in zip(grid.steps, schedule.cluster, strict=True)] if grid else []
+    rows = band_rows(strides, context.target.sms // math.prod(schedule.cluster)) if schedule.has_products else 1
+    schedule.order = TileOrder(is_persistent, rows)

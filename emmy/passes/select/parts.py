@@ -2,7 +2,7 @@
 
 from emmy.ir.builder import Builder
 from emmy.ir.core import Value
-from emmy.ir.ops import CombineParts, Parts, Write
+from emmy.ir.ops import CombineParts, LastPart, Parts, Write
 from emmy.ir.program import Program
 from emmy.ir.types import TileType, i64
 from emmy.passes.context import Context
@@ -17,6 +17,8 @@ def spread_parts(program: Program, context: Context) -> None:
     grid.extents, grid.steps = [build.const(count, i64), *grid.extents], (1, *grid.steps)
     grid.starts.insert(0, own)
     program.body.ops[:0] = build.region.ops
+    for last in program.ops(LastPart):
+        last.place = [own]
     for write in set(program.ops(Write)).difference(*(op.walk() for op in parts)):
         write.by_owner = True
     for region in list(grid.body.regions()):

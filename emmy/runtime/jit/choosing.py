@@ -98,8 +98,8 @@ class Search:
         if sketch := self.memory.sketches[0]:
             times = 1e6 * sketch.clocks(self.facts) / sketch.target.clock_hz
             for row in np.argsort(times, kind="stable")[: 3 * _MOST_SCHEDULED]:
-                split, cluster = int(sketch.splits[row]), tuple(sketch.clusters[row].tolist())
-                options: dict[str, Any] = {"split": split} if split > 1 and "split" not in self.fixed else {}
+                split, cluster = sketch.splits[row], tuple(sketch.clusters[row].tolist())
+                options: dict[str, Any] = {"split": split} if split != 1 and "split" not in self.fixed else {}
                 options |= {"cluster": cluster} if max(cluster, default=1) > 1 else {}
                 constants = zip(self.names, map(int, sketch.constants[row]), strict=True)
                 yield _Candidate(tuple(constants), tuple(options.items())), times[row]

@@ -15,6 +15,7 @@ from emmy.errors import EmmyError, caller, entry_point, warn
 from emmy.hardware.products import CHUNK_MULTIPLE
 from emmy.hardware.targets import TARGETS
 from emmy.lang.host.bytecode import bytecode_of
+from emmy.settings import STREAM_K
 
 # Pairs of a name and a value. A frozenset remembers its hash, and every launch looks one up.
 Requests = frozenset[tuple[str, Any]]
@@ -54,7 +55,10 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "warps": (lambda value: _is_count(value) and value <= 32, "an integer from 1 to 32"),
     "stages": (_is_count, "a positive integer"),
     "cluster": (_is_cluster, "a positive integer, or a tuple of them for the grid's last axes"),
-    "split": (lambda value: _is_count(value) and value <= 8, "an integer from 1 to 8"),
+    "split": (
+        lambda value: value == STREAM_K if isinstance(value, str) else _is_count(value) and value <= 8,
+        f"an integer from 1 to 8, or {STREAM_K!r}",
+    ),
     "tune": (lambda value: isinstance(value, bool), "True or False"),
     "cache_dir": (lambda value: isinstance(value, str | os.PathLike), "a folder's path"),
 }
