@@ -177,12 +177,39 @@ def one_block(a, b, c):
         (chasing, "each step waits for `a`"),
         (counting, "emmy.bincount"),
         (two_large_sums, "registers spill"),
-        (one_block, "SMs idle"),
+        (one_block, "SMs are idle"),
     ],
 )
 def test_a_slow_path_gets_its_line_its_cost_and_its_fix(h100, function, words):
     text = emmy.kernel(function).compile(*operands(4096, 4096, 4096)).explain()
     assert re.search(rf"# here\n(  .*\n)*  slow: (?=.*for about [\d.,]+ µs).*{re.escape(words)}", text), text
+
+
+def test_small_tiles_are_a_slow_path(h100):
+    text = kernels.matmul.compile(*operands(4096, 4096, 4096), BM=32, BN=32, BK=32).explain()
+    assert "slow: the products wait for their operands" in text
+
+
+@pytest.mark.parametrize("length", [50, 300, 3000])
+def test_a_size_is_found_that_passes_the_kernels_check(h100, length):
+    @emmy.kernel
+    def row_sums(x, out, *, WIDTH=emmy.auto):
+        emmy.check(x.shape[1] <= WIDTH, "a row must fit one tile")
+        for row in emmy.grid(x.shape[0]):
+            out[row] = x[row, emmy.span(0, WIDTH)].sum()
+
+    assert row_sums.choose(np.empty((100, length), np.float32), np.empty(100, np.float32)).constants["WIDTH"] >= length
+
+
+@pytest.mark.parametrize("target", ["sm_89", "sm_90a", "sm_120"])
+def test_an_element_wise_kernel_gets_tiles_that_fill_a_block(target):
+    @emmy.kernel
+    def add(x, y, out, *, TILE=emmy.auto):
+        for span in emmy.grid(out.shape[0], tile=TILE):
+            out[span] = x[span] + y[span]
+
+    with emmy.options(target=target):
+        assert 512 <= add.choose(*np.empty((3, 1 << 24), np.float32)).constants["TILE"] <= 16384
 
 
 def test_a_fast_kernel_gets_no_advice(h100):

@@ -16,10 +16,12 @@ from emmy.passes.cost import timing
 from emmy.passes.cost.sizes import sizes_of
 from emmy.passes.cost.workload import Phase, Workload, barriers_of, bytes_moved, elements, instructions_of
 from emmy.passes.layout.registers import compute_registers, peak_pressure
+from emmy.passes.numerics.splitting import SplitPlan
 from emmy.passes.pipeline.lookahead import is_known_early
 from emmy.passes.select.tma_rules import inner_span
 
 _WORTH_A_LINE = 0.02  # of the time beyond the launch
+_FOR_OPERANDS = ("L2", "each SM's path to memory", "shared memory", "issuing copies", "latency")
 _SMALLEST_TILE = 256  # elements, whose accesses are worth widening
 
 
@@ -29,7 +31,7 @@ class _SlowPath(NamedTuple):
     fix: str
 
 
-def advise(workload: Workload, facts: Sequence[Any], target: Target) -> tuple[str, list[Note]]:
+def advise(workload: Workload, facts: Sequence[Any], target: Target, split: SplitPlan | str) -> tuple[str, list[Note]]:
     sizes = sizes_of(workload, facts)
     estimate = timing.time_of(workload, sizes, timing.arrangement_of(workload), target)
     total, binding = float(estimate.clocks), max(estimate.limits, key=lambda name: float(estimate.limits[name]))
@@ -50,35 +52,33 @@ def advise(workload: Workload, facts: Sequence[Any], target: Target) -> tuple[st
         for op in phase.ops:
             for path in coach.slow_paths(op, phase):
                 add(op.location, path, runs)
-    if workload.spilt and (grid := workload.program.grid):
-        peak, held = (
-            peak_pressure(workload.program, workload.program.schedule.warps),
-            compute_registers(workload.program),
-        )
-        what = f"about {workload.spilt} registers spill, as each thread needs {workload.registers} and has {held}"
-        clocks = timing.SPILL * workload.spilt * workload.threads / timing.ISSUE_SLOTS
-        add(
-            peak.dot.location if peak else grid.location,
-            _SlowPath(what, clocks, "Use smaller tiles, or a loop"),
-            max(estimate.runs),
-        )
-    if 2 * estimate.blocks <= target.sms and total > 3 * timing.LAUNCH and (grid := workload.program.grid):
-        what = f"{int(estimate.blocks)} blocks leave most of the {target.sms} SMs idle"
-        fix = "Use smaller tiles or emmy.auto, or loop over a long axis, which a cluster can share"
-        add(
-            grid.location,
-            _SlowPath(
-                what,
-                min(
-                    (total - timing.LAUNCH) * (1 - estimate.blocks / target.sms),
-                    total - timing.LAUNCH - estimate.limits["DRAM"],
-                ),
-                fix,
-            ),
-            1,
-        )
+    if grid := workload.program.grid:
+        if workload.spilt:
+            peak = peak_pressure(workload.program, workload.program.schedule.warps)
+            add(peak.dot.location if peak else grid.location, _spills(workload), max(estimate.runs))
+        if 2 * estimate.blocks <= target.sms and total > 3 * timing.LAUNCH:
+            add(grid.location, _idle_sms(workload, estimate, target, split), 1)
+        elif workload.program.schedule.has_products and binding in _FOR_OPERANDS and total > 2 * estimate.roofline:
+            what, fix = "the products wait for their operands", "Larger tiles use each more often: try emmy.auto"
+            add(grid.location, _SlowPath(what, total - timing.LAUNCH - estimate.roofline, fix), 1)
     roofline = f"against a roofline of {spelt(estimate.roofline)}"
     return f"about {spelt(total)} on the {target.card}, {roofline}; bound by {binding}", notes
+
+
+def _spills(workload: Workload) -> _SlowPath:
+    held = compute_registers(workload.program)
+    what = f"about {workload.spilt} registers spill, as each thread needs {workload.registers} and has {held}"
+    clocks = timing.SPILL * workload.spilt * workload.threads / timing.ISSUE_SLOTS
+    return _SlowPath(what, clocks, "Use smaller tiles, or a loop")
+
+
+def _idle_sms(workload: Workload, estimate: timing.Timing, target: Target, split: SplitPlan | str) -> _SlowPath:
+    fix = "Use smaller tiles, or put a long axis into the grid"
+    if target.has("clusters") and workload.program.schedule.parts == 1:
+        fix += f". No cluster can share a tile, as {split}" if isinstance(split, str) else ", or try split=8"
+    working = float(estimate.clocks) - timing.LAUNCH
+    clocks = min(working * (1 - estimate.blocks / target.sms), working - estimate.limits["DRAM"])
+    return _SlowPath(f"{target.sms - int(estimate.blocks)} of the {target.sms} SMs are idle", clocks, fix)
 
 
 class _Coach:
@@ -91,7 +91,9 @@ class _Coach:
         if isinstance(op, Dot):
             yield from self.product(op)
         elif isinstance(op, Move) and op.exchanges:
-            fix = "Load it in the shape and order in which it is used"
+            fix, load = "Load it in the shape and order in which it is used", op.source.made_by(Load)
+            if load and inner_span(load.access) is None:
+                fix = f"Keep `{load.array.name}` so that this axis is contiguous"
             yield _SlowPath(f"a {list(op.result.shape)} tile goes through shared memory", own, fix)
         elif isinstance(op, ToShared) and not self.is_loaded(op):
             fix = "Only a left operand with whole rows in each warp can stay in registers: transpose the product"

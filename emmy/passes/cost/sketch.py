@@ -54,6 +54,7 @@ class Sketch:
         if may_cluster and base.has_producer and target.has("multicast") and rank > 1:
             clusters += [tuple(1 + (axis == paired) for axis in range(rank)) for paired in (rank - 2, rank - 1)]
         splits = splits or (1, *_SPLITS, *[STREAM_K] * base.has_producer)
+        self.may_stay_whole = 1 in splits
         pairs = [(split, it) for split in splits for it in clusters if split in (1, 2) or it is clusters[0]]
         self.constants = np.tile(sizes, (len(pairs), 1))
         self.splits = np.repeat(np.array([split for split, _ in pairs], object), len(sizes))
@@ -75,7 +76,10 @@ class Sketch:
 
     def clocks(self, facts: Sequence[Any]) -> np.ndarray:
         sizes = _scaled([sizes_of(probe, facts) for probe in self.probes], self.constants / PROBE)
-        clocks = time_of(self.workload, sizes, self.arrangement, self.target).clocks
+        timing, splits = time_of(self.workload, sizes, self.arrangement, self.target), self.arrangement.split
+        clocks = timing.clocks
+        if self.may_stay_whole and any(phase.products for phase in self.workload.phases):
+            clocks = np.where((splits > 1) & (timing.blocks >= splits * self.target.sms), np.inf, clocks)  # it is full
         return np.broadcast_to(clocks, self.splits.shape)
 
 

@@ -32,6 +32,7 @@ THROTTLED = 0.249  # the share of reading shared memory that shows, since it cos
 POWER = 1.01  # what the tensor cores' time grows by when every SM is busy
 L2_POWER = 0.0841  # the share of L2's time that shows for the same reason
 TILE, OUTPUT_BYTES = 635.0, 40.0  # a tile's end, in which the tensor cores rest
+BLOCK = 30.0  # to start one, which no other block hides
 RAGGED_OUTPUT_BYTES = 10.0  # where rows end inside a sector
 APART = 0.2  # what L2 serves more where neighbours are the blocks of a split, which share no operand
 EDGE = 2.46  # what a row outside its array costs TMA, in fetched rows
@@ -127,7 +128,9 @@ def time_of(workload: Workload, sizes: Sizes, arrangement: Arrangement, target: 
     l2, port = traffic * (1 + APART * (split > 1)) / (L2_BYTES * target.sms), tiles * fetched / SM_BYTES
     power = blocks / target.sms * flops * (POWER - 1) + L2_POWER * l2 * has_products
     latency = np.ceil(waves / resident) * tiles / waves * (waiting + busy)
-    exposed = waves * (exposed + TILE * has_products) + (waves * (split > 1) + is_tail_shared) * _meeting(workload)
+    exposed = waves * (exposed + (TILE if has_products else BLOCK)) + (waves * (split > 1) + is_tail_shared) * _meeting(
+        workload
+    )
     clocks = (
         LAUNCH
         + CLUSTER * ((together > 1) | is_stream_k)

@@ -26,7 +26,7 @@ _MOST_SCHEDULED = 24  # at about 15 ms each
 _WORTH_A_LOOK = 0.98  # of the best time so far, for a candidate's rough time
 _WORTH_A_COMPILE, _WORTH_A_CHANGE = 1.03, 1.1
 _BRIEF = 2.6  # µs, in which a kernel does little but start
-_PLAIN_SIZES = (64, 128, 32, 16, 256, 8)
+_PLAIN_SIZES, _LARGE_SIZES = (64, 128, 32, 16, 256, 8), [1 << power for power in range(9, 16)]
 
 
 @dataclass(frozen=True)
@@ -105,6 +105,8 @@ class Search:
                 yield _Candidate(tuple(constants), tuple(options.items())), times[row]
         for size in _PLAIN_SIZES if self.names else (1,):
             yield _Candidate(tuple((name, size) for name in self.names)), np.inf if sketch else 0
+        for size in _LARGE_SIZES if self.names else ():  # where a check wants a whole row in one tile
+            yield _Candidate(tuple((name, size) for name in self.names)), np.inf
 
     def _sketch(self) -> Sketch | None:
         """None where the kernel takes only some sizes."""
@@ -121,7 +123,7 @@ class Search:
     def _may_split(self, trace: Trace) -> bool:
         """With a constant left open, the order of a product's sum is open too."""
         plan = trace.variant.split_plan
-        return plan is not None and (plan.keeps_bits or bool(self.names))
+        return not isinstance(plan, str) and (plan.keeps_bits or bool(self.names))
 
     def _rate(self, candidate: _Candidate) -> bool:
         try:

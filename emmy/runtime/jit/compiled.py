@@ -83,7 +83,7 @@ class CompiledKernel:
         """The estimated time of this call, what was chosen for each load and product, and how to mend what is slow."""
         from emmy.passes.cost.advice import advise
 
-        estimate, advice = advise(self._variant.workload, self._facts, self.target)
+        estimate, advice = advise(self._variant.workload, self._facts, self.target, self._variant.split_plan)
         lines, notes = [f"{self.name}: {estimate}", repr(self)[1:-1]], list(dict.fromkeys([*self.notes, *advice]))
         lines += [f"  {text}" for text in (*self._remarks, *(note.text for note in notes if note.location is None))]
         for location in sorted({note.location for note in notes if note.location is not None}):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 from dataclasses import asdict, replace
 from functools import cached_property
@@ -102,12 +101,14 @@ class Variant:
         return fix_arithmetic(self.traced, self.settings)
 
     @cached_property
-    def split_plan(self) -> SplitPlan | None:
+    def split_plan(self) -> SplitPlan | str:
+        """Or the reason why it has none."""
         from emmy.passes.numerics.splitting import SplitPlan, Unsplittable
 
-        with contextlib.suppress(Unsplittable):
+        try:
             return SplitPlan(self.traced)
-        return None
+        except Unsplittable as refusal:
+            return str(refusal)
 
     @cached_property
     def workload(self) -> Workload:
