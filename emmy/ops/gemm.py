@@ -17,7 +17,7 @@ _PARTIALS_FOR_EACH_SM = 1 << 16  # elements
 _NOWHERE = 1 << 60  # the address of an array that is only planned
 _HOPELESS = 1.5
 _SECOND_KERNEL = 1.0  # µs
-_PARTIALS_OVER_DRAM = 0.8  # the rate at which they are written and read again
+_PARTIALS_OVER_DRAM = 2.0  # the rate at which they are read again, mostly from L2
 
 
 class Tiling(NamedTuple):

@@ -18,35 +18,35 @@ from emmy.ir.schedule import shared_tiles
 from emmy.passes.cost.sizes import Sizes
 from emmy.passes.cost.workload import Number, Phase, Product, Transfer, Workload
 
-LAUNCH = 2650.0  # until the first tile has its first operands
-CLUSTER = 756.0  # more, for a cluster to start
-DRAM_SHARE = 0.822  # of the bus's rate
-L2_BYTES = 67.8  # a clock, for each SM of the card
-SM_BYTES = 60.3  # the most that one SM can draw in a clock
-SLOT_BYTES = 33.0  # at which one slot of a ring fills
+LAUNCH = 2100.0  # until the first tile has its first operands
+CLUSTER = 695.0  # more, for a cluster to start
+DRAM_SHARE = 0.893  # of the bus's rate
+L2_BYTES = 169.0  # a clock, for each SM of the card
+SM_BYTES = 76.3  # the most that one SM can draw in a clock
+SLOT_BYTES = 41.3  # at which one slot of a ring fills
 SHARED_BYTES = 128.0
-LATENCY = 1040.0  # of global memory under load
-BOX, STEP = 45.3, 116.0  # to issue one TMA box; to go round a ring once
+LATENCY = 850.0  # of global memory under load
+BOX, STEP = 41.2, 30.0  # to issue one TMA box; to go round a ring once
 BARRIER = 40.0
-THROTTLED = 0.249  # the share of reading shared memory that shows, since it costs power and so clock
-POWER = 1.01  # what the tensor cores' time grows by when every SM is busy
-L2_POWER = 0.0841  # the share of L2's time that shows for the same reason
-TILE, OUTPUT_BYTES = 635.0, 40.0  # a tile's end, in which the tensor cores rest
+THROTTLED = 0.141  # the share of reading shared memory that shows, since it costs power and so clock
+L2_POWER = 0.018  # the share of L2's time that shows for the same reason
+TILE, OUTPUT_BYTES = 748.0, 74.5  # a tile's end, in which the tensor cores rest
 BLOCK = 30.0  # to start one, which no other block hides
-RAGGED_OUTPUT_BYTES = 10.0  # where rows end inside a sector
-APART = 0.2  # what L2 serves more where neighbours are the blocks of a split, which share no operand
-EDGE = 2.46  # what a row outside its array costs TMA, in fetched rows
-NARROW = 0.625  # what the unused part of a cache line costs TMA
-OFF_LINE = 0.39  # what TMA pays more for rows that do not start on a cache line
-ALONE = 20.0  # for each step of a single warpgroup, whose gaps no other fills
-MULTICAST = 4.93  # for each step, to keep a cluster's blocks together
-MEETING, REMOTE_BYTES = 700.0, 16.0  # for the blocks of a split to meet, and to read each other's sums
+RAGGED_OUTPUT_BYTES = 8.16  # where rows end inside a sector
+APART = 0.0849  # what L2 serves more where neighbours are the blocks of a split, which share no operand
+EDGE = 4.63  # what a row outside its array costs TMA, in fetched rows
+NARROW = 0.565  # what the unused part of a cache line costs TMA
+OFF_LINE = 0.439  # what TMA pays more for rows that do not start on a cache line
+ALONE = 40.2  # for each step of a single warpgroup, whose gaps no other fills
+MULTICAST = 390.0  # more latency, as a slot fills only once the whole cluster has left it
+COLD = 3.64  # what L2 serves more for the array that makes up all of the bytes
+MEETING, REMOTE_BYTES = 300.0, 20.0  # for the blocks of a split to meet, and to read each other's sums
 MMA_SYNC_SHARE = 0.6  # of the rate that wgmma reaches
 FMA_FLOPS = 200.0
 EXPOSED, EXPOSED_IF_SMALL = 0.13, 0.5  # of reading and issuing, where the warps that multiply do that too
 BESIDE_PRODUCTS = 0.5  # the share of other arithmetic that products do not hide
 SPILL = 8.0  # issue slots for each register, in each step
-OVERLAP = 5.36  # limits combine as this norm: two that are equal cost 6% more than either
+OVERLAP = 3.29  # limits combine as this norm: two that are equal cost 6% more than either
 ISSUE_SLOTS = 128  # of one SM in a clock
 _WARPS_TO_FILL, _LINE_BYTES, _SECTOR_BYTES = 8, 128, 32
 _AHEAD_BYTES = 128  # in each thread, of the loads that run ahead
@@ -98,6 +98,7 @@ def time_of(workload: Workload, sizes: Sizes, arrangement: Arrangement, target: 
     busy, waiting, fetched, traffic, flops, exposed = 0.0, 0.0, 0.0, 0.0, 0.0, 0.0
     parts: dict[str, Number] = defaultdict(float)
     touched: dict[int, Number] = defaultdict(float)
+    all_bytes = np.maximum(sum(sizes.array_bytes.values()), 1)
     counts, runs = _counts(workload, sizes, split), []
     for phase, count in zip(workload.phases, counts, strict=True):
         runs.append(tiles * count)
@@ -121,12 +122,12 @@ def time_of(workload: Workload, sizes: Sizes, arrangement: Arrangement, target: 
                 lines = 1 + NARROW * (_LINE_BYTES / _box_bytes(it) - 1) * it.is_streamed
                 lines = lines * (1 + OFF_LINE * it.is_streamed * (sizes.row_bytes[it.array] % _LINE_BYTES > 0))
                 fetched = fetched + lines * (size + EDGE * count * it.bytes * (1 - inside) * it.is_streamed)
-                traffic = traffic + lines * blocks * size / peers
+                traffic = traffic + lines * (1 + COLD * sizes.array_bytes[it.array] / all_bytes) * blocks * size / peers
 
     dram_rate = DRAM_SHARE * target.dram_bytes_per_second / target.clock_hz
     dram = sum(np.minimum(size, sizes.array_bytes.get(array, 0)) for array, size in touched.items()) / dram_rate
     l2, port = traffic * (1 + APART * (split > 1)) / (L2_BYTES * target.sms), tiles * fetched / SM_BYTES
-    power = blocks / target.sms * flops * (POWER - 1) + L2_POWER * l2 * has_products
+    power = L2_POWER * l2 * has_products
     latency = np.ceil(waves / resident) * tiles / waves * (waiting + busy)
     exposed = waves * (exposed + (TILE if has_products else BLOCK)) + (waves * (split > 1) + is_tail_shared) * _meeting(
         workload
@@ -196,7 +197,7 @@ class _Phase:
             self.busy = arithmetic + issue
         elif workload.has_producer:
             self.busy = _combined([multiply, read, issue, arithmetic]) + THROTTLED * read + BESIDE_PRODUCTS * arithmetic
-            self.busy = self.busy + MULTICAST * (peers > 1) + ALONE * (workload.threads == 4 * LANES)
+            self.busy = self.busy + ALONE * (workload.threads == 4 * LANES)
         else:
             is_large = sum(it.m * it.n for it in phase.products) >= 128 * 128
             self.busy = multiply + np.where(is_large, EXPOSED, EXPOSED_IF_SMALL) * (read + issue) + arithmetic
@@ -204,10 +205,9 @@ class _Phase:
         loads = [it for it in phase.transfers if not it.is_write]
         self.waiting = BARRIER * phase.barriers + LATENCY * any(not it.is_early for it in loads)
         if streams:
-            stages = stages_of(workload, target)
-            self.waiting = self.waiting + np.maximum(
-                0, (LATENCY + sum(it.bytes for it in streams) / SLOT_BYTES) / np.maximum(stages - 1, 0.5) - self.busy
-            )
+            filling = LATENCY + MULTICAST * (peers > 1) + sum(it.bytes for it in streams) / SLOT_BYTES
+            ahead = np.maximum(stages_of(workload, target) - 1, 0.5)
+            self.waiting = self.waiting + np.maximum(0, filling / ahead - self.busy)
         elif any(it.is_early for it in loads):
             in_flight = _AHEAD_BYTES * (workload.threads or LANES * _WARPS_TO_FILL)
             steps = np.clip(in_flight / (1 + sum(it.bytes for it in loads)), 1, 8)

@@ -25,7 +25,7 @@ from emmy.runtime.memo import Memo
 _MOST_SCHEDULED = 24  # at about 15 ms each
 _WORTH_A_LOOK = 0.98  # of the best time so far, for a candidate's rough time
 _WORTH_A_COMPILE, _WORTH_A_CHANGE = 1.03, 1.1
-_BRIEF = 2.6  # µs, in which a kernel does little but start
+_BRIEF = 2.0  # µs, in which a kernel does little but start
 _PLAIN_SIZES, _LARGE_SIZES = (64, 128, 32, 16, 256, 8), [1 << power for power in range(9, 16)]
 
 
