@@ -120,31 +120,38 @@ def multiply(
     a, b = _fit_for_tma(a, out.shape[-1], in_tf32), _swapped(_fit_for_tma(_swapped(b), out.shape[-2], in_tf32))
     given = tiling or Tiling()
     kernel = scheduled(product, given.warps, given.stages, given.cluster)
+    # The cost model is fitted to shares without clusters, whose neighbouring blocks meet in the caches by themselves.
+    for_shares = scheduled(product, given.warps, given.stages, given.cluster or (1,))
     constants = dict(BM=given.bm, BN=given.bn, BK=given.bk, a_axes=a_axes, b_axes=b_axes)
-    splits = tiling.splits if tiling else _splits(kernel, a, b, out, constants, options)
+    splits = tiling.splits if tiling else _splits((kernel, for_shares), a, b, out, constants, options)
     # The detour through partial sums also lets `out` overlap an operand, which is read in full before `out` is written.
     if splits > 1 or overlapping:
         partials = emmy.empty((splits, *out.shape), emmy.f32, like=out)
-        kernel(a, b, partials, None, in_shares=True, **constants)
+        for_shares(a, b, partials, None, in_shares=True, **constants)
         sum_splits(partials, out, bias, splits=splits, epilogue=epilogue)
     else:
         kernel(a, b, out, bias, epilogue=epilogue, **constants)
 
 
 def _splits(
-    kernel: emmy.Kernel, a: emmy.View, b: emmy.View, out: emmy.View, constants: dict[str, Any], options: emmy.Options
+    kernels: tuple[emmy.Kernel, emmy.Kernel],
+    a: emmy.View,
+    b: emmy.View,
+    out: emmy.View,
+    constants: dict[str, Any],
+    options: emmy.Options,
 ) -> int:
     """How many shares of K go through memory, for a second kernel to add."""
-    target = options.target
+    target, (whole, for_shares) = options.target, kernels
     counts = [count for count in _SPLITS if count * out.size <= _PARTIALS_FOR_EACH_SM * target.sms]
     if a.shape[-1] < _LONG_SUM or not counts:
         return 1
-    times = {1: kernel.choose(a, b, out, None, **constants).microseconds}
+    times = {1: whole.choose(a, b, out, None, **constants).microseconds}
     strides = tuple(math.prod(out.shape[axis:]) for axis in range(out.ndim + 1))
     for count in counts:
         summing = 1e6 * 4 * count * out.size / (_PARTIALS_OVER_DRAM * target.dram_bytes_per_second)
         partials = emmy.View(_NOWHERE, (count, *out.shape), strides, emmy.f32, out.device, None, out.library)
-        shares = kernel.choose(a, b, partials, None, in_shares=True, **constants)
+        shares = for_shares.choose(a, b, partials, None, in_shares=True, **constants)
         times[count] = shares.microseconds + _SECOND_KERNEL + summing
         if times[count] > _HOPELESS * min(times.values()):
             break

@@ -22,6 +22,11 @@ def on_cpu(kernel, *arguments, **constants):
     return out
 
 
+def own_target():
+    with emmy.options(target=None):
+        return emmy.target()
+
+
 def explained(kernel, *arguments, target="sm_90a", **constants):
     with emmy.options(target=target):
         return kernel.compile(*arguments, **constants).explain()
@@ -216,7 +221,8 @@ def test_stream_k_gives_the_cpus_bits(device, m, n, options):
     out = np.zeros((m, n), np.float32)
     with emmy.options(split="stream_k", **options):
         linear(x, weight, bias, out, BM=64, BN=16)
-        np.testing.assert_array_equal(out, on_cpu(linear, x, weight, bias, out, BM=64, BN=16))
+        if device != "cuda" or emmy.target() == own_target():  # another card's schedule has no model here
+            np.testing.assert_array_equal(out, on_cpu(linear, x, weight, bias, out, BM=64, BN=16))
     np.testing.assert_allclose(out, x.astype(np.float32) @ weight.T.astype(np.float32) + bias, atol=1e-3)
 
 

@@ -79,7 +79,8 @@ class Sketch:
         timing, splits = time_of(self.workload, sizes, self.arrangement, self.target), self.arrangement.split
         clocks = timing.clocks
         if self.may_stay_whole and any(phase.products for phase in self.workload.phases):
-            clocks = np.where((splits > 1) & (timing.blocks >= splits * self.target.sms), np.inf, clocks)  # it is full
+            is_full = timing.blocks >= splits * self.target.sms  # then only its last wave is worth sharing
+            clocks = np.where(np.where(is_full, splits > 1, self.arrangement.is_stream_k), np.inf, clocks)
         return np.broadcast_to(clocks, self.splits.shape)
 
 

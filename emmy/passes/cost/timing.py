@@ -19,34 +19,35 @@ from emmy.passes.cost.sizes import Sizes
 from emmy.passes.cost.workload import Number, Phase, Product, Transfer, Workload
 
 LAUNCH = 2100.0  # until the first tile has its first operands
-CLUSTER = 695.0  # more, for a cluster to start
-DRAM_SHARE = 0.893  # of the bus's rate
-L2_BYTES = 169.0  # a clock, for each SM of the card
-SM_BYTES = 76.3  # the most that one SM can draw in a clock
-SLOT_BYTES = 41.3  # at which one slot of a ring fills
+CLUSTER = 558.0  # more, for a cluster to start
+DRAM_SHARE = 0.854  # of the bus's rate
+L2_BYTES = 114.0  # a clock, for each SM of the card
+SM_BYTES = 73.2  # the most that one SM can draw in a clock
+SLOT_BYTES = 31.1  # at which one slot of a ring fills
 SHARED_BYTES = 128.0
 LATENCY = 850.0  # of global memory under load
-BOX, STEP = 41.2, 30.0  # to issue one TMA box; to go round a ring once
+BOX, STEP = 43.4, 30.0  # to issue one TMA box; to go round a ring once
 BARRIER = 40.0
-THROTTLED = 0.141  # the share of reading shared memory that shows, since it costs power and so clock
-L2_POWER = 0.018  # the share of L2's time that shows for the same reason
-TILE, OUTPUT_BYTES = 748.0, 74.5  # a tile's end, in which the tensor cores rest
+THROTTLED = 0.169  # the share of reading shared memory that shows, since it costs power and so clock
+L2_POWER = 0.0528  # the share of L2's time that shows for the same reason
+TILE, OUTPUT_BYTES = 945.0, 30.6  # a tile's end, in which the tensor cores rest
 BLOCK = 30.0  # to start one, which no other block hides
-RAGGED_OUTPUT_BYTES = 8.16  # where rows end inside a sector
-APART = 0.0849  # what L2 serves more where neighbours are the blocks of a split, which share no operand
-EDGE = 4.63  # what a row outside its array costs TMA, in fetched rows
-NARROW = 0.565  # what the unused part of a cache line costs TMA
-OFF_LINE = 0.439  # what TMA pays more for rows that do not start on a cache line
-ALONE = 40.2  # for each step of a single warpgroup, whose gaps no other fills
-MULTICAST = 390.0  # more latency, as a slot fills only once the whole cluster has left it
-COLD = 3.64  # what L2 serves more for the array that makes up all of the bytes
-MEETING, REMOTE_BYTES = 300.0, 20.0  # for the blocks of a split to meet, and to read each other's sums
+RAGGED_OUTPUT_BYTES = 5.94  # where rows end inside a sector
+APART = 0.0503  # what L2 serves more where neighbours are the blocks of a split, which share no operand
+EDGE = 5.16  # what a row outside its array costs TMA, in fetched rows
+NARROW = 0.678  # what the unused part of a cache line costs TMA
+OFF_LINE = 0.362  # what TMA pays more for rows that do not start on a cache line
+ALONE = 43.1  # for each step of a single warpgroup, whose gaps no other fills
+MULTICAST = 63.3  # more latency, as a slot fills only once the whole cluster has left it
+COLD = 2.01  # what L2 serves more for the array that makes up all of the bytes
+ASTRAY = 1.2  # more again if clusters do not share it, since they scatter its readers over the card
+MEETING, REMOTE_BYTES = 170.0, 15.3  # to meet each other block of a split, and to hand over sums
 MMA_SYNC_SHARE = 0.6  # of the rate that wgmma reaches
 FMA_FLOPS = 200.0
 EXPOSED, EXPOSED_IF_SMALL = 0.13, 0.5  # of reading and issuing, where the warps that multiply do that too
 BESIDE_PRODUCTS = 0.5  # the share of other arithmetic that products do not hide
 SPILL = 8.0  # issue slots for each register, in each step
-OVERLAP = 3.29  # limits combine as this norm: two that are equal cost 6% more than either
+OVERLAP = 4.26  # limits combine as this norm: two that are equal cost about a fifth more than either
 ISSUE_SLOTS = 128  # of one SM in a clock
 _WARPS_TO_FILL, _LINE_BYTES, _SECTOR_BYTES = 8, 128, 32
 _AHEAD_BYTES = 128  # in each thread, of the loads that run ahead
@@ -122,7 +123,10 @@ def time_of(workload: Workload, sizes: Sizes, arrangement: Arrangement, target: 
                 lines = 1 + NARROW * (_LINE_BYTES / _box_bytes(it) - 1) * it.is_streamed
                 lines = lines * (1 + OFF_LINE * it.is_streamed * (sizes.row_bytes[it.array] % _LINE_BYTES > 0))
                 fetched = fetched + lines * (size + EDGE * count * it.bytes * (1 - inside) * it.is_streamed)
-                traffic = traffic + lines * (1 + COLD * sizes.array_bytes[it.array] / all_bytes) * blocks * size / peers
+                cold = (COLD + ASTRAY * ((together > 1) & (peers == 1))) * (
+                    sizes.array_bytes[it.array] / all_bytes
+                ) ** 2
+                traffic = traffic + lines * (1 + cold) * blocks * size / peers
 
     dram_rate = DRAM_SHARE * target.dram_bytes_per_second / target.clock_hz
     dram = sum(np.minimum(size, sizes.array_bytes.get(array, 0)) for array, size in touched.items()) / dram_rate
@@ -130,7 +134,7 @@ def time_of(workload: Workload, sizes: Sizes, arrangement: Arrangement, target: 
     power = L2_POWER * l2 * has_products
     latency = np.ceil(waves / resident) * tiles / waves * (waiting + busy)
     exposed = waves * (exposed + (TILE if has_products else BLOCK)) + (waves * (split > 1) + is_tail_shared) * _meeting(
-        workload
+        workload, split
     )
     clocks = (
         LAUNCH
@@ -159,9 +163,9 @@ def _counts(workload: Workload, sizes: Sizes, split: Number) -> list[Number]:
     return [counts[phase.loops] for phase in workload.phases]
 
 
-def _meeting(workload: Workload) -> Number:
+def _meeting(workload: Workload, split: Number) -> Number:
     size = workload.sums * 4 if workload.threads is None else sum(phase.met_bytes for phase in workload.phases)
-    return MEETING + size / REMOTE_BYTES
+    return MEETING * np.maximum(split - 1, 1) + size / REMOTE_BYTES
 
 
 def _resident(workload: Workload, target: Target) -> Number:
