@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from emmy.ops.gemm import copy
 from emmy.torch.capture import caches
 from emmy.torch.capture.calls import MASK, Call
 from emmy.torch.capture.passes import Pass
@@ -67,8 +67,7 @@ class Run:
         self._inputs = [torch.empty_like(tensor) for tensor in step.call.tensors]
         self._slots: list[Tensor] = []
         for layer, start in zip(cache.layers, self._starts, strict=True):
-            # Zeros, since a hidden value still meets its weight of zero.
-            keys, values = (functional.pad(x, (0, 0, 0, self._room)).contiguous() for x in (layer.keys, layer.values))
+            keys, values = (_with_room(held, self._room) for held in (layer.keys, layer.values))
             self._slots += [keys, values]
             caches.show(layer, keys, values, start, step.seen)  # frees the old ones
         self._shown = _tensors_of(cache)
@@ -132,6 +131,14 @@ class Run:
 
     def _launch(self) -> list[Any]:
         return self._pass().program(*self._inputs, self._mask, self._seen, *self._slots)
+
+
+def _with_room(held: Tensor, room: int) -> Tensor:
+    """The spare slots load as zeros, which they must be: a hidden value still meets its weight of zero."""
+    batch, heads, tokens, width = held.shape
+    slots = held.new_empty((batch, heads, tokens + room, width))
+    copy(held.detach(), slots)
+    return slots
 
 
 def _tensors_of(cache: Any) -> list[Tensor]:
