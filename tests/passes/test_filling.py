@@ -5,6 +5,7 @@ import pytest
 from products import modelled
 
 import emmy
+from emmy.examples import selective_scan
 from emmy.ir.schedule import TileOrder
 
 RANDOM = np.random.default_rng(0)
@@ -236,3 +237,26 @@ def test_stream_k_shares_a_last_wave_that_is_at_most_half_full(tiles, shared):
     whole = 16 * (tiles - shared)
     assert (results[1] != results[2]).mean() > 0.5
     np.testing.assert_array_equal(results["stream_k"], np.concatenate([results[1][:whole], results[2][whole:]]))
+
+
+@pytest.mark.parametrize("rows", [0, 50, 300])
+def test_a_loops_reductions_meet_once(device, rows):
+    @emmy.kernel(split=1)
+    def columns(x, totals, largest):
+        for cols in emmy.grid(x.shape[1], tile=32):
+            total, most = emmy.full(32, 5, emmy.i32), emmy.full(32, -1, emmy.i32)
+            for span in emmy.tiles(x.shape[0], 64):
+                total += x[span, cols].sum(0)
+                most[...] = emmy.maximum(most, x[span, cols].max(0))
+            totals[cols], largest[cols] = total, most
+
+    x, results = RANDOM.integers(0, 1000, (rows, 40), np.int32), np.zeros((2, 40), np.int32)
+    columns(x, *results)
+    np.testing.assert_array_equal(results, [x.sum(0) + 5, x.max(0, initial=-1)])
+    assert not rows or "meet once, after the loop" in explained(columns, x, *results)
+
+
+def test_a_scanned_axis_stays_within_threads_before_a_summed_one():
+    u, b = normal(2, 64, 64), normal(2, 64, 16)
+    arguments = u, u, normal(64, 16, dtype=np.float32), b, b, normal(64, dtype=np.float32), u.copy()
+    assert "changes threads" not in explained(selective_scan.by_scans, *arguments)

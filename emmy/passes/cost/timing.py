@@ -31,13 +31,14 @@ BARRIER = 40.0
 THROTTLED = 0.169  # the share of reading shared memory that shows, since it costs power and so clock
 L2_POWER = 0.0528  # the share of L2's time that shows for the same reason
 TILE, OUTPUT_BYTES = 945.0, 30.6  # a tile's end, in which the tensor cores rest
-BLOCK = 30.0  # to start one, which no other block hides
+BLOCK = 10.0  # to start one, which no other block hides
 RAGGED_OUTPUT_BYTES = 5.94  # where rows end inside a sector
 APART = 0.0503  # what L2 serves more where neighbours are the blocks of a split, which share no operand
 EDGE = 5.16  # what a row outside its array costs TMA, in fetched rows
 NARROW = 0.678  # what the unused part of a cache line costs TMA
 OFF_LINE = 0.362  # what TMA pays more for rows that do not start on a cache line
 ALONE = 43.1  # for each step of a single warpgroup, whose gaps no other fills
+TWO_SLOTS = 0.03  # of each step, in a ring with no slot to spare
 MULTICAST = 63.3  # more latency, as a slot fills only once the whole cluster has left it
 COLD = 2.01  # what L2 serves more for the array that makes up all of the bytes
 ASTRAY = 1.2  # more again if clusters do not share it, since they scatter its readers over the card
@@ -136,6 +137,8 @@ def time_of(workload: Workload, sizes: Sizes, arrangement: Arrangement, target: 
     exposed = waves * (exposed + (TILE if has_products else BLOCK)) + (waves * (split > 1) + is_tail_shared) * _meeting(
         workload, split
     )
+    if len(workload.phases) == 1:  # a block loads, works and stores in turn, which the last ones show
+        exposed = exposed + (busy + fetched / SM_BYTES) / 2
     clocks = (
         LAUNCH
         + CLUSTER * ((together > 1) | is_stream_k)
@@ -211,7 +214,9 @@ class _Phase:
         if streams:
             filling = LATENCY + MULTICAST * (peers > 1) + sum(it.bytes for it in streams) / SLOT_BYTES
             ahead = np.maximum(stages_of(workload, target) - 1, 0.5)
-            self.waiting = self.waiting + np.maximum(0, filling / ahead - self.busy)
+            self.waiting = (
+                self.waiting + np.maximum(0, filling / ahead - self.busy) + TWO_SLOTS * self.busy * (ahead <= 1)
+            )
         elif any(it.is_early for it in loads):
             in_flight = _AHEAD_BYTES * (workload.threads or LANES * _WARPS_TO_FILL)
             steps = np.clip(in_flight / (1 + sum(it.bytes for it in loads)), 1, 8)

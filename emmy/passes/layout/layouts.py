@@ -180,5 +180,10 @@ class Layouts:
         if reduced and not gathers and (count := math.prod(members[0].shape[axis] for axis in free)) >= LANES:
             if count >= LANES * warps:
                 return plain_layout(members[0].shape, warps, free[-1], 1, reduced)
+            scanned = {op.axis for op in folds if isinstance(op, Permute)}
+            summed = reduced - scanned
+            share = count * math.prod(members[0].shape[axis] for axis in summed) // (LANES * warps)
+            if scanned and summed and share:  # a scan across threads costs far more than a sum
+                return plain_layout(members[0].shape, warps, max(summed), share, scanned)
             return plain_layout(members[0].shape, warps, max(reduced), LARGEST_TILE, reduced)  # lanes share the axis
         return plain_layout(members[0].shape, warps, vector=1 if gathers else 4)

@@ -21,10 +21,12 @@ from emmy.passes.cost.workload import workload_of
 from emmy.runtime.jit.choice import Choice
 from emmy.runtime.jit.programs import Trace
 from emmy.runtime.memo import Memo
+from emmy.settings import STREAM_K
 
 _MOST_SCHEDULED = 24  # at about 15 ms each
 _WORTH_A_LOOK = 0.98  # of the best time so far, for a candidate's rough time
 _WORTH_A_COMPILE, _WORTH_A_CHANGE = 1.03, 1.1
+_EXACT_FITS, _ROUND = 4, 16  # once so many tiles are compiled, the shapes evidently vary, and new sizes are round
 _BRIEF = 2.0  # µs, in which a kernel does little but start
 _PLAIN_SIZES, _LARGE_SIZES = (64, 128, 32, 16, 256, 8), [1 << power for power in range(9, 16)]
 
@@ -70,6 +72,7 @@ class Search:
             raise self.errors[0]
         winner = min(rated, key=self._time)
         winner = self._refined(winner) if self._time(winner) > 2 * _BRIEF else winner
+        winner = self._rounded(winner) if len(chosen) >= _EXACT_FITS else winner
         arithmetic, limit = self._arithmetic(winner), max(_WORTH_A_COMPILE * self._time(winner), _BRIEF)
         kept = [it for it in list(chosen) if self._arithmetic(it) == arithmetic and self._rate(it)]
         winner = min((it for it in kept if self._time(it) <= limit), key=self._time, default=winner)
@@ -79,6 +82,13 @@ class Search:
 
     def _time(self, candidate: _Candidate) -> float:
         return self.rated[candidate].microseconds
+
+    def _rounded(self, winner: _Candidate) -> _Candidate:
+        """A slightly larger tile with the same bits, which serves more shapes."""
+        sizes = tuple((name, size + -size % _ROUND * (size > 2 * _ROUND)) for name, size in winner.constants)
+        other = _Candidate(sizes, winner.options)
+        is_alike = self._rate(other) and self._arithmetic(other) == self._arithmetic(winner)
+        return other if is_alike and self._time(other) <= _WORTH_A_CHANGE * self._time(winner) else winner
 
     def _refined(self, winner: _Candidate) -> _Candidate:
         """The passes' own warps and stages stay, unless others are clearly better."""
@@ -145,6 +155,8 @@ class Search:
         """Equal for candidates that give the same bits. Tile sizes do not matter to a plain loop of products."""
         trace = self.memory.traces[candidate]
         program, split = trace.variant.workload.program, trace.settings.split or 1
+        if split == STREAM_K:  # the sizes decide which sums are shared
+            return split, candidate.constants
         if any(op.result.dtype.is_float for op in program.ops(Reduce, Permute, Bincount)):
             return candidate
         loops = program.ops(Loop)
