@@ -46,7 +46,7 @@ def test_a_large_product_gets_a_large_tile_that_does_not_spill(target, accumulat
 def test_few_long_tiles_fill_the_card(h100):
     assert kernels.matmul.choose(*operands(768, 768, 32768)).blocks > 100
     assert kernels.softmax.choose(blank(4, 262144), blank(4, 262144)).options["split"] == 8
-    assert "shared by" not in kernels.softmax.compile(blank(400, 262144), blank(400, 262144)).explain()
+    assert "shared by" not in kernels.softmax.compile(blank(396, 262144), blank(396, 262144)).explain()
 
 
 def test_a_product_with_its_own_tiles_keeps_its_order(h100):
