@@ -260,3 +260,40 @@ def test_a_scanned_axis_stays_within_threads_before_a_summed_one():
     u, b = normal(2, 64, 64), normal(2, 64, 16)
     arguments = u, u, normal(64, 16, dtype=np.float32), b, b, normal(64, dtype=np.float32), u.copy()
     assert "changes threads" not in explained(selective_scan.by_scans, *arguments)
+
+
+def test_stream_k_takes_no_cluster(device):
+    x, weight, bias = normal(640, 128), normal(112, 128), normal(112, dtype=np.float32)
+    out = np.zeros((640, 112), np.float32)
+    with emmy.options(split="stream_k", cluster=(2, 1)):
+        linear(x, weight, bias, out, BM=64, BN=16)
+    np.testing.assert_allclose(out, x.astype(np.float32) @ weight.T.astype(np.float32) + bias, atol=1e-3)
+
+
+def test_stream_k_without_a_producer_waits_for_its_slots(device):
+    @emmy.kernel(split="stream_k")
+    def bounded(x, weight, lengths, out):
+        for rows, cols in emmy.grid(out.shape, tile=(64, 16)):
+            acc = emmy.zeros((64, 16))
+            for ks in emmy.tiles(lengths[emmy.span(0, 32)].max(), 64):
+                acc += x[rows, ks] @ weight[cols, ks].T
+            out[rows, cols] = acc
+
+    x, weight, out = normal(640, 256), normal(224, 256), np.zeros((640, 224), np.float32)
+    bounded(x, weight, np.full(32, 256, np.int32), out)
+    np.testing.assert_allclose(out, x.astype(np.float32) @ weight.T.astype(np.float32), atol=1e-3)
+
+
+@pytest.mark.parametrize("split", [2, "stream_k"])
+def test_a_saved_kernel_keeps_its_split(device, split, tmp_path):
+    x, weight, bias = normal(640, 128), normal(224, 128), normal(224, dtype=np.float32)
+    out, expected = np.zeros((2, 640, 224), np.float32)
+    with emmy.options(split=split):
+        linear.compile(x, weight, bias, out, BM=64, BN=16).save(tmp_path / "linear.emmy")
+        if device != "cuda":
+            with pytest.raises(emmy.EmmyError, match="GPU"):
+                emmy.load_kernel(tmp_path / "linear.emmy")(x, weight, bias, out)
+            return
+        linear(x, weight, bias, expected, BM=64, BN=16)
+    emmy.load_kernel(tmp_path / "linear.emmy")(x, weight, bias, out)
+    np.testing.assert_array_equal(out, expected)

@@ -214,3 +214,24 @@ def test_an_element_wise_kernel_gets_tiles_that_fill_a_block(target):
 
 def test_a_fast_kernel_gets_no_advice(h100):
     assert "slow" not in kernels.matmul.compile(*operands(4096, 4096, 4096)).explain()
+
+
+def test_an_array_of_no_axes_is_rated(h100):
+    @emmy.kernel
+    def scaled_sums(x, scale, out):
+        for row in emmy.grid(x.shape[0]):
+            total = emmy.var(0.0)
+            for cols in emmy.tiles(x.shape[1], 1024):
+                total += x[row, cols].sum()
+            out[row] = total * scale[()]
+
+    out = np.zeros(2, np.float32)
+    scaled_sums(np.ones((2, 100_000), np.float32), np.full((), 2, np.float32), out)
+    assert out.tolist() == [200_000] * 2
+
+
+def test_the_estimate_does_not_follow_from_earlier_calls(h100):
+    fresh, used = (emmy.kernel(kernels.matmul.function) for _ in range(2))
+    for m in (8, 40, 130, 200, 320):
+        used.choose(*operands(m, 4096, 4096))
+    assert len({kernel.choose(*operands(300, 4096, 4096)).microseconds for kernel in (fresh, used)}) == 1

@@ -122,10 +122,10 @@ def time_of(workload: Workload, sizes: Sizes, arrangement: Arrangement, target: 
                 exposed = exposed + size / np.where(it.row_bytes % _SECTOR_BYTES, RAGGED_OUTPUT_BYTES, OUTPUT_BYTES)
             else:
                 lines = 1 + NARROW * (_LINE_BYTES / _box_bytes(it) - 1) * it.is_streamed
-                lines = lines * (1 + OFF_LINE * it.is_streamed * (sizes.row_bytes[it.array] % _LINE_BYTES > 0))
+                lines = lines * (1 + OFF_LINE * it.is_streamed * (sizes.row_bytes.get(it.array, 0) % _LINE_BYTES > 0))
                 fetched = fetched + lines * (size + EDGE * count * it.bytes * (1 - inside) * it.is_streamed)
                 cold = (COLD + ASTRAY * ((together > 1) & (peers == 1))) * (
-                    sizes.array_bytes[it.array] / all_bytes
+                    sizes.array_bytes.get(it.array, 0) / all_bytes
                 ) ** 2
                 traffic = traffic + lines * (1 + cold) * blocks * size / peers
 

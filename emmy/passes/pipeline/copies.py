@@ -55,7 +55,7 @@ def _run_ahead(program: Program, outer: Region, loop: For, fill: Fill) -> None:
         fill_step(before, prologue.arguments[0])
     before.op(For(), bounds, (), [prologue])
     has_other_users = sum(op.ring is ring for op in program.ops(RingWait)) > 1
-    is_nested = any(loop in op.body.walk() for op in program.ops(Loop))
+    is_nested = program.schedule.order.is_persistent or any(loop in op.body.walk() for op in program.ops(Loop))
     for op in prologue.walk():
         if isinstance(op, Fill) and not (program.schedule.producer or has_other_users or is_nested):
             op.first_use = True  # so the slots are free

@@ -17,6 +17,7 @@ from emmy.ir.ops import (
     Dot,
     Fill,
     Grid,
+    LastPart,
     Load,
     Print,
     Stream,
@@ -99,6 +100,9 @@ def _choose_cluster(program: Program, streams: list[Stream], context: Context) -
     wanted = context.settings.cluster
     blocks = math.prod(wanted) if isinstance(wanted, tuple) else wanted or 1
     if blocks == 1 or grid is None:
+        return
+    if program.ops(LastPart):
+        context.note(grid.location, "no cluster, as stream-K takes none")
         return
     parts = program.schedule.parts
     own_axes = len(starts) - (parts > 1)

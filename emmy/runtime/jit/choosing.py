@@ -72,13 +72,14 @@ class Search:
             raise self.errors[0]
         winner = min(rated, key=self._time)
         winner = self._refined(winner) if self._time(winner) > 2 * _BRIEF else winner
+        own_time = self._time(winner)  # callers choose by it, so it must not follow from earlier calls
         winner = self._rounded(winner) if len(chosen) >= _EXACT_FITS else winner
         arithmetic, limit = self._arithmetic(winner), max(_WORTH_A_COMPILE * self._time(winner), _BRIEF)
         kept = [it for it in list(chosen) if self._arithmetic(it) == arithmetic and self._rate(it)]
         winner = min((it for it in kept if self._time(it) <= limit), key=self._time, default=winner)
         chosen[winner] = None
         others = sorted((it for it in rated if it != winner and self._arithmetic(it) == arithmetic), key=self._time)
-        return [rated[it] for it in (winner, *others)[:count]]
+        return [rated[winner]._replace(microseconds=own_time), *(rated[it] for it in others)][:count]
 
     def _time(self, candidate: _Candidate) -> float:
         return self.rated[candidate].microseconds
@@ -155,10 +156,10 @@ class Search:
         """Equal for candidates that give the same bits. Tile sizes do not matter to a plain loop of products."""
         trace = self.memory.traces[candidate]
         program, split = trace.variant.workload.program, trace.settings.split or 1
-        if split == STREAM_K:  # the sizes decide which sums are shared
-            return split, candidate.constants
         if any(op.result.dtype.is_float for op in program.ops(Reduce, Permute, Bincount)):
             return candidate
+        if split == STREAM_K:  # the sizes decide which sums are shared
+            return split, candidate.constants
         loops = program.ops(Loop)
         is_plain = all(isinstance(it.last.op, Dot | Loop) for loop in loops for it in loop.carried)
         is_plain &= all(dot.accumulate == "fp32" or dot.promote_every for dot in program.ops(Dot))

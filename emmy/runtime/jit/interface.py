@@ -58,6 +58,7 @@ class Interface:
         expected = {entry["name"]: _from_json(entry) for entry in data["parameters"]}
         names = [name for name, entry in expected.items() if entry is not None]
         checks = [Check(**entry) for entry in data["checks"]]
+        steps = steps[len(steps) - len(data["extents"]) :]  # a split puts an axis of its own in front
         return cls(expected, Conditions(names, data["written"], checks, Grid(data["extents"], steps)))
 
 
