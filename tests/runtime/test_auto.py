@@ -67,7 +67,7 @@ def test_a_call_may_leave_a_constant_open(h100):
 def test_the_bits_do_not_depend_on_earlier_calls(h100):
     def arithmetic(kernel, m):
         choice = kernel.choose(*operands(m, 1024, 8192))
-        return (split := choice.options.get("split", 1)), split > 1 and choice.constants["BK"]
+        return (split := choice.options.get("split", 1)), split != 1 and choice.constants["BK"]
 
     lengths, used = [40, 700, 8, 130, 64, 200], emmy.kernel(kernels.matmul)
     assert [arithmetic(used, m) for m in lengths] == [arithmetic(emmy.kernel(kernels.matmul), m) for m in lengths]

@@ -60,7 +60,8 @@ def test_each_stream_has_its_own_workspace_which_outlasts_its_kernels(fake, has_
     m = 16 if has_pools else 15  # or the library would meet the launches that it prepared for another test's driver
     pairs = [matrices(fake, m, 64, 8192, stream=stream)[:2] for stream in (7, 9)]
     for a, b in pairs * 2:
-        emmy.ops.matmul(a, b)
+        with emmy.options(split=1):  # so that no cluster shares K in the workspace's place
+            emmy.ops.matmul(a, b)
     form = "Async" if has_pools else ""
     assert len(fake.launches) == 8 and fake.calls[f"cuMemAlloc{form}"] == fake.calls[f"cuMemFree{form}"] == 8
 

@@ -47,10 +47,9 @@ def add_arguments(parser: argparse.ArgumentParser, timeout: float = 90, only: Se
 def select(
     names: Collection[str], only: Sequence[str] | None, matches: Callable[[str, str], bool] = has_words
 ) -> list[str]:
-    selected = [name for name in names if not only or any(matches(name, item) for item in only)]
-    if not selected:
-        raise EmmyError(f"--only matches none of the cases: {'; '.join(names)}.")
-    return selected
+    if unmatched := [item for item in only or () if not any(matches(name, item) for name in names)]:
+        raise EmmyError(f"--only matches none of the cases with {unmatched[0]!r}: {'; '.join(names)}.")
+    return [name for name in names if not only or any(matches(name, item) for item in only)]
 
 
 def run(define: Definition, args: argparse.Namespace, environment: Mapping[str, str] | None = None) -> int:

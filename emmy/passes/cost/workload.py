@@ -50,6 +50,7 @@ from emmy.passes.select.tma_rules import inner_span
 Number = Any  # a float, or an array with one for each candidate
 
 _SECTOR_BYTES, _FAR = 32, 17
+_USUAL_DEPTH = 64  # of a step; in a deeper one ptxas loads the next operands early
 _PER_ACCESS, _PER_SHUFFLE = 5, 4  # issue slots, with the address and the guard; a shuffle has a quarter of the rate
 _SLOTS = {"exp2": 4, "rcp": 4, "rsqrt": 4, "sqrt": 12, "div": 12, "udiv": 20, "urem": 20, "floordiv": 30, "mod": 30}
 _BESIDE_F16_SUMS, _FOR_MORE_WORK = 80, 24  # registers: operands and partial sums; any other load or loop of products
@@ -144,7 +145,8 @@ def _beside_products(workload: Workload) -> int:
     has_more |= any(
         isinstance(op, Elementwise) and op.result.shape and op.kind != "cast" for op in workload.phases[0].ops
     )
-    return _BESIDE_F16_SUMS + _FOR_MORE_WORK * has_more
+    is_deep = any(sum(it.k for it in phase.products) > _USUAL_DEPTH for phase in workload.phases)
+    return _BESIDE_F16_SUMS + _FOR_MORE_WORK * (has_more + 2 * (is_deep or program.schedule.parts > 1))
 
 
 def elements(value: Value) -> int:

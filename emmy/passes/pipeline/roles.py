@@ -32,6 +32,7 @@ from emmy.passes.layout.warps import FULL_WARPS
 _WARPGROUP, _MOST_WARPS = 4, 32
 _PRODUCER_REGISTERS = {8: 40, 12: 32}  # by the warps that compute. With others, all keep what they had at entry.
 _ROOMY_PRODUCER_REGISTERS, _SMALL_SUMS = 56, 32
+_MANY_BOXES = 8  # of one copy, whose coordinates then crowd the producer
 _LARGEST_CLUSTER = 8
 
 
@@ -64,7 +65,12 @@ def _with_producer(program: Program, gathers: bool) -> Schedule:
     if (kept := _PRODUCER_REGISTERS.get(warps)) is None:
         return replace(schedule, roles=[*schedule.roles, Role("producer", _WARPGROUP if gathers else 1)])
     has_small_sums = all(dot.result.type.layout.registers < _SMALL_SUMS for dot in program.ops(Dot))
-    if warps == FULL_WARPS and (gathers or has_small_sums):
+    has_narrow_boxes = any(
+        it.type.width == 16 and it.type.shape[it.type.inner_axis] > _MANY_BOXES * it.dtype.count_in(16)
+        for op in program.ops(AsyncLoad)
+        for it in op.results
+    )
+    if warps == FULL_WARPS and (gathers or has_small_sums or has_narrow_boxes):
         kept = _ROOMY_PRODUCER_REGISTERS
     entry = launch_registers(warps + _WARPGROUP)
     consumer = Role("consumer", warps, (entry * (warps + _WARPGROUP) - kept * _WARPGROUP) // warps // 8 * 8)
