@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 
 from emmy.hardware.targets import Target
+from emmy.ir.ops import Dot
+from emmy.ir.types import f16
 from emmy.passes.cost.sizes import sizes_of
 from emmy.passes.cost.timing import Arrangement, stages_of, time_of
 from emmy.passes.cost.workload import Workload
@@ -22,7 +24,7 @@ PROBE = 16
 _POWERS = [1 << power for power in range(16)]
 _DEPTHS = [16, 32, 64, 128, 256]
 _SIDES, _SIDES_FOR_WARPGROUPS = [8, *_DEPTHS], list(range(8, 257, 8))
-_MOST_SUMS = 192 * 256  # registers
+_MOST_SUMS, _MOST_BESIDE_F16 = 192 * 256, 128 * 256  # registers
 _LARGEST_TILE = 1 << 15
 _SPLITS = (2, 3, 4, 6, 8)
 Split = int | str
@@ -42,8 +44,9 @@ class Sketch:
         self.probes, self.target, base = probes, target, probes[0]
         sizes = np.array(list(itertools.product(*(self._values(probe) for probe in probes[1:]))), float)
         whole = _scaled(probes, sizes / PROBE)
+        in_f16 = any(dot.instruction.sums is f16 for dot in base.program.ops(Dot))
         sizes = sizes[
-            (whole.sums <= _MOST_SUMS)
+            (whole.sums <= (_MOST_BESIDE_F16 / (1 + whole.is_deep) if in_f16 else _MOST_SUMS))
             & (whole.largest_tile <= _LARGEST_TILE)
             & (stages_of(whole, target) >= 2)
             & _suits_tensor_cores(whole)

@@ -112,6 +112,10 @@ class Workload:
     has_producer: bool = False
 
     @cached_property
+    def is_deep(self) -> Number:
+        return reduce(np.logical_or, (sum(it.k for it in phase.products) > _USUAL_DEPTH for phase in self.phases))
+
+    @cached_property
     def largest_tile(self) -> Number:
         return reduce(np.maximum, self.tiles, 1)
 
@@ -145,8 +149,7 @@ def _beside_products(workload: Workload) -> int:
     has_more |= any(
         isinstance(op, Elementwise) and op.result.shape and op.kind != "cast" for op in workload.phases[0].ops
     )
-    is_deep = any(sum(it.k for it in phase.products) > _USUAL_DEPTH for phase in workload.phases)
-    return _BESIDE_F16_SUMS + _FOR_MORE_WORK * (has_more + 2 * (is_deep or program.schedule.parts > 1))
+    return _BESIDE_F16_SUMS + _FOR_MORE_WORK * (has_more + 2 * bool(workload.is_deep or program.schedule.parts > 1))
 
 
 def elements(value: Value) -> int:
