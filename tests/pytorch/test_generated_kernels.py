@@ -24,10 +24,11 @@ def test_a_dense_layer_is_at_most_eight_launches(name, monkeypatch):
         kinds = {"layer_types": ["sliding_attention"] * (layers - 1) + ["full_attention"]} if name == "gemma" else {}
         model = emmy.torch.accelerate(build(name, num_hidden_layers=layers, **kinds))
         cache = transformers.DynamicCache(config=model.config)
-        for length in (6, 1):
+        for call_number, length in enumerate((6, 1, 1)):
             seen.clear()
             logits_of(model, tokens(1, length), [length], cache=cache)
-            yield sum(kernel not in _OF_SPLITS for kernel in seen)
+            if call_number != 1:  # the first step also copies the cache, once for the whole run of steps
+                yield sum(kernel not in _OF_SPLITS for kernel in seen)
 
     with emmy.options(device="cpu"):
         for fewer, more in zip(list(counts(2)), counts(3), strict=True):

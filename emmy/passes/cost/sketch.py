@@ -13,8 +13,6 @@ from typing import Any
 import numpy as np
 
 from emmy.hardware.targets import Target
-from emmy.ir.ops import Dot
-from emmy.ir.types import f16
 from emmy.passes.cost.sizes import sizes_of
 from emmy.passes.cost.timing import Arrangement, stages_of, time_of
 from emmy.passes.cost.workload import Workload
@@ -44,9 +42,8 @@ class Sketch:
         self.probes, self.target, base = probes, target, probes[0]
         sizes = np.array(list(itertools.product(*(self._values(probe) for probe in probes[1:]))), float)
         whole = _scaled(probes, sizes / PROBE)
-        in_f16 = any(dot.instruction.sums is f16 for dot in base.program.ops(Dot))
         sizes = sizes[
-            (whole.sums <= (_MOST_BESIDE_F16 / (1 + whole.is_deep) if in_f16 else _MOST_SUMS))
+            (whole.sums <= (_MOST_BESIDE_F16 / (1 + whole.is_deep) if base.sums_in_f16 else _MOST_SUMS))
             & (whole.largest_tile <= _LARGEST_TILE)
             & (stages_of(whole, target) >= 2)
             & _suits_tensor_cores(whole)

@@ -202,12 +202,13 @@ class _Phase:
         }
         if not phase.products:
             self.busy = arithmetic + issue
-        elif workload.has_producer:
+        elif workload.has_producer and target.has("wgmma") and not workload.sums_in_f16:
             self.busy = _combined([multiply, read, issue, arithmetic]) + THROTTLED * read + BESIDE_PRODUCTS * arithmetic
             self.busy = self.busy + ALONE * (workload.threads == 4 * LANES)
         else:
             is_large = sum(it.m * it.n for it in phase.products) >= 128 * 128
-            self.busy = multiply + np.where(is_large, EXPOSED, EXPOSED_IF_SMALL) * (read + issue) + arithmetic
+            own = read + issue * (not workload.has_producer)
+            self.busy = np.maximum(multiply + np.where(is_large, EXPOSED, EXPOSED_IF_SMALL) * own + arithmetic, issue)
 
         loads = [it for it in phase.transfers if not it.is_write]
         self.waiting = BARRIER * phase.barriers + LATENCY * any(not it.is_early for it in loads)

@@ -110,6 +110,7 @@ class Workload:
     registers: Number = 0  # in each thread
     spilt: Number = 0
     has_producer: bool = False
+    sums_in_f16: bool = False
 
     @cached_property
     def is_deep(self) -> Number:
@@ -131,6 +132,7 @@ def workload_of(program: Program, target: Target) -> Workload:
     steps = list(grid.steps[skipped:]) if grid else []
     workload = Workload(program, surveyor.phases, steps, sums, [it.type.size for it in tiles])
     workload.has_producer = target.has("warp_roles") and bool(peak)
+    workload.sums_in_f16 = any(dot.instruction.sums is f16 for dot in program.ops(Dot))
     if is_scheduled:
         held = peak.registers + _beside_products(workload) if peak else 2 * max(map(words_of, tiles), default=0)
         workload.threads, workload.has_producer = LANES * schedule.warps, bool(schedule.producer)
