@@ -28,6 +28,7 @@ _WORTH_A_LOOK = 0.98  # of the best time so far, for a candidate's rough time
 _WORTH_A_COMPILE, _WORTH_A_CHANGE = 1.03, 1.1
 _EXACT_FITS, _ROUND = 4, 16  # once so many tiles are compiled, the shapes evidently vary, and new sizes are round
 _BRIEF = 2.0  # µs, in which a kernel does little but start
+_TIED = 1.02  # brief kernels this close keep one order, or every new length would bring another to the front
 _PLAIN_SIZES, _LARGE_SIZES = (64, 128, 32, 16, 256, 8), [1 << power for power in range(9, 16)]
 
 
@@ -108,7 +109,8 @@ class Search:
             self.memory.sketches.append(self._sketch())
         if sketch := self.memory.sketches[0]:
             times = 1e6 * sketch.clocks(self.facts) / sketch.target.clock_hz
-            for row in np.argsort(times, kind="stable")[: 3 * _MOST_SCHEDULED]:
+            tie = _TIED * times.min() if times.size and times.min() < _BRIEF else 0
+            for row in np.argsort(np.maximum(times, tie), kind="stable")[: 3 * _MOST_SCHEDULED]:
                 split, cluster = sketch.splits[row], tuple(sketch.clusters[row].tolist())
                 options: dict[str, Any] = {"split": split} if split != 1 and "split" not in self.fixed else {}
                 options |= {"cluster": cluster} if max(cluster, default=1) > 1 else {}
