@@ -10,7 +10,7 @@ from emmy.backend.llvm_text import to_llvm
 from emmy.errors import Location
 from emmy.hardware.targets import Target
 from emmy.ir.launch import Launch
-from emmy.ir.ops.thread import Red, StoreRemote, TmaLoad
+from emmy.ir.ops.thread import Instruction, Red, StoreRemote, TmaLoad
 from emmy.ir.program import Program
 
 _LOWEST_VERSIONS = {"sm_80": 70, "sm_86": 71, "sm_89": 78, "sm_90": 80, "sm_90a": 80, "sm_120": 87}
@@ -25,6 +25,7 @@ def to_ptx(program: Program, launch: Launch, target: Target, locations: Sequence
     import llvmlite.binding as llvm
 
     version = _LOWEST_VERSIONS[target.arch]  # the lower, the older the drivers that can load it
+    version = max([version, *(op.ptx_version for op in program.ops(Instruction))])
     if any(op.space == "cta" for op in program.ops(TmaLoad)):
         version = max(version, _TMA_INTO_OWN_BLOCK)
     if program.ops(StoreRemote) or any(len(op.own_operands) > 2 for op in program.ops(Red)):

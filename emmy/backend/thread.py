@@ -131,6 +131,7 @@ class ThreadBuilder(FoldingBuilder):
             return [self.apply("bitcast", value, dtype=i32) for value in values]
         if dtype.bits == 16:
             return [self._pair(values[n], values[min(n + 1, len(values) - 1)]) for n in range(0, len(values), 2)]
+        values = [self.apply("bitcast", value, dtype=u8) for value in values] if dtype.is_narrow else values
         placed = [self.apply("shl", self.cast(self.cast(value, u8), i32), n % 4 * 8) for n, value in enumerate(values)]
         return [reduce(lambda x, y: self.apply("or", x, y), placed[n : n + 4]) for n in range(0, len(values), 4)]
 
@@ -165,7 +166,11 @@ class ThreadBuilder(FoldingBuilder):
             return [self.apply("bitcast", word, dtype=dtype) for word in words]
         if dtype.bits == 16:
             return [half for word in words for half in self.emit(Unpack(), [word], [dtype, dtype])][:count]
-        return [self.cast(self.cast(self.apply("shr", words[n // 4], n % 4 * 8), u8), dtype) for n in range(count)]
+        kind = "bitcast" if dtype.is_narrow else "cast"
+        return [
+            self.apply(kind, self.cast(self.apply("shr", words[n // 4], n % 4 * 8), u8), dtype=dtype)
+            for n in range(count)
+        ]
 
     def load(
         self, memory: Memory, address: tuple[Value, int], fills: Sequence[Value], guard: Value | None = None

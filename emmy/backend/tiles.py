@@ -4,13 +4,14 @@ import math
 from functools import reduce
 from itertools import pairwise
 
+from emmy.backend.conversions import convert, has_pairs
 from emmy.backend.state import Lowering, Rules
 from emmy.backend.thread import LARGEST_OFFSET, split_offset
 from emmy.ir.core import Value
 from emmy.ir.layout import Layout, uniform_layout
 from emmy.ir.ops import AllFinite, Const, Dim, Elementwise, FoldRegisters, Funnel, Iota, Print, Reduce, fold_identity
 from emmy.ir.ops.thread import Paired, Printf
-from emmy.ir.types import DType, Memory, bf16, f16, f32, i32, i64, u64
+from emmy.ir.types import DType, Memory, f32, i32, i64, u64
 
 _FEW_REGISTERS = 8  # which can each have a branch around their 64-bit division
 
@@ -19,8 +20,9 @@ def _elementwise(b: Lowering, op: Elementwise) -> list[list[Value]]:
     layout, dtype = b.layout(op.result), op.result.dtype
     if op.kind in ("udiv", "urem") and not op.result.shape:
         return [[b.divmod(*map(b.scalar, op.operands))[op.kind == "urem"]]]
-    has_pairs = dtype is f16 or (dtype is bf16 and b.target.has("packed_bf16"))
-    if op.kind in ("add", "sub", "mul") and has_pairs and layout.registers > 1:
+    if op.kind == "cast":
+        return [convert(b, b.registers(op.operands[0], layout), dtype)]
+    if op.kind in ("add", "sub", "mul") and has_pairs(b, dtype) and layout.registers > 1:
         pairs = zip(*(b.pack(b.registers(value, layout)) for value in op.operands), strict=True)
         words = [b.emit(Paired(function=op.kind, dtype=dtype.name), pair, [i32])[0] for pair in pairs]
         return [b.unpack(words, dtype, layout.registers)]
@@ -169,7 +171,7 @@ def _print(b: Lowering, op: Print) -> None:
     for register, position in enumerate(b.positions(layout)):
         values = [*map(b.whole, position), *(column[register] for column in columns)]
         with b.when(b.all(*printers, b.is_live(position, widest.shape if widest else ()))):
-            b.emit(Printf(format=text), [b.cast(value, _printed_as(value.dtype)) for value in values])
+            b.emit(Printf(format=text), [convert(b, [value], _printed_as(value.dtype))[0] for value in values])
 
 
 def _printed_as(dtype: DType) -> DType:

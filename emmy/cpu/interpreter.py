@@ -57,7 +57,7 @@ _PRODUCT_WORTH_THREADS = 1 << 18
 
 
 def interpret(program: Program, arguments: Sequence[Any]) -> None:
-    """`arguments` are views of the caller's memory, with bf16 as uint16, and Python numbers."""
+    """`arguments` are views of the caller's memory, with bf16 and FP8 as their bits, and Python numbers."""
     values = {
         parameter: argument if isinstance(parameter.type, ArrayType) else round_to(parameter.dtype, argument)
         for parameter, argument in zip(program.parameters, arguments, strict=True)
@@ -126,7 +126,7 @@ def _function_of(op: Op) -> Callable[..., Any]:
         case Permute():
             return partial(np.take, indices=op.positions(np.arange(shape[op.axis])), axis=op.axis)
         case Take():
-            return partial(_take, op.axis)
+            return partial(_take, op.axis, round_to(dtype, 0))
         case Bincount():
             return partial(_bincount, shape[0])
         case AllFinite():
@@ -163,11 +163,9 @@ def _reduce(combine: str, axis: int, dtype: DType, x: np.ndarray) -> np.ndarray:
     return round_to(dtype, extreme)
 
 
-def _take(axis: int, x: np.ndarray, indices: np.ndarray) -> np.ndarray:
+def _take(axis: int, zero: np.ndarray, x: np.ndarray, indices: np.ndarray) -> np.ndarray:
     is_inside = (indices >= 0) & (indices < x.shape[axis])
-    return np.where(
-        is_inside, np.take_along_axis(x, np.where(is_inside, indices, 0).astype(np.intp), axis), x.dtype.type(0)
-    )
+    return np.where(is_inside, np.take_along_axis(x, np.where(is_inside, indices, 0).astype(np.intp), axis), zero)
 
 
 def _bincount(length: int, ids: np.ndarray, weights: np.ndarray) -> np.ndarray:

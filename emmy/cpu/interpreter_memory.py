@@ -12,7 +12,7 @@ import numpy as np
 from emmy.ir.access import Access
 from emmy.ir.core import Value
 from emmy.ir.ops import ArrayOp, Atomic, AtomicCas, Store, evaluate
-from emmy.ir.scalar import from_bits, to_bits
+from emmy.ir.scalar import from_memory, to_bits
 from emmy.ir.types import DType, bf16, f32
 
 Values = dict[Value, Any]
@@ -32,12 +32,8 @@ def prepare(op: ArrayOp) -> Callable[[Values], None]:
     return step
 
 
-def _from_memory(dtype: DType, stored: np.ndarray) -> np.ndarray:
-    return from_bits(dtype, stored) if dtype is bf16 else stored
-
-
 def _to_memory(dtype: DType, tile: np.ndarray) -> np.ndarray:
-    return to_bits(dtype, tile) if dtype is bf16 else tile
+    return to_bits(dtype, tile) if dtype.is_carried else tile
 
 
 def _tile_axes(access: Access) -> list[int]:
@@ -76,7 +72,7 @@ def _load_box(order: list[int], access: Access, values: Values) -> np.ndarray:
     if box is None:
         return np.broadcast_to(fill, access.shape)
     memory, window = box
-    tile = _from_memory(dtype, memory.transpose(order).copy(order="K"))
+    tile = from_memory(dtype, memory.transpose(order).copy(order="K"))
     if tile.shape != access.shape:
         inside, tile = tile, np.full(access.shape, fill, dtype.carrier)
         tile[window] = inside
@@ -119,7 +115,7 @@ def _select(tile: np.ndarray, takes_part: np.ndarray) -> np.ndarray:
 def _gather(access: Access, values: Values) -> np.ndarray:
     array, positions, takes_part = _list_positions(access, values)
     tile = np.full(access.shape, values[access.value], access.array.dtype.carrier)
-    tile[takes_part] = _from_memory(access.array.dtype, array[positions])
+    tile[takes_part] = from_memory(access.array.dtype, array[positions])
     return tile
 
 
@@ -142,7 +138,7 @@ def _atomic(op: Atomic, access: Access, values: Values) -> np.ndarray:
     for count in np.unique(counts):  # positions that are hit equally often make the rows of one matrix
         elements = order[firsts[counts == count, None] + np.arange(count)]
         targets = tuple(coordinate[elements[:, 0]] for coordinate in positions)
-        rows = np.column_stack([_from_memory(dtype, array[targets]), given[elements]])
+        rows = np.column_stack([from_memory(dtype, array[targets]), given[elements]])
         results = _running(op.combine, dtype, rows, *(it[elements] for it in expected))
         seen[elements] = results[:, :-1]
         array[targets] = _to_memory(dtype, results[:, -1])

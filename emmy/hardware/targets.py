@@ -51,6 +51,7 @@ CAPABILITIES = {
     "packed_bf16": "add, sub and mul on pairs of bf16",
     "vector_atomics": "red.add on 8 or 16 bytes of floats",
     "mixed_add": "add.f32.f16",
+    "fp8_conversions": "cvt between pairs of FP8 and wider floats",
     "wgmma": "asynchronous warpgroup products",
     "warp_roles": "a producer warp pays off, and setmaxnreg hands its registers to the others",
     "multicast": "one TMA load fills the shared memory of several blocks in a cluster",
@@ -61,6 +62,8 @@ _AMPERE_CORE = TensorCore(products=8, fraction_bits=24, lowest_exponent_f32=-132
 _HOPPER_CORE = TensorCore(products=16, fraction_bits=25, lowest_exponent_f32=-133, lowest_exponent_f16=-21)
 _AMPERE: frozenset[str] = frozenset()
 _SINCE_HOPPER = frozenset({"tma", "dependent_launch", "atomic_bf16", "clusters", "packed_bf16", "vector_atomics"})
+_SINCE_HOPPER |= {"fp8_conversions"}
+_ADA = _AMPERE | {"fp8_conversions"}
 _HOPPER = _SINCE_HOPPER | {"wgmma", "warp_roles", "multicast"}
 _BLACKWELL = _SINCE_HOPPER | {"mixed_add"}
 _MB = 1 << 20
@@ -70,7 +73,7 @@ TARGETS = {
     for row in (
         Target("sm_80", "A100", "sm_80", _AMPERE, _AMPERE_CORE, 108, 166_912, 40 * _MB, 2039e9, 1.41e9, 2048, 2048),
         Target("sm_86", "RTX 3090", "sm_86", _AMPERE, _AMPERE_CORE, 82, 101_376, 6 * _MB, 936e9, 1.70e9, 512, 1024),
-        Target("sm_89", "RTX 4090", "sm_89", _AMPERE, _AMPERE_CORE, 128, 101_376, 72 * _MB, 1008e9, 2.52e9, 512, 1024),
+        Target("sm_89", "RTX 4090", "sm_89", _ADA, _AMPERE_CORE, 128, 101_376, 72 * _MB, 1008e9, 2.52e9, 512, 1024),
         Target("sm_90a", "H100", "sm_90a", _HOPPER, _HOPPER_CORE, 132, 232_448, 50 * _MB, 3350e9, 1.75e9, 4096, 4096),
         Target(
             "sm_120", "RTX 5090", "sm_120", _BLACKWELL, _HOPPER_CORE, 170, 101_376, 96 * _MB, 1792e9, 2.41e9, 512, 1024

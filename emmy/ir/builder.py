@@ -1,5 +1,6 @@
 """Appends operations to regions."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -8,7 +9,7 @@ from emmy.errors import Location
 from emmy.ir.core import AnyOp, Op, Region, Value
 from emmy.ir.ops import FUNCTIONS, Broadcast, Const, Elementwise
 from emmy.ir.scalar import round_to
-from emmy.ir.types import DType, TileType, Type, bool_
+from emmy.ir.types import DType, TileType, Type, bool_, e5m2
 
 
 def constant_value(number: Any, dtype: DType) -> Any:
@@ -16,6 +17,8 @@ def constant_value(number: Any, dtype: DType) -> Any:
     if dtype.is_integer:
         low, high = dtype.limits
         return (int(number) - low) % (high - low + 1) + low
+    if dtype is e5m2 and math.isinf(number):  # only a cast saturates
+        return float(number)
     return bool(number) if dtype is bool_ else round_to(dtype, float(number)).item()
 
 

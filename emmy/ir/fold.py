@@ -11,7 +11,7 @@ from emmy.ir.builder import Builder
 from emmy.ir.core import Op, Region, Value
 from emmy.ir.ops import FUNCTIONS, Broadcast, Const, Dim, Elementwise, evaluate
 from emmy.ir.program import Program
-from emmy.ir.types import DType, TileType, Type, bool_
+from emmy.ir.types import DType, TileType, Type, bool_, e8m0
 
 
 def fold_static_lengths(program: Program) -> None:
@@ -106,6 +106,7 @@ class FoldingBuilder(Builder):
             return None
         source = inner.operands[0]
         alike = source.dtype.kind == x.dtype.kind and x.dtype is not bool_
+        alike &= not (source.dtype.is_narrow and (dtype.is_narrow or source.dtype is e8m0))  # these may saturate
         lossless = kind == "bitcast" or (alike and source.dtype.bits < x.dtype.bits)
         if not lossless:
             return None

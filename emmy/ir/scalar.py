@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from emmy.ir import minifloats
 from emmy.ir.machine import Rounding
 from emmy.ir.types import DType, bf16, bool_
 
@@ -12,6 +13,10 @@ def round_to(dtype: DType, values: Any) -> np.ndarray:
     """Numbers of any NumPy type, rounded or wrapped to `dtype`, in its carrier."""
     with np.errstate(all="ignore"):
         values = np.asarray(values).astype(dtype.carrier, copy=False)
+        if dtype.format:
+            return minifloats.decode(dtype, minifloats.nearest_code(dtype, values))
+        if dtype.is_nibble:
+            return np.asarray(values << 4 >> 4, dtype.carrier)
         if dtype is not bf16:
             return values
         bits = values.view(np.uint32)
@@ -24,14 +29,21 @@ def to_bits(dtype: DType, values: Any) -> np.ndarray:
     values = np.asarray(values, dtype.carrier)
     if dtype is bf16:
         return np.asarray(values.view(np.uint32) >> 16).astype(np.uint16)
-    return values.view(f"u{dtype.bytes}")
+    return minifloats.encode(dtype, values) if dtype.format else values.view(f"u{dtype.bytes}")
 
 
 def from_bits(dtype: DType, bits: Any) -> np.ndarray:
     bits = np.asarray(bits).astype(f"u{dtype.bytes}", copy=False)
     if dtype is bf16:
         return np.asarray(bits.astype(np.uint32) << 16).view(np.float32)
+    if dtype.format:
+        return minifloats.decode(dtype, bits)
     return np.asarray(bits != 0) if dtype is bool_ else bits.view(dtype.carrier)
+
+
+def from_memory(dtype: DType, stored: np.ndarray) -> np.ndarray:
+    """The values of a host array, which shows a dtype that NumPy lacks as its bits."""
+    return from_bits(dtype, stored) if dtype.is_carried else stored
 
 
 def to_tf32(values: Any, rounding: Rounding | None) -> np.ndarray:

@@ -6,7 +6,7 @@ import enum
 import math
 import re
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,17 @@ from emmy.errors import EmmyError
 if TYPE_CHECKING:
     from emmy.ir.layout import Layout
 
-_DTYPE_NAME = re.compile(r"(\w+\.)?((b?f|fp|b?float|u?int|[iu])\d+|half|float|double|int|long|bool)")
+_DTYPE_NAME = re.compile(
+    r"(\w+\.)?((b?f|fp|b?float|u?int|[iu])\d+(_?e\dm\d\w*)?|e\dm\d|half|float|double|int|long|bool)"
+)
+
+
+class Format(NamedTuple):
+    """A float of at most eight bits."""
+
+    fraction_bits: int
+    lowest_exponent: int  # of a normal number
+    largest: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +36,8 @@ class DType:
     bits: int  # in memory
     kind: str  # "float", "int", "uint" or "bool"
     carrier: np.dtype  # holds this type's values on the host; NumPy has no bf16, so f32 carries it
+    format: Format | None = None
+    is_nibble: bool = False  # it has four bits. No array holds it, and a tile gives each element a byte.
     bytes: int = field(init=False)  # the fewest that hold one element
 
     def __post_init__(self) -> None:
@@ -64,11 +76,26 @@ class DType:
         return self.kind in ("int", "uint")
 
     @property
+    def is_narrow(self) -> bool:
+        """Such values are only moved, converted and multiplied as matrices. Arithmetic widens them."""
+        return self.format is not None or self.is_nibble
+
+    @property
+    def is_carried(self) -> bool:
+        """Whether NumPy lacks it, so that host memory shows it as unsigned integers."""
+        return self.is_float and self.carrier.itemsize != self.bytes
+
+    @property
+    def width(self) -> int:
+        """The bits that a bitcast sees."""
+        return 4 if self.is_nibble else self.bits
+
+    @property
     def limits(self) -> tuple[int, int]:
         """The lowest and highest value of an integer or bool type."""
         if self.kind == "int":
-            return -(1 << self.bits - 1), (1 << self.bits - 1) - 1
-        return 0, 1 if self.kind == "bool" else (1 << self.bits) - 1
+            return -(1 << self.width - 1), (1 << self.width - 1) - 1
+        return 0, 1 if self.kind == "bool" else (1 << self.width) - 1
 
 
 f16 = DType("f16", 16, "float", np.dtype(np.float16))
@@ -83,7 +110,16 @@ u32 = DType("u32", 32, "uint", np.dtype(np.uint32))
 i64 = DType("i64", 64, "int", np.dtype(np.int64))
 u64 = DType("u64", 64, "uint", np.dtype(np.uint64))
 bool_ = DType("bool", 8, "bool", np.dtype(np.bool_))
+e4m3 = DType("e4m3", 8, "float", np.dtype(np.float32), Format(3, -6, 448.0))
+e5m2 = DType("e5m2", 8, "float", np.dtype(np.float32), Format(2, -14, 57344.0))
+e8m0 = DType("e8m0", 8, "float", np.dtype(np.float32), Format(0, -127, 2.0**127))
+e2m1 = DType("e2m1", 8, "float", np.dtype(np.float32), Format(1, 0, 6.0), is_nibble=True)
+i4 = DType("i4", 8, "int", np.dtype(np.int8), is_nibble=True)
+u4 = DType("u4", 8, "uint", np.dtype(np.uint8), is_nibble=True)
+FP8 = e4m3, e5m2
 DTYPES = {dtype.name: dtype for dtype in (f16, bf16, f32, i8, u8, i16, u16, i32, u32, i64, u64, bool_)}
+DTYPES |= {dtype.name: dtype for dtype in (e4m3, e5m2, e8m0, e2m1, i4, u4)}
+ARRAY_DTYPES = {name: dtype for name, dtype in DTYPES.items() if not dtype.is_nibble}
 
 MAX_TILES = 1 << 45  # what the hardware's grid holds, along two of its axes
 SHORT_AXIS = 1 << 29  # a few such lengths can be added in 32 bits

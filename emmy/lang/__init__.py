@@ -1,6 +1,6 @@
 """The tracer, and all that a kernel's body can call."""
 
-from emmy.ir.types import bf16, f16, f32, i8, i16, i32, i64, u8, u16, u32, u64
+from emmy.ir.types import bf16, e2m1, e4m3, e5m2, e8m0, f16, f32, i4, i8, i16, i32, i64, u4, u8, u16, u32, u64
 from emmy.ir.types import bool_ as bool
 from emmy.lang.arrays import Array, load, static, store, tma_load
 from emmy.lang.atomics import (
@@ -93,6 +93,10 @@ __all__ = [
     "cummax",
     "cumprod",
     "cumsum",
+    "e2m1",
+    "e4m3",
+    "e5m2",
+    "e8m0",
     "elementwise",
     "erf",
     "exp",
@@ -108,6 +112,7 @@ __all__ = [
     "fmin",
     "full",
     "grid",
+    "i4",
     "i8",
     "i16",
     "i32",
@@ -149,6 +154,7 @@ __all__ = [
     "topk",
     "tril",
     "triu",
+    "u4",
     "u8",
     "u16",
     "u32",

@@ -17,7 +17,9 @@ from emmy.lang.promotion import (
     float_dtype,
     holds,
     is_weak,
+    moved_dtype,
     shape_of,
+    widened,
 )
 from emmy.lang.tracer import current, error
 
@@ -74,7 +76,7 @@ def as_condition(x: Operand, what: str) -> Value:
 
 def unary(kind: str, x: Operand) -> Value:
     """`neg`, `abs`, `not`, `floor` and `round`, which keep the dtype."""
-    dtype = dtype_of(x)
+    dtype = widened(dtype_of(x))
     if kind == "neg" and dtype is bool_:
         raise error("a bool has no negative: use ~ for `not`, or convert it with .to(emmy.i32)")
     if kind == "not" and dtype.is_float:
@@ -128,7 +130,7 @@ def _surely_fits(x: Operand, dtype: DType) -> bool:
 
 
 def select(condition: Operand, x: Operand, y: Operand) -> Value:
-    return _emit("select", common_dtype(x, y), as_condition(condition, "the condition"), x, y)
+    return _emit("select", moved_dtype(x, y), as_condition(condition, "the condition"), x, y)
 
 
 def fused_multiply_add(x: Operand, y: Operand, z: Operand) -> Value:

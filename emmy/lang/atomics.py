@@ -15,6 +15,8 @@ def _atomic(
 ) -> Tile:
     if isinstance(array, Array) and array.dtype is bool_:
         raise error(f"emmy.{kind.kind} cannot work on {array}, which holds bools: use an i32 array")
+    if isinstance(array, Array) and array.dtype.is_narrow:
+        raise error(f"emmy.{kind.kind} cannot work on {array}, which holds {array.dtype}: use an f32 or f16 array")
     if isinstance(array, Array) and array.dtype.is_float and kind.combine in ("and", "or", "xor"):
         raise error(f"emmy.{kind.kind} needs integers, and {array} holds {array.dtype}: pass an integer view of it")
     return access(kind, array, index, value, where, *more)

@@ -9,7 +9,7 @@ from emmy.ir.core import Op, Region, Value
 from emmy.ir.ops import Bincount, Dot, Permute, Print, Reduce, Slice, Take, Transpose
 from emmy.ir.types import DType, f32, i32, i64
 from emmy.lang import arithmetic, movement, products
-from emmy.lang.promotion import as_dtype, as_value, assign, common_dtype, convert, dtype_of
+from emmy.lang.promotion import as_dtype, as_value, assign, common_dtype, convert, dtype_of, moved_dtype
 from emmy.lang.tile import Product, Tile, TileLike, Variable, operand
 from emmy.lang.tracer import current, error
 
@@ -60,7 +60,7 @@ def _alike(tiles: Sequence[TileLike], axis: Any) -> list[Value]:
     operands = [operand(tile) for tile in tiles]
     if not operands:
         raise error("there is nothing to join: give a list of at least one tile")
-    dtype = common_dtype(*operands)
+    dtype = moved_dtype(*operands)
     return [convert(x, dtype) for x in operands]
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from emmy.ir.core import Value
 from emmy.ir.ops import Reduce, Take
-from emmy.ir.types import TileType, f32, i32, i64
+from emmy.ir.types import TileType, f32, i32, i64, u8
 from emmy.lang.arithmetic import binary, select
 from emmy.lang.movement import (
     broadcast,
@@ -57,6 +57,8 @@ def read(x: Value, index: tuple[Any, ...]) -> Value:
 def _pick(x: Value, axis: int, index: Value) -> Value:
     """The sum of its bits and zeros, which stays within a warp if the axis does."""
     tracer, dtype = current(), x.dtype
+    if dtype.format:
+        return tracer.apply("bitcast", _pick(tracer.apply("bitcast", x, dtype=u8), axis, index), dtype=dtype)
     bits = tracer.apply("bitcast", tracer.cast(x, f32), dtype=i32) if dtype.is_float else x
     bits = select(_is_at(x, axis, index), tracer.cast(bits, i64 if dtype.bits == 64 else i32), 0)
     picked = tracer.value(

@@ -30,7 +30,7 @@ def product(x: Operand, y: Operand, accumulate: Accumulation | None = None, prom
                 f"promote_every must be a positive multiple of {CHUNK_MULTIPLE}, such as 64, not {promote_every}"
             )
     tracer, shape, batch = current(), (left[-2], right[-1]), common_shape(left[:-2], right[:-2])
-    factors = [convert(factor, float_dtype(x)) for factor in (x, y)]
+    factors = [convert(factor, f16 if dtypes[0].format else float_dtype(x)) for factor in (x, y)]
 
     def one(number: int) -> Value:
         dot = Dot(accumulate=accumulate, promote_every=promote_every, k_range=(0, left[-1]))

@@ -1,11 +1,12 @@
 """Which dtype an operation has, and how its operands get there."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
+from emmy.ir.builder import constant_value
 from emmy.ir.core import Value
-from emmy.ir.types import DTYPES, DType, bool_, f32, i32, i64, u64
+from emmy.ir.types import DTYPES, DType, bf16, bool_, f16, f32, i32, i64, u64
 from emmy.lang.phrase_book import DTYPE_NAMES
 from emmy.lang.tracer import current, error
 
@@ -40,6 +41,18 @@ def holds(dtype: DType, low: int, high: int) -> bool:
     return dtype.limits[0] <= low and high <= dtype.limits[1]
 
 
+def widened(dtype: DType) -> DType:
+    """The one in which arithmetic on it is done."""
+    return dtype if not dtype.is_narrow else f32 if dtype.is_float else i32
+
+
+def _widened_together(operands: Sequence[Operand]) -> list[DType]:
+    """A 16-bit float holds every value of a narrow one that has a fraction, so it stays as it is beside that."""
+    dtypes = [dtype_of(x) for x in operands]
+    has_half = any(dtype in (f16, bf16) for dtype in dtypes)
+    return [widened(it) for it in dtypes if not (has_half and it.format and it.format.fraction_bits)]
+
+
 def promote(a: DType, b: DType) -> DType:
     if a.is_float and b.is_float:
         return a if a is b else f32
@@ -58,9 +71,20 @@ def _category(dtype: DType) -> int:
 def common_dtype(*operands: Operand) -> DType:
     """Weak operands count only where they are of a higher category (bool, integer, float) than all the others."""
     # Floats go first, since they take in any two integers.
-    strong = reduce(promote, sorted((dtype_of(x) for x in operands if not is_weak(x)), key=_category)[::-1], bool_)
+    dtypes = _widened_together([x for x in operands if not is_weak(x)])
+    strong = reduce(promote, sorted(dtypes, key=_category)[::-1], bool_)
     weak = reduce(promote, (dtype_of(x) for x in operands if is_weak(x)), bool_)
     return weak if _category(weak) > _category(strong) else strong
+
+
+def moved_dtype(*operands: Operand) -> DType:
+    """For an operation that only picks or joins them. A narrow dtype stays, if it holds them all."""
+    dtypes = {x.dtype for x in operands if isinstance(x, Value)}
+    if len(dtypes) == 1 and (dtype := dtypes.pop()).is_narrow:
+        numbers = [x for x in operands if not isinstance(x, Value)]
+        if all((dtype.is_float or isinstance(x, int)) and constant_value(x, dtype) == x for x in numbers):
+            return dtype
+    return common_dtype(*operands)
 
 
 def float_dtype(*operands: Operand) -> DType:

@@ -9,7 +9,7 @@ from emmy.ir.types import DType, TileType, bool_, f32, i32, i64, u64
 from emmy.lang import networks
 from emmy.lang.arithmetic import as_condition, binary, select
 from emmy.lang.movement import as_axis, as_tuple, broadcast, iota, reshape, spread
-from emmy.lang.promotion import Operand, as_value
+from emmy.lang.promotion import Operand, as_value, widened
 from emmy.lang.tracer import current, error
 
 Combine = Literal["add", "max", "min"]
@@ -31,7 +31,7 @@ def _mask(where: Operand, x: Value) -> Value:
 
 
 def reduce(combine: Combine, x: Value, axis: Any, keepdims: bool, where: Operand = True) -> Value:
-    tracer, shape, dtype = current(), x.shape, x.dtype
+    tracer, shape, dtype = current(), x.shape, widened(x.dtype)
     axes = as_axes(axis, len(shape))
     if combine == "add":
         dtype = sum_dtype(dtype)
@@ -71,6 +71,6 @@ def position_of(extreme: Combine, x: Value, axis: Any, keepdims: bool, where: Op
 def cumulative(combine: str, x: Value, axis: Any) -> Value:
     if axis is None:
         x, axis = reshape(x, (x.type.size,)), 0
-    x = x if combine == "max" else current().cast(x, sum_dtype(x.dtype))
+    x = current().cast(x, widened(x.dtype) if combine == "max" else sum_dtype(x.dtype))
     axes = [as_axis(axis, len(x.shape))]
     return networks.scan(lambda earlier, later: [binary(combine, earlier[0], later[0])], [x], axes)[0]

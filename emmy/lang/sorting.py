@@ -8,7 +8,7 @@ from emmy.ir.types import DType, bool_, i16, i32, i64, u32, u64
 from emmy.lang.functions import arange, broadcast_to, concatenate, full, isnan, maximum, minimum, where
 from emmy.lang.indexing import take_along_axis
 from emmy.lang.movement import as_axis, constant_int, permute
-from emmy.lang.promotion import as_value
+from emmy.lang.promotion import as_value, widened
 from emmy.lang.tile import Tile, operand
 from emmy.lang.tracer import error
 
@@ -45,7 +45,7 @@ def topk(x: Tile, k: int, axis: int = -1) -> tuple[Tile, Tile]:
 def _along_last_axis(x: Tile, axis: int) -> tuple[Tile, list[int]]:
     """The tile with that axis last, and the order of axes that undoes that."""
     tile = Tile(as_value(operand(x)))
-    axis = as_axis(axis, tile.ndim)
+    tile, axis = tile.to(widened(tile.dtype)), as_axis(axis, tile.ndim)
     order = [*(other for other in range(tile.ndim) if other != axis), axis]
     return tile.transpose(order), [order.index(other) for other in range(tile.ndim)]
 

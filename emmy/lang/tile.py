@@ -19,7 +19,9 @@ from emmy.lang.tracer import Cell, current, error, user_location
 
 Axis = int | tuple[int, ...] | None
 # Any other NumPy scalar counts as a Python number.
-_NUMPY_DTYPES = {dtype.carrier: dtype for dtype in DTYPES.values() if dtype not in (bf16, i16, u16, u64)}
+_NUMPY_DTYPES = {
+    dtype.carrier: dtype for dtype in DTYPES.values() if not (dtype.is_narrow or dtype in (bf16, i16, u16, u64))
+}
 
 
 def operand(x: Any) -> Operand:
@@ -148,7 +150,10 @@ class Tile(Traced):
     __deepcopy__ = __copy__
 
     def to(self, dtype: DType) -> Tile:
-        """Floats round to nearest, or truncate and saturate into an integer type. Integers wrap."""
+        """Floats round to nearest, or truncate and saturate into an integer type. Integers wrap.
+
+        A float of 8 or 4 bits saturates.
+        """
         return Tile(current().cast(as_value(self._read()), as_dtype(dtype)))
 
     astype = to

@@ -112,6 +112,7 @@ class Tracer(Builder):
         self.lengths: dict[Value, tuple[int, ...]] = {}  # of each array, in the call that is being traced
         self.weak: set[Value] = set()  # scalars that stand for Python numbers
         self.known_to_fit: set[tuple[Value, DType]] = set()  # weak ints that a launch check holds to a dtype's range
+        self.packed: dict[Value, Value] = {}  # the bytes that each tile of nibbles was read from
         self.bounds = Bounds()
         self.steps = 0
         self.doubts = doubts  # about changes to Python's state that may only have filled a cache

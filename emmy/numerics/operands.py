@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from emmy.errors import EmmyError
-from emmy.ir.scalar import from_bits
-from emmy.ir.types import bf16, f32
+from emmy.ir.scalar import from_memory
+from emmy.ir.types import f32
 from emmy.runtime.arrays.dispatch import empty, view
 from emmy.runtime.arrays.views import View, as_numpy, storage_dtype
 from emmy.runtime.cuda import driver
@@ -37,7 +37,7 @@ def in_fp64(array: View) -> np.ndarray:
         raise EmmyError("a tensor on the device 'meta' has no values, and the error depends on them. Pass real data.")
     stored = as_numpy(array) if array.ordinal is None or not array.size else _download(array, array.ordinal)
     with np.errstate(invalid="ignore"):  # a signalling NaN
-        return (from_bits(bf16, stored) if array.dtype is bf16 else stored).astype(np.float64)
+        return from_memory(array.dtype, stored).astype(np.float64)
 
 
 def as_kind_of(like: View, values: np.ndarray) -> Any:

@@ -35,6 +35,8 @@ def legal_forms(source):
         yield "cast", dtype, 1
         if dtype.bytes == source.bytes and bool_ not in (dtype, source):
             yield "bitcast", dtype, 1
+    if source.is_narrow:
+        return
     kinds = {"eq", "ne"} | ({"and", "or", "xor", "not"} if not source.is_float else {"div", "sqrt", "floor", "round"})
     kinds |= {"neg", "abs", "add", "sub", "mul", "min", "max", "lt", "le"} if source is not bool_ else set()
     kinds |= {"floordiv", "mod", "shl", "shr"} if source.is_integer else set()

@@ -12,12 +12,12 @@ import numpy as np
 
 from emmy.ir.core import DEFINITIONS, Effect, Level, Op, Operands, Value
 from emmy.ir.scalar import from_bits, round_to, to_bits
-from emmy.ir.types import DTYPES, DType, bf16, bool_, f16, f32
+from emmy.ir.types import DTYPES, DType, bool_, f16, f32
 
 _SMALLEST_NORMAL = np.float32(2.0**-126)
 _ALL = frozenset(DTYPES.values())
-_FLOATS = frozenset(dtype for dtype in _ALL if dtype.is_float)
-_INTEGERS = frozenset(dtype for dtype in _ALL if dtype.is_integer)
+_FLOATS = frozenset(dtype for dtype in _ALL if dtype.is_float and not dtype.is_narrow)
+_INTEGERS = frozenset(dtype for dtype in _ALL if dtype.is_integer and not dtype.is_narrow)
 _NUMBERS, _BITS = _FLOATS | _INTEGERS, _INTEGERS | {bool_}
 
 
@@ -40,7 +40,7 @@ def _cast(source: DType, dtype: DType, x: np.ndarray) -> np.ndarray:
         wide = np.nan_to_num(x.astype(np.float64), nan=0.0)
         inside = np.where((wide > low) & (wide < high), wide, 0).astype(dtype.carrier)
         return np.where(wide >= high, dtype.carrier.type(high), np.where(wide <= low, dtype.carrier.type(low), inside))
-    return round_to(dtype, x.astype(np.float32) if dtype in (f16, bf16) else x)
+    return round_to(dtype, x.astype(np.float32) if dtype.is_float else x)
 
 
 def _fma(x: np.ndarray, y: np.ndarray, z: np.ndarray) -> np.ndarray:
@@ -77,7 +77,7 @@ def _flush(x: np.ndarray) -> np.ndarray:
 
 FUNCTIONS = {
     "cast": Function(1, _ALL, spreads_infinity=(0,)),
-    "bitcast": Function(1, _NUMBERS),
+    "bitcast": Function(1, _ALL - {bool_}),
     "neg": Function(1, _NUMBERS, np.negative, spreads_infinity=(0,)),
     "abs": Function(1, _NUMBERS, np.abs, spreads_infinity=(0,)),
     "not": Function(1, _BITS, np.invert),
@@ -106,8 +106,8 @@ FUNCTIONS = {
     "shr": Function(2, _INTEGERS, np.right_shift, right_identity=0),
     "lt": Function(2, _NUMBERS, np.less, is_comparison=True),
     "le": Function(2, _NUMBERS, np.less_equal, is_comparison=True),
-    "eq": Function(2, _ALL, np.equal, is_comparison=True, commutes=True),
-    "ne": Function(2, _ALL, np.not_equal, is_comparison=True, commutes=True),
+    "eq": Function(2, _NUMBERS | _BITS, np.equal, is_comparison=True, commutes=True),
+    "ne": Function(2, _NUMBERS | _BITS, np.not_equal, is_comparison=True, commutes=True),
     "select": Function(3, _ALL, np.where),
     "fma": Function(3, frozenset({f32}), _fma, spreads_infinity=(0, 1, 2)),
     **dict.fromkeys(("exp", "expm1", "log", "log2", "log1p"), Function(1, _FLOATS, is_composed=True)),
@@ -136,7 +136,8 @@ class Elementwise(Op):
 
     @property
     def spreads_infinity(self) -> Sequence[Value]:
-        return [self.operands[number] for number in self.function.spreads_infinity]
+        saturates = self.result.dtype.is_narrow
+        return [] if saturates else [self.operands[number] for number in self.function.spreads_infinity]
 
     def verify(self) -> None:
         self.require(len(self.operands) == self.function.arity, "wrong number of operands")

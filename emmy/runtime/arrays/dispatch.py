@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from emmy.errors import EmmyError
-from emmy.ir.types import DTYPES, DType
+from emmy.ir.types import ARRAY_DTYPES, DType
 from emmy.runtime.arrays.foreign import view_cuda_interface, view_dlpack
 from emmy.runtime.arrays.libraries import BY_LONG_NAME, NUMPY, Unusable, cupy_library, torch_library
 from emmy.runtime.arrays.views import UNNAMED, Library, Shape, View
@@ -70,12 +70,16 @@ def view(array: Any, name: str = UNNAMED) -> View:
 def as_dtype(dtype: Any) -> DType:
     """Emmy's type for one of its own, NumPy's or PyTorch's."""
     if isinstance(dtype, DType):
+        if dtype.is_nibble:
+            raise EmmyError(
+                f"no array holds {dtype}: use emmy.u8, and pack two values to a byte with .bitcast(emmy.u8)."
+            )
         return dtype
     try:
         name = str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else np.dtype(dtype).name
         return BY_LONG_NAME[name]
     except (TypeError, KeyError):
-        raise EmmyError(f"{dtype!r} is not a dtype of Emmy's: use emmy.{', '.join(DTYPES)}.") from None
+        raise EmmyError(f"{dtype!r} is not a dtype of Emmy's: use emmy.{', '.join(ARRAY_DTYPES)}.") from None
 
 
 def empty(shape: int | Sequence[int], dtype: Any = None, *, like: Any = None) -> Any:

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from emmy.ir.types import DTYPES, DType, bf16
+from emmy.ir.types import ARRAY_DTYPES, DType, bf16
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 LEGACY_STREAM = 1  # the protocol's name for stream 0, which the driver understands too
 _READ_ONLY, _IS_COPY = 1, 2
 _NUMPY_HAS_VERSIONS = np.lib.NumpyVersion(np.__version__) >= "2.1.0"
-_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
+_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool", 10: "e4m3", 12: "e5m2", 14: "e8m0"}
 _CODES = {kind: code for code, kind in _KINDS.items()}
 
 
@@ -48,10 +48,10 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 def _code(dtype: DType) -> int:
-    return _CODES["bfloat" if dtype is bf16 else dtype.kind]
+    return _CODES["bfloat" if dtype is bf16 else dtype.name if dtype.format else dtype.kind]
 
 
-_DTYPES = {(_code(dtype), dtype.bits, 1): dtype for dtype in DTYPES.values()}
+_DTYPES = {(_code(dtype), dtype.bits, 1): dtype for dtype in ARRAY_DTYPES.values()}
 
 
 class Borrowed(NamedTuple):

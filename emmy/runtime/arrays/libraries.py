@@ -7,17 +7,37 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from emmy.ir.types import DTYPES, DType, bf16, bool_, f16, f32, i8, i16, i32, i64, u8, u16, u32, u64
+from emmy.ir.types import (
+    ARRAY_DTYPES,
+    DType,
+    bf16,
+    bool_,
+    e4m3,
+    e5m2,
+    e8m0,
+    f16,
+    f32,
+    i8,
+    i16,
+    i32,
+    i64,
+    u8,
+    u16,
+    u32,
+    u64,
+)
 from emmy.runtime.arrays.views import Library, Shape, View, dense_strides, storage_dtype
 
 _LONG_NAMES = {f16: "float16", bf16: "bfloat16", f32: "float32", i8: "int8", u8: "uint8", i32: "int32"}
 _LONG_NAMES |= {i16: "int16", u16: "uint16", u32: "uint32", i64: "int64", u64: "uint64", bool_: "bool"}
+_LONG_NAMES |= {e4m3: "float8_e4m3fn", e5m2: "float8_e5m2", e8m0: "float8_e8m0fnu"}
 BY_LONG_NAME = {name: dtype for dtype, name in _LONG_NAMES.items()}
 _dense_strides = functools.lru_cache(maxsize=1024)(dense_strides)
 
@@ -27,9 +47,15 @@ class Unusable(Exception):
 
 
 def refuse_dtype(name: str) -> Unusable:
+    if re.match(r"(float|u?int)4(?!\d)", name):
+        return Unusable(
+            f"has dtype {name}, and no array holds 4-bit values. Pass them two to a byte, as uint8, and unpack a tile "
+            "with .bitcast(emmy.e2m1), .bitcast(emmy.i4) or .bitcast(emmy.u4)."
+        )
     nearest = "int32" if "int" in name else "float32"
     return Unusable(
-        f"has dtype {name}, which Emmy lacks. Convert it, for example to {nearest}; the dtypes are {', '.join(DTYPES)}."
+        f"has dtype {name}, which Emmy lacks. Convert it, for example to {nearest}; "
+        f"the dtypes are {', '.join(ARRAY_DTYPES)}."
     )
 
 
@@ -43,13 +69,13 @@ def from_numpy_dtype(dtype: np.dtype) -> DType:
 
 
 def _to_numpy_dtype(dtype: DType) -> np.dtype | None:
-    if dtype is not bf16:
+    if not dtype.is_carried:
         return dtype.carrier
     try:
         import ml_dtypes
     except ImportError:
         return None
-    return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(getattr(ml_dtypes, _LONG_NAMES[dtype]))
 
 
 def in_elements(address: int, shape: Shape, byte_strides: Sequence[int], dtype: DType) -> Shape:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from emmy.errors import EmmyError
-from emmy.ir.types import DType, bf16
+from emmy.ir.types import DType
 from emmy.runtime.arrays import dlpack
 from emmy.runtime.cuda import driver
 
@@ -29,7 +29,7 @@ def dense_strides(shape: Sequence[int]) -> Shape:
 
 
 def storage_dtype(dtype: DType) -> np.dtype:
-    return np.dtype(np.uint16) if dtype is bf16 else dtype.carrier
+    return np.dtype(f"u{dtype.bytes}") if dtype.is_carried else dtype.carrier
 
 
 class Library:
@@ -230,8 +230,8 @@ class View:
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        if self.ordinal is None or self.dtype is bf16:
-            raise AttributeError("__cuda_array_interface__ describes GPU arrays, and has no bf16")
+        if self.ordinal is None or self.dtype.is_carried:
+            raise AttributeError("__cuda_array_interface__ describes GPU arrays, and has no bf16 or FP8")
         return {**self._interface(), "stream": self.library.stream(self.ordinal) or dlpack.LEGACY_STREAM}
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -283,7 +283,7 @@ def _bounds(shape: Shape, strides: Shape, item_bytes: int) -> tuple[int, int]:
 
 
 def as_numpy(view: View) -> np.ndarray:
-    """An array at the view's address, with bf16 as uint16. Only host memory may be read through it."""
+    """An array at the view's address, with bf16 and FP8 as their bits. Only host memory may be read through it."""
     interface = view._interface()
     if view.size == 0:
         return np.empty(view.shape, interface["typestr"])

@@ -6,14 +6,16 @@ import math
 
 import numpy as np
 
-from emmy.ir.types import DType, bf16, f16, f32
+from emmy.ir.scalar import from_memory
+from emmy.ir.types import DType, bf16, e4m3, e5m2, e8m0, f16, f32
 
 # A few units in the last place. An f32 result gets more, since it is often a sum of terms rounded to 16 bits.
-TOLERANCES = {f32: 1e-3, f16: 4e-3, bf16: 3e-2}
+# An 8-bit float gets one.
+TOLERANCES = {f32: 1e-3, f16: 4e-3, bf16: 3e-2, e4m3: 0.125, e5m2: 0.25, e8m0: 1.0}
 
 
 def disagreement(result: np.ndarray, reference: np.ndarray, dtype: DType, tolerance: float | None) -> str | None:
-    """How they differ, or None. Both hold bf16 as uint16. The measures are those of `emmy.testing.compare`."""
+    """How they differ, or None. Both hold bf16 and FP8 as bits. The measures are those of `emmy.testing.compare`."""
     bits = f"u{dtype.bytes}"
     differs = result.view(bits) != reference.view(bits)
     if not differs.any():
@@ -33,7 +35,7 @@ def disagreement(result: np.ndarray, reference: np.ndarray, dtype: DType, tolera
 
 def _widened(array: np.ndarray, dtype: DType) -> np.ndarray:
     with np.errstate(invalid="ignore"):  # signalling NaNs
-        return ((array.astype(np.uint32) << 16).view(np.float32) if dtype is bf16 else array).astype(np.float64)
+        return from_memory(dtype, array).astype(np.float64)
 
 
 def _size(vector: np.ndarray, order: float) -> float:

@@ -10,8 +10,9 @@ import numpy as np
 from emmy.cpu.sim.meanings.table import ARITHMETIC, meaning
 from emmy.cpu.sim.threads import Register
 from emmy.ir.core import Op
+from emmy.ir.minifloats import nearest_code
 from emmy.ir.ops import Elementwise, evaluate
-from emmy.ir.ops.thread import MixedAdd, Pack, Paired, RoundAndPack, RoundToTf32, Unpack
+from emmy.ir.ops.thread import MixedAdd, Pack, Paired, RoundAndPack, RoundToFp8, RoundToTf32, Unpack, WidenFp8
 from emmy.ir.scalar import from_bits, round_to, to_bits, to_tf32
 from emmy.ir.types import DTYPES, DType, bf16, f16, f32
 
@@ -46,6 +47,8 @@ def elementwise(kind: str, dtype: DType, source: DType) -> Function:
     carrier = dtype.carrier
     if kind == "select":
         return lambda condition, x, y: np.where(condition, x, y) if condition.ndim else x if condition else y
+    if source.is_narrow or dtype.is_narrow:
+        return exact
     if kind in _COMPARISONS:
         return _COMPARISONS[kind]
     if kind == "cast" and (dtype is f32 or (source, dtype) == (f32, f16) or not (source.is_float or dtype.is_float)):
@@ -104,6 +107,20 @@ def _unpack(op: Unpack) -> Function:
 def _round_and_pack(op: RoundAndPack) -> Function:
     dtype = DTYPES[op.dtype]
     return lambda low, high: _pack(dtype, round_to(dtype, low), round_to(dtype, high))
+
+
+@meaning(RoundToFp8, table=ARITHMETIC)
+def _round_to_fp8(op: RoundToFp8) -> Function:
+    def code(x: Register) -> Register:
+        return nearest_code(DTYPES[op.dtype], np.asarray(x)).astype(np.uint16)
+
+    return lambda low, high: code(low) | code(high) << 8
+
+
+@meaning(WidenFp8, table=ARITHMETIC)
+def _widen_fp8(op: WidenFp8) -> Function:
+    dtype = DTYPES[op.dtype]
+    return lambda codes: _pack(f16, *(round_to(f16, from_bits(dtype, it)) for it in (codes, codes >> 8)))
 
 
 @meaning(Paired, table=ARITHMETIC)

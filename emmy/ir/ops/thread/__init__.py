@@ -56,6 +56,7 @@ from emmy.ir.ops.thread.registers import (
     Pin,
     Printf,
     RoundAndPack,
+    RoundToFp8,
     RoundToTf32,
     SetMaxRegisters,
     SharedBase,
@@ -63,6 +64,7 @@ from emmy.ir.ops.thread.registers import (
     Special,
     SpecialRegister,
     Unpack,
+    WidenFp8,
     Zeros,
 )
 
@@ -108,6 +110,7 @@ __all__ = [
     "ProxyFence",
     "Red",
     "RoundAndPack",
+    "RoundToFp8",
     "RoundToTf32",
     "SetMaxRegisters",
     "SharedBase",
@@ -130,6 +133,7 @@ __all__ = [
     "WgmmaCommit",
     "WgmmaFence",
     "WgmmaWait",
+    "WidenFp8",
     "WordLoad",
     "WordStore",
     "Zeros",

@@ -22,6 +22,11 @@ class Instruction(Op):
     guarded: bool = False
 
     @property
+    def ptx_version(self) -> int:
+        """The lowest that has it, where some target's own is lower."""
+        return 0
+
+    @property
     def own_operands(self) -> list[Value]:
         return self.operands[: -1 - len(self.results)] if self.guarded else self.operands
 

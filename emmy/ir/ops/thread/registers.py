@@ -5,7 +5,7 @@ from typing import Literal
 from emmy.ir.core import Effect, Operand, Operands
 from emmy.ir.machine import Rounding
 from emmy.ir.ops.thread.instruction import Builtin, Instruction
-from emmy.ir.types import f16, f32, i32
+from emmy.ir.types import f16, f32, i32, u16
 
 SpecialRegister = Literal["tid.x", "ctaid.x", "ctaid.y", "nctaid.x", "cluster_ctarank"]
 
@@ -66,6 +66,29 @@ class RoundAndPack(Instruction):
     kind, effect, result_count, ptx = "cvt.pack", Effect.PURE, 1, "cvt.rn.{dtype}x2.f32 {r[0]}, {x[1]}, {x[0]};"
     low, high = Operand(f32), Operand(f32)
     dtype: str
+
+
+class Fp8Conversion(Instruction):
+    effect, result_count, needs = Effect.PURE, 1, "fp8_conversions"
+    dtype: str
+
+    @property
+    def ptx_version(self) -> int:
+        return 81
+
+
+class RoundToFp8(Fp8Conversion):
+    """It gives two codes in a u16."""
+
+    kind, ptx = "cvt.fp8", "cvt.rn.satfinite.{dtype}x2.f32 {r[0]}, {x[1]}, {x[0]};"
+    low, high = Operand(f32), Operand(f32)
+
+
+class WidenFp8(Fp8Conversion):
+    """It gives two f16 in a word."""
+
+    kind, ptx = "cvt.from_fp8", "cvt.rn.f16x2.{dtype}x2 {r[0]}, {x[0]};"
+    codes = Operand(u16)
 
 
 class Paired(Instruction):
