@@ -2,7 +2,8 @@
 
 from emmy.ops.flash.operator import attention, mask_blocks
 from emmy.ops.norms import rms_norm
-from emmy.ops.products import linear, matmul
+from emmy.ops.products import linear, matmul, scaled_matmul
+from emmy.ops.quantizing import quantize
 from emmy.ops.weights import QuantizedWeight
 
-__all__ = ["QuantizedWeight", "attention", "linear", "mask_blocks", "matmul", "rms_norm"]
+__all__ = ["QuantizedWeight", "attention", "linear", "mask_blocks", "matmul", "quantize", "rms_norm", "scaled_matmul"]

@@ -10,11 +10,17 @@ from typing import Any
 
 import emmy
 
+_FLOATS = (emmy.f16, emmy.bf16, emmy.f32)
+
 
 def floats(name: str, array: Any, beside: emmy.View | None = None) -> emmy.View:
     """A view of an array of floats, which must be on the same device as `beside`."""
+    return _checked(name, array, beside, _FLOATS)
+
+
+def _checked(name: str, array: Any, beside: emmy.View | None, dtypes: tuple[emmy.DType, ...]) -> emmy.View:
     view = emmy.view(array, f"`{name}`")
-    if not view.dtype.is_float:
+    if view.dtype not in dtypes:
         raise emmy.EmmyError(f"`{name}` has dtype {view.dtype}. Convert it to f16, bf16 or f32.")
     if beside is not None and view.device != beside.device:
         raise emmy.EmmyError(
@@ -23,17 +29,19 @@ def floats(name: str, array: Any, beside: emmy.View | None = None) -> emmy.View:
     return view
 
 
-def output(out: Any, shape: tuple[int, ...], dtype: Any, like: emmy.View) -> tuple[Any, emmy.View]:
+def output(
+    out: Any, shape: tuple[int, ...], dtype: Any, like: emmy.View, dtypes: tuple[emmy.DType, ...] = _FLOATS
+) -> tuple[Any, emmy.View]:
     """The array to return, and a view of it. It is `out`, or else a new one of `dtype` or of `like`'s."""
     if out is None:
-        out = emmy.empty(shape, like.dtype if dtype is None else _result_dtype(dtype), like=like)
+        out = emmy.empty(shape, like.dtype if dtype is None else _result_dtype(dtype, dtypes), like=like)
         return out, emmy.view(out)
-    view = floats("out", out, beside=like)
+    view = _checked("out", out, like, dtypes)
     if view.shape != shape:
         raise emmy.EmmyError(f"`out` has shape {view.shape}, but must have the result's, {shape}.")
     if not view.writable:
         raise emmy.EmmyError("`out` is read-only. Pass an array that can be written.")
-    if dtype is not None and _result_dtype(dtype) is not view.dtype:
+    if dtype is not None and _result_dtype(dtype, dtypes) is not view.dtype:
         raise emmy.EmmyError(f"`out` has dtype {view.dtype}, but `out_dtype` is {dtype}. Leave `out_dtype` out.")
     return out, view
 
@@ -53,10 +61,10 @@ def real(number: Any) -> float:
         return math.nan
 
 
-def _result_dtype(dtype: Any) -> emmy.DType:
+def _result_dtype(dtype: Any, dtypes: tuple[emmy.DType, ...]) -> emmy.DType:
     """`out_dtype`, which may be NumPy's or PyTorch's, as Emmy's."""
     with contextlib.suppress(emmy.EmmyError, TypeError):
-        if (known := _as_emmys(dtype)).is_float:
+        if (known := _as_emmys(dtype)) in dtypes:
             return known
     raise emmy.EmmyError(f"`out_dtype` is {dtype}. Use emmy.f16, bf16 or f32, or NumPy's or PyTorch's equivalent.")
 

@@ -56,33 +56,36 @@ def product(
     With `in_shares`, out[s] is the product over the s-th share of K.
     """
     K = a.shape[-1]
-    for *outer, rows, cols in _tiles_of(out, BM, BN):
-        start, stop = 0, K
-        if in_shares:
-            share = emmy.cdiv(emmy.cdiv(K, BK), out.shape[0]) * BK
-            start, stop = outer[0] * share, emmy.minimum((outer[0] + 1) * share, K)
+    for *outer, rows, cols in tiles_of(out, BM, BN):
+        start, stop = share_of(K, BK, outer[0], out.shape[0]) if in_shares else (0, K)
         in_a, in_b = [outer[axis] for axis in a_axes], [outer[axis] for axis in b_axes]
         acc = emmy.zeros((BM, BN), emmy.f32)
         for ks in emmy.tiles(start, stop, BK):
             acc += a[*in_a, rows, ks] @ b[*in_b, ks, cols]
-        out[*outer, rows, cols] = _finish(acc, rows, cols, bias, epilogue).to(out.dtype)
+        out[*outer, rows, cols] = finish(acc, rows, cols, bias, epilogue).to(out.dtype)
 
 
 @emmy.kernel(warps=4)
 def sum_splits(partials: Array, out: Array, bias: Array | None, *, splits: int, epilogue: Epilogue | None) -> None:
     """out = partials[0] + partials[1] + ..., in that order, so that every run gives the same bits."""
     tile = (4, 128)  # small, so that even the few rows of a decode step spread over many SMs
-    for *batch, rows, cols in _tiles_of(out, *tile):
+    for *batch, rows, cols in tiles_of(out, *tile):
         shares = [partials[split, *batch, rows, cols] for split in range(splits)]  # all in flight at once
         acc = sum(shares, start=emmy.zeros(tile, emmy.f32))
-        out[*batch, rows, cols] = _finish(acc, rows, cols, bias, epilogue).to(out.dtype)
+        out[*batch, rows, cols] = finish(acc, rows, cols, bias, epilogue).to(out.dtype)
 
 
-def _tiles_of(matrices: Array, rows: int, cols: int) -> Any:
+def share_of(length: Any, step: int, number: Any, count: Any) -> tuple[Any, Any]:
+    """Where one of `count` shares starts and stops. All but the last are whole steps."""
+    share = emmy.cdiv(emmy.cdiv(length, step), count) * step
+    return number * share, emmy.minimum((number + 1) * share, length)
+
+
+def tiles_of(matrices: Array, rows: int, cols: int) -> Any:
     return emmy.grid(matrices.shape, tile=(*[None] * (matrices.ndim - 2), rows, cols))
 
 
-def _finish(acc: Tile, rows: Span, cols: Span, bias: Array | None, epilogue: Epilogue | None) -> Tile:
+def finish(acc: Tile, rows: Span, cols: Span, bias: Array | None, epilogue: Epilogue | None) -> Tile:
     if bias is not None:
         acc = acc + bias[cols].to(emmy.f32)
     if epilogue is None:
@@ -117,13 +120,19 @@ def multiply(
     (a, a_axes), (b, b_axes) = _without_repeats(a), _without_repeats(b)
     options = emmy.current_options(like=out)
     in_tf32 = options.f32_products == "tf32" and a.dtype is emmy.f32 and options.target.has("wgmma")
-    a, b = _fit_for_tma(a, out.shape[-1], in_tf32), _swapped(_fit_for_tma(_swapped(b), out.shape[-2], in_tf32))
+    a, b = fit_for_tma(a, out.shape[-1], in_tf32), _swapped(fit_for_tma(_swapped(b), out.shape[-2], in_tf32))
     given = tiling or Tiling()
     kernel = scheduled(product, given.warps, given.stages, given.cluster)
     # The cost model is fitted to shares without clusters, whose neighbouring blocks meet in the caches by themselves.
     for_shares = scheduled(product, given.warps, given.stages, given.cluster or (1,))
     constants = dict(BM=given.bm, BN=given.bn, BK=given.bk, a_axes=a_axes, b_axes=b_axes)
-    splits = tiling.splits if tiling else _splits((kernel, for_shares), a, b, out, constants, options)
+
+    def microseconds(partials: emmy.View | None) -> float:
+        if partials is None:
+            return kernel.choose(a, b, out, None, **constants).microseconds
+        return for_shares.choose(a, b, partials, None, in_shares=True, **constants).microseconds
+
+    splits = tiling.splits if tiling else best_splits(microseconds, out, a.shape[-1], options.target)
     # The detour through partial sums also lets `out` overlap an operand, which is read in full before `out` is written.
     if splits > 1 or overlapping:
         partials = emmy.empty((splits, *out.shape), emmy.f32, like=out)
@@ -133,26 +142,17 @@ def multiply(
         kernel(a, b, out, bias, epilogue=epilogue, **constants)
 
 
-def _splits(
-    kernels: tuple[emmy.Kernel, emmy.Kernel],
-    a: emmy.View,
-    b: emmy.View,
-    out: emmy.View,
-    constants: dict[str, Any],
-    options: emmy.Options,
-) -> int:
-    """How many shares of K go through memory, for a second kernel to add."""
-    target, (whole, for_shares) = options.target, kernels
+def best_splits(microseconds: Callable[[emmy.View | None], float], out: emmy.View, k: int, target: emmy.Target) -> int:
+    """How many shares of K go through memory, for a second kernel to add. `microseconds` rates the first."""
     counts = [count for count in _SPLITS if count * out.size <= _PARTIALS_FOR_EACH_SM * target.sms]
-    if a.shape[-1] < _LONG_SUM or not counts:
+    if k < _LONG_SUM or not counts:
         return 1
-    times = {1: whole.choose(a, b, out, None, **constants).microseconds}
+    times = {1: microseconds(None)}
     strides = tuple(math.prod(out.shape[axis:]) for axis in range(out.ndim + 1))
     for count in counts:
         summing = 1e6 * 4 * count * out.size / (_PARTIALS_OVER_DRAM * target.dram_bytes_per_second)
         partials = emmy.View(_NOWHERE, (count, *out.shape), strides, emmy.f32, out.device, None, out.library)
-        shares = for_shares.choose(a, b, partials, None, in_shares=True, **constants)
-        times[count] = shares.microseconds + _SECOND_KERNEL + summing
+        times[count] = microseconds(partials) + _SECOND_KERNEL + summing
         if times[count] > _HOPELESS * min(times.values()):
             break
     return min(times, key=times.__getitem__)
@@ -160,22 +160,27 @@ def _splits(
 
 @emmy.kernel
 def copy(source: Array, destination: Array) -> None:
-    for index in _tiles_of(destination, 64, 64):
+    for index in tiles_of(destination, 64, 64):
         destination[index] = source[index]
 
 
-def _fit_for_tma(operand: emmy.View, uses: int, in_tf32: bool) -> emmy.View:
-    """A copy pays where each element has many uses. TMA needs aligned rows, and wgmma cannot transpose TF32."""
+def fit_for_tma(operand: emmy.View, uses: int, wants_k_major: bool) -> emmy.View:
+    """A copy pays where each element has many uses. TMA needs aligned rows, and wgmma transposes only 16 bits."""
     per_row = operand.dtype.count_in(16)
     is_aligned = operand.address % 16 == 0 and all(stride == 1 or stride % per_row == 0 for stride in operand.strides)
-    if in_tf32 and operand.strides[-1] != 1:
+    if wants_k_major and operand.strides[-1] != 1:
         is_aligned &= uses < _USES_WORTH_TRANSPOSING
     if is_aligned or uses < _USES_WORTH_ALIGNING or 1 in operand.shape[-2:]:
         return operand
-    *outer, k = operand.shape
-    copied = emmy.view(emmy.empty((*outer, emmy.cdiv(k, per_row) * per_row), operand.dtype, like=operand))[..., :k]
+    copied = with_aligned_rows(operand.shape, operand.dtype, like=operand)
     copy(operand, copied)
     return copied
+
+
+def with_aligned_rows(shape: tuple[int, ...], dtype: emmy.DType, like: emmy.View) -> emmy.View:
+    """New memory, whose rows start on multiples of 16 bytes."""
+    (*outer, k), per_row = shape, dtype.count_in(16)
+    return emmy.view(emmy.empty((*outer, emmy.cdiv(k, per_row) * per_row), dtype, like=like))[..., :k]
 
 
 def _swapped(matrices: emmy.View) -> emmy.View:

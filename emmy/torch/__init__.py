@@ -11,6 +11,7 @@ if importlib.util.find_spec("torch") is None:
 from emmy.torch.explanation import Explanation, explain
 from emmy.torch.models import accelerate, restore
 from emmy.torch.operators import attention, linear, matmul, rms_norm
+from emmy.torch.quantized import QuantizedLinear, quantize
 from emmy.torch.registration import register
 from emmy.torch.reports import Report, report
 
@@ -22,12 +23,14 @@ if not importlib.metadata.entry_points(group="torch_dynamo_backends", name="emmy
 
 __all__ = [
     "Explanation",
+    "QuantizedLinear",
     "Report",
     "accelerate",
     "attention",
     "explain",
     "linear",
     "matmul",
+    "quantize",
     "register",
     "report",
     "restore",

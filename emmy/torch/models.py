@@ -10,6 +10,7 @@ import emmy
 from emmy.torch import linear_layers
 from emmy.torch.marks import Mark, mark_of, replace_forward, unmark
 from emmy.torch.options import Request, encode
+from emmy.torch.quantized import QuantizedLinear
 from emmy.torch.tensors import realign
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -30,6 +31,8 @@ def accelerate(model: Model, **options: Any) -> Model:
             module._emmy = Mark(request)
             replace_forward(module, forwards[type(module)])
             request.warn_if_idle(module.weight.dtype)
+        elif isinstance(module, QuantizedLinear):
+            module._emmy = Mark(request)
     if "transformers" in sys.modules:
         from emmy.torch import hugging_face
 

@@ -44,14 +44,14 @@ def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tens
 
 
 def linear_with(x: Tensor, weight: Tensor, bias: Tensor | None, options: str) -> Tensor:
-    return (_run_linear if _is_unobserved(x) else _linear)(x, weight, bias, options)
+    return (_run_linear if is_unobserved(x) else _linear)(x, weight, bias, options)
 
 
 def attention_with(q: Tensor, *arguments: Any) -> Tensor:
-    return (_run_attention if _is_unobserved(q) else _attention)(q, *arguments)
+    return (_run_attention if is_unobserved(q) else _attention)(q, *arguments)
 
 
-def _is_unobserved(tensor: Tensor) -> bool:
+def is_unobserved(tensor: Tensor) -> bool:
     """Whether nothing records the call, so that it may skip the dispatcher, which costs more than the launch."""
     return not (is_traced() or torch.is_grad_enabled() or tensor.is_meta) and type(tensor) is Tensor
 

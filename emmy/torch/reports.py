@@ -11,6 +11,7 @@ import emmy
 from emmy.torch import linear_layers
 from emmy.torch.marks import mark_of, reaches_emmy
 from emmy.torch.models import fusable, require_module
+from emmy.torch.quantized import QuantizedLinear
 
 
 @dataclass
@@ -83,6 +84,8 @@ def _add_layers(result: Report, model: nn.Module, fused: dict[str, Any]) -> None
             note = None if reason else mark_of(module) and mark_of(module).request.idleness(module.weight.dtype)
             if note and note not in result.notes:
                 result.notes.append(note)
+        elif isinstance(module, QuantizedLinear):
+            _add(result, name, "quantised linear layer", None)
         elif isinstance(module, nn.MultiheadAttention):
             _add(result, name, "attention", None if is_fused else "it does not use transformers' attention interface")
         elif not isinstance(module, nn.Embedding) and any(one.ndim > 1 for one in module.parameters(recurse=False)):

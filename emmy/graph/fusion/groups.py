@@ -9,7 +9,7 @@ from typing import NamedTuple
 from emmy.graph.ir import index as ix
 from emmy.graph.ir.access import Element, address, domain_of, operand_address, reads
 from emmy.graph.ir.index import Index, Shape, Size, axes, nominal
-from emmy.graph.ir.nodes import Call, Node, Product, Reduce, Scan, Scatter, Write
+from emmy.graph.ir.nodes import Call, Node, Product, QuantizedProduct, Reduce, Scan, Scatter, Write
 
 _ENOUGH_ROWS, _MOST_IN_A_ROW = 128, 32768
 _MOST_MEMBERS, _MOST_SIDE_BY_SIDE, _MOST_SUMS, _MOST_TILES_READ = 16, 4, 2, 2
@@ -199,6 +199,10 @@ class Products:
 def _sharing_key(product: Node, statements: Statements) -> tuple[object, ...]:
     """Products that agree in this load their tiles alike, and so can share a ring."""
     a, b, *ends = product.operands
+    if isinstance(product, QuantizedProduct):
+        left = [product.operands[number] for number in product.operands_along(1)]
+        places = [operand_address(it, axes(it.shape), statements) for it in (a, *left)]
+        return a.shape, *places, *product.attributes, *(operand.dtype for operand in product.operands)
     is_k_major = ix.steps_along(operand_address(b, axes(b.shape), statements)[1], axes(b.shape))[1] == 1
     return a.shape, operand_address(a, axes(a.shape), statements), is_k_major, *ends
 

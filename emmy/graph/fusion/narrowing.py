@@ -70,8 +70,11 @@ def _selection(position: Size) -> tuple[Size, Size, Size] | None:
 def _is_worth_it(node: Node, axis: int, selections: list[tuple[Size, Size]], length: Size) -> bool:
     is_last = axis == len(node.shape) - 1
     are_runs = all(not ix.variables_of(place - axes((count,))[0]) for count, place in selections)
-    if isinstance(node, Product) and (axis == 0 or (not are_runs if is_last else len(node.operands) > 2)):
-        return False
+    if isinstance(node, Product):
+        if axis == 0 or (not are_runs if is_last else node.is_grouped):
+            return False
+        if any(node.operands[number].shape[axis] != length for number in node.operands_along(axis)):
+            return False  # a part might cut a block of scales
     if len(selections) == 1:
         return nominal(selections[0][0]) <= _MOST_OF_A_PART * nominal(length)
     are_halves = len(selections) == 2 and all(2 * count == length for count, _ in selections)
@@ -86,7 +89,7 @@ def _restricted(node: Node, axis: int, count: Size, place: Size) -> Node:
         return builder.view(x, shape, replaced(axes(shape), axis, ix.substitute(place, (axes(shape)[axis],))))
 
     operands = list(node.operands)
-    for number in [axis - 1] if isinstance(node, Product) else range(len(operands)):
+    for number in node.operands_along(axis) if isinstance(node, Product) else range(len(operands)):
         operands[number] = part_of(operands[number])
     part = type(node)(replaced(node.shape, axis, count), node.dtype, tuple(operands), *node.attributes)
     part.name, part.serial, part.range = node.name, node.serial, node.range

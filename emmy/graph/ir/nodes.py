@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from emmy import DType
 from emmy.graph.ir.index import Index, Shape, Size, product
+from emmy.ops.codes import Codes
 
 _serials = itertools.count()
 
@@ -159,6 +160,38 @@ class Scan(Node):
 
 class Product(Node):
     """[batch, M, K] @ [batch, K, N]. With a third operand, `ends`, the rows up to each end meet their own matrix."""
+
+    @property
+    def is_grouped(self) -> bool:
+        return len(self.operands) > 2
+
+    def operands_along(self, axis: int) -> list[int]:
+        """The numbers of those that differ between its rows, which are axis 1, or its columns."""
+        return [axis - 1]
+
+
+@dataclass(eq=False, repr=False)
+class QuantizedProduct(Product):
+    """Of one matrix. The left operand's arrays are [1, M, K] in blocks, and the weight's are [1, K, N] in blocks.
+
+    The forms hold the numbers of their operands in the place of arrays. `x_form` is None for a plain left operand.
+    """
+
+    x_form: Codes | None
+    form: Codes
+
+    @property
+    def attributes(self) -> tuple[Any, ...]:
+        return self.x_form, self.form
+
+    @property
+    def is_grouped(self) -> bool:
+        return False
+
+    def operands_along(self, axis: int) -> list[int]:
+        form = self.x_form if axis == 1 else self.form
+        numbers = [0] if form is None else [number for number in form.arrays if number is not None]
+        return [number for number in numbers if self.operands[number].shape[axis] != 1]
 
 
 @dataclass(eq=False, repr=False)

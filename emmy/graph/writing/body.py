@@ -17,8 +17,9 @@ from emmy.graph.ir.index import Index, Position, Size, Variable, nominal
 from emmy.graph.ir.nodes import Concat, Constant, Gather, Iota, Node, Pointwise, Scatter, Write, home
 from emmy.graph.writing import operations, terms
 from emmy.graph.writing.terms import PRODUCT, SUM, Axis, Names, Term
+from emmy.ops.weights import ARRAYS
 
-_ROLES = ("weight", "bias")
+_ROLES = ("weight", "bias", *ARRAYS)
 
 
 class Array(NamedTuple):

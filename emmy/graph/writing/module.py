@@ -29,6 +29,7 @@ _HELPERS: dict[str, list[str]] = {
     "emmy.graph.library.convolution": ["convolve"],
     "emmy.graph.library.sorting": ["argsort", "largest"],
     "emmy.graph.library.tiles": ["side_by_side", "by_groups"],
+    "emmy.ops.codes": ["Codes", "Sum"],
 }
 _RESERVED = [name for names in _HELPERS.values() for name in names]
 

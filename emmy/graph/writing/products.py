@@ -8,13 +8,14 @@ from emmy.graph.fusion.schedule import Schedule
 from emmy.graph.ir import index as ix
 from emmy.graph.ir.access import operand_address
 from emmy.graph.ir.index import Index, Size, Variable, nominal
-from emmy.graph.ir.nodes import Node, home
+from emmy.graph.ir.nodes import Node, QuantizedProduct, home
 from emmy.graph.writing import terms
 from emmy.graph.writing.body import Array, Body, Parameters, short_name
 from emmy.graph.writing.kernel import Kernel, title_of
 from emmy.graph.writing.terms import Axis, Names, Term, indented
+from emmy.ops.codes import ARRAYS, Codes, sums_in_integers
 
-_OWN_NAMES = "batch rows cols ks span starts tile slot plan group start stop BM BN BK"
+_OWN_NAMES = "batch rows cols ks span starts tile quantized slot plan group start stop BM BN BK"
 
 
 def write_products(group: Products, schedule: Schedule) -> Kernel:
@@ -54,7 +55,8 @@ class _PanelBody(Body):
     def __init__(self, parameters: Parameters, panel: Panel, schedule: Schedule) -> None:
         super().__init__(parameters, [*panel.products, *panel.epilogue], schedule)
         self.panel, self.ends = panel, None
-        a, b, *ends = panel.products[0].operands
+        is_quantized = isinstance(panel.products[0], QuantizedProduct)
+        a, b, *ends = panel.products[0].operands[: 2 if is_quantized else 3]
         batch, rows, cols, ks = (
             self._axis(name, extent, size)
             for name, extent, size in zip(
@@ -71,28 +73,77 @@ class _PanelBody(Body):
             parameters.names.new("acc" if len(panel.products) == 1 else f"{short_name(it)}_sum")
             for it in panel.products
         ]
-        left = self._operand(a, (batch, rows, ks), "emmy.span(start, BM)" if ends else "rows")
-        steps_taken = [] if len(sums) == 1 else [Term("tile = {}", [left], left.dtype, frozenset())]
         index = batch, rows, cols
+        if is_quantized:
+            start, steps_taken = self._quantized_sums(sums)
+        else:
+            start, steps_taken = self._plain_sums(sums, (batch, rows, ks), (matrix, ks, cols))
         for name, product in zip(sums, panel.products, strict=True):
-            operands = [left] * (len(sums) == 1) + [self._operand(product.operands[1], (matrix, ks, cols), "cols")]
-            steps_taken.append(
-                Term(f"{name} += {'{}' if len(sums) == 1 else 'tile'} @ {{}}", operands, emmy.f32, frozenset())
-            )
-            self.define(
-                product, index, Term(name, (), emmy.f32, frozenset(self.axes[it] for it in ix.variables_of(*index)))
-            )
+            own = frozenset(self.axes[it] for it in ix.variables_of(*index))
+            self.define(product, index, Term(f"{name}.total()" if is_quantized else name, (), emmy.f32, own))
         stores = [
             self.store(node, panel.index_of(node, index))
             for node in panel.products + panel.epilogue
             if node in self.stored
         ]
         self.lines = [
-            f"{', '.join(sums)} = {', '.join(['emmy.zeros((BM, BN))'] * len(sums))}",
+            *start,
             f"for ks in emmy.tiles({parameters.extent(list(self.axes)[3])}, BK):",
             *indented(terms.Printer(parameters.names, steps_taken).lines),
             *terms.Printer(parameters.names, stores).lines,
         ]
+
+    def _plain_sums(self, sums: list[str], in_a: Index, in_b: Index) -> tuple[list[str], list[Term]]:
+        """The lines that start them, and what each step does."""
+        span = "rows" if self.ends is None else "emmy.span(start, BM)"
+        left = self._operand(self.panel.products[0].source, in_a, span)
+        steps = [] if len(sums) == 1 else [Term("tile = {}", [left], left.dtype, frozenset())]
+        for name, product in zip(sums, self.panel.products, strict=True):
+            operands = [left] * (len(sums) == 1) + [self._operand(product.operands[1], in_b, "cols")]
+            steps.append(
+                Term(f"{name} += {'{}' if len(sums) == 1 else 'tile'} @ {{}}", operands, emmy.f32, frozenset())
+            )
+        return [f"{', '.join(sums)} = {', '.join(['emmy.zeros((BM, BN))'] * len(sums))}"], steps
+
+    def _quantized_sums(self, sums: list[str]) -> tuple[list[str], list[Term]]:
+        lines: list[str] = []
+        for name, product in zip(sums, self.panel.products, strict=True):
+            assert isinstance(product, QuantizedProduct)
+            x, weight = (
+                form and form.holding(*(None if it is None else product.operands[it] for it in form.arrays))
+                for form in product.attributes
+            )
+            if x is not None and not lines:
+                lines.append(f"quantized = {self._codes(x, is_weight=False)}")
+            left = self._matrix(product.source, is_weight=False) if x is None else "quantized"
+            right = self.parameters.names.new(f"{short_name(product)}_weight")
+            is_exact = sums_in_integers(x, weight, nominal(product.source.shape[2]))
+            lines.append(f"{right} = {self._codes(weight, is_weight=True)}")
+            lines.append(f"{name} = Sum({left}, {right}, rows, cols{', in_integers=True' * is_exact})")
+        return lines, [Term(f"{name}.add(ks)", (), emmy.f32, frozenset()) for name in sums]
+
+    def _codes(self, held: Codes, is_weight: bool) -> str:
+        """Python for it, where it holds nodes."""
+        texts = {
+            name: self._matrix(value, is_weight) if name in ARRAYS else repr(value)
+            for name, value in held._asdict().items()
+            if name != "kind" and value != Codes._field_defaults.get(name)
+        }
+        items = [text if name in ("codes", "scales") else f"{name}={text}" for name, text in texts.items()]
+        return f'Codes("{held.kind}", {", ".join(items)})'
+
+    def _matrix(self, operand: Node, is_weight: bool) -> str:
+        """The name of an array that is all of it, with K last."""
+        index = ix.axes(operand.shape)
+        node, place = operand_address(operand, index, self.statements)
+        order = (2, 1) if is_weight else (1, 2)
+        shape, steps = (tuple(items[axis] for axis in order) for items in (operand.shape, ix.steps_along(place, index)))
+        strides = tuple(
+            dense if n == 1 else step for n, step, dense in zip(shape, steps, ix.dense_strides(shape), strict=True)
+        )
+        _, rows, cols, ks = list(self.axes)[:4]
+        array = Array(home(node), shape, strides, ix.linear(place)[1])
+        return self.parameters.array(array, [cols if is_weight else rows, ks])
 
     def _axis(self, name: str, extent: Size, size: str) -> Size:
         variable = Variable(name, extent)

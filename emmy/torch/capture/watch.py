@@ -33,7 +33,7 @@ _PACKAGES |= {
     "torchvision",
     "typing_extensions",
 }
-_LAYERS = ("torch.nn.modules.", "transformers.", "peft.")
+_LAYERS = ("torch.nn.modules.", "transformers.", "peft.", "emmy.torch.")
 _UNREAD = set(vars(nn.Module())) - {
     "training",
     "_parameters",

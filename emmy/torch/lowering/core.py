@@ -20,7 +20,7 @@ from emmy.graph.ir.nodes import Call, Graph, Input, Node, Pointwise, Result, Wri
 from emmy.graph.writing.module import is_dense
 from emmy.graph.writing.terms import tuple_text
 from emmy.torch.lowering import indexing, movement, pointwise, products, reductions  # noqa: F401  (for their rules)
-from emmy.torch.lowering.rules import RULES, Context, Unsupported, dtype_of
+from emmy.torch.lowering.rules import RULES, TAKE_NARROW, Context, Unsupported, dtype_of, narrow_dtype_of
 from emmy.torch.lowering.sizes import SYMBOLIC, HostNumber, Sizes
 
 _IMPORTS = {"torch": [], "emmy.torch.running": ["conform", "leaves", "reinterpret"]}
@@ -146,7 +146,8 @@ class Lowering:
                 obstacle = f"a tensor is {tensor.dtype}" if dtype is None else f"a tensor is on {tensor.device}"
             shape, strides = self.sizes.shape(tensor.shape), self.sizes.shape(tensor.stride())
             offset = self.sizes.number(tensor.storage_offset())
-            facts = self._facts[id(tensor)] = shape, None if obstacle else dtype, strides, offset, obstacle, tensor
+            dtype = (dtype or narrow_dtype_of(tensor.dtype)) if tensor.device == self.device else None
+            facts = self._facts[id(tensor)] = shape, dtype, strides, offset, obstacle, tensor
         return facts[:5]
 
     def _held(self, example: Any, make: Callable[[Shape, Any], Node]) -> Value:
@@ -170,7 +171,8 @@ class Lowering:
         g, examples = self.g, example if isinstance(example, tuple | list) else [example]
         if name not in RULES:
             raise Unsupported("it draws random numbers" if _is_random(target) else "it has no lowering")
-        arguments, keywords = _nodes_in(args), {key: _nodes_in(value) for key, value in kwargs.items()}
+        arguments = _nodes_in(args, takes_narrow=name in TAKE_NARROW)
+        keywords = {key: _nodes_in(value) for key, value in kwargs.items()}
         if not all(
             self.sizes.is_bound(length) for one in examples if id(one) not in self._facts for length in one.shape
         ):
@@ -232,7 +234,7 @@ class Lowering:
         assert isinstance(result, Result)
         self._effects += [result] * bool(lines)
         # PyTorch's fake tensors are now and then wrong about strides.
-        result.then = *lines, *[f"{{0}} = conform({{0}}, {tuple_text(value.strides)})"] * (value.obstacle is None)
+        result.then = *lines, *[f"{{0}} = conform({{0}}, {tuple_text(value.strides)})"] * (result.dtype is not None)
         call.results.append(result)
         return self.sizes.number(example) if isinstance(example, SYMBOLIC) and self.sizes.is_bound(example) else value
 
@@ -269,12 +271,13 @@ class Lowering:
         return f"reinterpret({', '.join(facts)})"
 
 
-def _nodes_in(x: Any) -> Any:
+def _nodes_in(x: Any, takes_narrow: bool = False) -> Any:
     if isinstance(x, Value):
-        if x.obstacle:
+        if x.obstacle and not (takes_narrow and x.node.dtype is not None):
             raise Unsupported(x.obstacle)
         return x.node
-    return [_nodes_in(item) for item in x] if isinstance(x, list | tuple) and not isinstance(x, HostNumber) else x
+    is_list = isinstance(x, list | tuple) and not isinstance(x, HostNumber)
+    return [_nodes_in(item, takes_narrow) for item in x] if is_list else x
 
 
 @functools.cache

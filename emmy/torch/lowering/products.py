@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,8 @@ from emmy.graph.attention import as_attention, attention, is_supported, unwrappe
 from emmy.graph.ir import index as ix
 from emmy.graph.ir.index import Size, axes, nominal
 from emmy.graph.ir.nodes import Node
+from emmy.graph.quantized import quantized_product
+from emmy.ops.weights import ARRAYS, as_codes
 from emmy.torch.lowering.rules import Context, Unsupported, lowers
 
 _SMALL_RESULT, _LONG_SUM = 1 << 20, 4096
@@ -137,3 +140,16 @@ def _linear(g: Context, x: Node, weight: Node, bias: Node | None, options: str) 
     if len(weight.shape) != 2 or weight.dtype is not x.dtype:
         raise Unsupported("it stays a call of Emmy's operator")
     return g.reshape(_mm(g, g.reshape(x, (ix.product(x.shape[:-1]), x.shape[-1])), g.transpose(weight), bias), g.shape)
+
+
+@lowers("emmy::quantized_linear")
+def _quantized_linear(g: Context, x: Node, bias: Node | None, options: str, settings: str, *given: Node | None) -> Node:
+    _plainly(options)
+    arrays = {name: array for name, array in zip(ARRAYS, given, strict=True) if array is not None}
+    if x.dtype not in (emmy.f16, emmy.bf16, emmy.f32):
+        raise Unsupported("it stays a call of Emmy's operator")
+    rows, weight = g.reshape(x, (ix.product(x.shape[:-1]), x.shape[-1])), as_codes(settings, arrays)
+    result = quantized_product(g, rows, weight, arrays.get("order"), json.loads(settings)["quantize_inputs"])
+    if bias is not None:
+        result = g.apply("add", x.dtype, result, bias, follows_source=True)
+    return g.reshape(result, g.shape)

@@ -18,6 +18,7 @@ from emmy.torch.lowering.sizes import HostNumber
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 RULES: dict[str, Callable[..., Any]] = {}  # by the names of overloads, such as "aten.add.Tensor"
+TAKE_NARROW = {"emmy.quantized_linear.default"}
 _NOT_LOWERED = (emmy.i16, emmy.u16, emmy.u64)  # the rules' sums, sorts and constants are not written for these
 
 
@@ -104,7 +105,13 @@ class Context(Builder):
 def dtype_of(dtype: torch.dtype) -> DType | None:
     """None for one that stays PyTorch's."""
     own = torch_library().dtypes.get(dtype)
-    return None if own in _NOT_LOWERED else own
+    return None if own in _NOT_LOWERED or narrow_dtype_of(dtype) else own
+
+
+def narrow_dtype_of(dtype: torch.dtype) -> DType | None:
+    """For an 8-bit float. Only the rules in `TAKE_NARROW` take those: PyTorch's casts to them do not saturate."""
+    own = torch_library().dtypes.get(dtype)
+    return own if own is not None and own.is_float and own.bits < 16 else None
 
 
 def promoted(*operands: Any) -> DType:
