@@ -46,7 +46,7 @@ def convert(b: ThreadBuilder, values: Sequence[Value], dtype: DType) -> list[Val
         return convert(b, [_from_e8m0(b, _code(b, value)) for value in values], dtype)
     if source.format:
         half = bf16 if source is e2m1 and dtype is bf16 and has_pairs(b, bf16) else f16
-        return convert(b, _in_pairs(values, lambda *pair: b.unpack([_widen(b, *pair, half)], half, 2)), dtype)
+        return convert(b, _in_pairs(values, lambda x, y: b.unpack([_widen(b, x, y, half)], half, 2)), dtype)
     if dtype in FP8 and b.target.has("fp8_conversions"):
         return _in_pairs(convert(b, values, f32), lambda *pair: _round_to_fp8(b, pair, dtype))
     if dtype.format:
@@ -55,7 +55,7 @@ def convert(b: ThreadBuilder, values: Sequence[Value], dtype: DType) -> list[Val
         return [_to_nibble(b, value, dtype) for value in values]
     if source.is_integer and dtype.is_float and any(_field(it) or _difference(it) for it in values):
         if has_pairs(b, dtype):
-            return _in_pairs(values, lambda *pair: _integers_as_halves(b, *pair, dtype))
+            return _in_pairs(values, lambda x, y: _integers_as_halves(b, x, y, dtype))
         return [b.cast(_integer_as_single(b, value), dtype) for value in values]
     return [b.elementwise("cast", [value], dtype) for value in values]
 

@@ -15,8 +15,8 @@ from emmy.ir.core import Value
 from emmy.ir.layout import WarpTiling
 from emmy.ir.machine import Offsets, ProductInstruction
 from emmy.ir.ops import Dot
-from emmy.ir.ops.thread import LoadMatrix, Mma
-from emmy.ir.types import Memory, f16, f32, i32
+from emmy.ir.ops.thread import LoadMatrix, Mma, ScaledMma
+from emmy.ir.types import Memory, e8m0, f16, f32, i32
 
 _HELD_FRAGMENTS = 16  # of x, four registers each, kept while a hybrid chunk passes over y
 _FMA_DEPTH = 4  # values of k that one 16-byte load brings
@@ -102,6 +102,7 @@ class WarpProduct:
         self.x, self.y = _Operand(b, op.instruction, op.x, 1), _Operand(b, op.instruction, op.y, 0)
         tiling = WarpTiling.of(self.layout)
         assert tiling is not None
+        assert not op.instruction.stands_in
         self.tiling = tiling
         self.row, self.column = (b.position(self.layout, axis, ("warp",)) for axis in (0, 1))
 
@@ -121,7 +122,7 @@ class WarpProduct:
                 self._hybrid_chunk(acc, range(start, min(start + op.promote_every, end), step))
             return acc
         from_global = isinstance(self.x.source, GlobalTile) or isinstance(self.y.source, GlobalTile)
-        if from_global and not isinstance(self.x.source, list):  # the rare path: keep it short
+        if from_global and not (op.scales or isinstance(self.x.source, list)):  # the rare path: keep it short
             return self._loop(acc, range(begin, end, step), self._mma_step)
         for k in range(begin, end, step):
             acc = self._mma_step(acc, b.fixed(k))
@@ -142,33 +143,47 @@ class WarpProduct:
         words = self.y.matrices(self.column + 8 * n, k, self.op.instruction.right_matrices[: 2 * count])
         return {n + step: words[2 * step : 2 * step + 2] for step in range(count)}
 
-    def _mma(self, left: list[Value], right: list[Value], acc: list[Value]) -> list[Value]:
-        b, mma = self.b, Mma(dtype=self.op.instruction.format, k=self.op.instruction.k)
-        if self.op.instruction.sums is f32:
-            return b.emit(mma, [*left, *right, *acc], [f32] * 4)
+    def _mma(self, left: list[Value], right: list[Value], acc: list[Value], m: int, n: int, k: int) -> list[Value]:
+        b, row = self.b, self.op.instruction
+        if row.scales:
+            scaled = ScaledMma(dtype=row.format, scales=row.scales.dtype.name)
+            return b.emit(scaled, [*left, *right, *acc, self._scales(0, m, k), self._scales(1, n, k)], [f32] * 4)
+        mma = Mma(dtype=row.format, k=row.k)
+        if row.sums is not f16:
+            return b.emit(mma, [*left, *right, *acc], [row.sums] * 4)
         return b.unpack(b.emit(mma, [*left, *right, *b.pack(acc)], [i32] * 2), f16, 4)
+
+    def _scales(self, side: int, fragment: int, k: int) -> Value:
+        """The word for one instruction, from the registers of `WarpTiling.scale_layouts`."""
+        b, op, row = self.b, self.op, self.op.instruction
+        if not op.scales:
+            return b.pack([b.const(1, e8m0)])[0]
+        groups, depth = op.scales[0].shape[1], op.k_range[1]
+        first = fragment * groups + k * groups // depth
+        return b.pack(b.lowered[op.scales[side]][first : first + row.k * groups // depth])[0]
 
     def _mma_step(self, acc: list[Value], k: Position) -> list[Value]:
         acc, lefts = list(acc), [self._left(m, k) for m in range(self.tiling.fragments_m)]
         for pair in range(0, self.tiling.fragments_n, 2):
             for n, right in self._right(pair, k).items():
                 for m, left in enumerate(lefts):
-                    acc[self.tiling.fragment(m, n)] = self._mma(left, right, acc[self.tiling.fragment(m, n)])
+                    part = self.tiling.fragment(m, n)
+                    acc[part] = self._mma(left, right, acc[part], m, n, k.constant)
         return acc
 
     def _hybrid_chunk(self, acc: list[Value], ks: range) -> None:
         """A few fragments go through the whole chunk and are promoted at once, so few partial sums are ever live."""
-        b, tiling = self.b, self.tiling
+        b, tiling, dtype = self.b, self.tiling, self.op.instruction.sums
         held = max(1, _HELD_FRAGMENTS // len(ks))
         for first in range(0, tiling.fragments_m, held):
             rows = range(first, min(first + held, tiling.fragments_m))
             lefts = {(m, k): self._left(m, b.fixed(k)) for k in ks for m in rows}
             for pair in range(0, tiling.fragments_n, 2):
-                partials: dict[tuple[int, int], list[Value]] = defaultdict(lambda: [b.const(0, f16)] * 4)
+                partials: dict[tuple[int, int], list[Value]] = defaultdict(lambda: [b.const(0, dtype)] * 4)
                 for k in ks:
                     for n, right in self._right(pair, b.fixed(k)).items():
                         for m in rows:
-                            partials[m, n] = self._mma(lefts[m, k], right, partials[m, n])
+                            partials[m, n] = self._mma(lefts[m, k], right, partials[m, n], m, n, k)
                 for (m, n), partial in partials.items():
                     sums = zip(acc[tiling.fragment(m, n)], partial, strict=True)
                     acc[tiling.fragment(m, n)] = [b.apply("add", total, b.cast(part, f32)) for total, part in sums]

@@ -10,7 +10,7 @@ from emmy.backend.llvm_text import to_llvm
 from emmy.errors import Location
 from emmy.hardware.targets import Target
 from emmy.ir.launch import Launch
-from emmy.ir.ops.thread import Instruction, Red, StoreRemote, TmaLoad
+from emmy.ir.ops.thread import Instruction, Red, ScaledMma, StoreRemote, TmaLoad
 from emmy.ir.program import Program
 
 _LOWEST_VERSIONS = {"sm_80": 70, "sm_86": 71, "sm_89": 78, "sm_90": 80, "sm_90a": 80, "sm_120": 87}
@@ -34,7 +34,7 @@ def to_ptx(program: Program, launch: Launch, target: Target, locations: Sequence
         version = max(version, _LARGE_PARAMETERS)
     text = to_llvm(program, launch, locations)
     with _LOCK:
-        machine = _target_machine(target.arch, version)
+        machine = _target_machine(target.arch + "f" * bool(program.ops(ScaledMma)), version)
         module = llvm.parse_assembly(text)
         module.data_layout = str(machine.target_data)
         module.verify()

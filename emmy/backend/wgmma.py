@@ -7,7 +7,7 @@ from emmy.ir.core import Value
 from emmy.ir.layout import WarpTiling
 from emmy.ir.ops import Dot, DotWait
 from emmy.ir.ops.thread import MbarrierWait, Wgmma, WgmmaCommit, WgmmaFence, WgmmaWait
-from emmy.ir.types import f32, i64, u32
+from emmy.ir.types import i64, u32
 
 _SWIZZLE_CODES = {16: 0, 128: 1, 64: 2, 32: 3}  # not the tensor map's numbering
 
@@ -66,7 +66,7 @@ def start_product(b: Lowering, op: Dot) -> list[Value]:
         rows = slice(m * count, (m + 1) * count)
         wgmma = form.unbound()
         wgmma.scale_d = not from_zero or k != begin
-        acc[rows] = b.emit(wgmma, [*acc[rows], *a, right.at(0, k)], [f32] * count)
+        acc[rows] = b.emit(wgmma, [*acc[rows], *a, right.at(0, k)], [instruction.sums] * count)
     b.emit(WgmmaCommit())
     return acc
 
@@ -78,5 +78,5 @@ def wait_for_products(b: Lowering, op: DotWait) -> list[list[Value]]:
         # again for a slot that is already here costs next to nothing, and starts a new block.
         b.emit(MbarrierWait(), b.last_waits[held[-1]])
     registers = [register for value in op.operands for register in b.lowered[value]]
-    landed = iter(b.emit(WgmmaWait(pending=op.pending), registers, [f32] * len(registers)))
+    landed = iter(b.emit(WgmmaWait(pending=op.pending), registers, [register.dtype for register in registers]))
     return [[next(landed) for _ in b.lowered[value]] for value in op.operands]

@@ -176,7 +176,9 @@ def _bincount(length: int, ids: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 def _dot(op: Dot) -> Callable[..., np.ndarray]:
     ks = slice(*op.k_range)
-    return lambda x, y, acc: tensor_core.multiply(x[:, ks], y[ks], acc, op.instruction, op.promote_every)
+    return lambda x, y, acc, *scales: tensor_core.multiply(
+        x[:, ks], y[ks], acc, op.instruction, op.promote_every, scales
+    )
 
 
 def _print(labels: Sequence[str], operands: list[Any]) -> None:

@@ -5,15 +5,17 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from emmy.cpu import threads
+from emmy.cpu.block_scales import multiply_scaled
 from emmy.cpu.tensor_core_llvm import SCRATCH_BYTES_PER_ELEMENT, Arithmetic, compiled
 from emmy.cpu.tensor_core_vectors import LANES
 from emmy.ir.machine import ProductInstruction
 from emmy.ir.scalar import to_tf32
-from emmy.ir.types import DType, f16
+from emmy.ir.types import DType, i32
 
 __all__ = ["multiply"]
 
@@ -22,19 +24,28 @@ _PIECE = 256  # a large result is made in squares of this size, whose operands s
 
 
 def multiply(
-    x: np.ndarray, y: np.ndarray, acc: np.ndarray, instruction: ProductInstruction, promote_every: int | None = None
+    x: np.ndarray,
+    y: np.ndarray,
+    acc: np.ndarray,
+    instruction: ProductInstruction,
+    promote_every: int | None = None,
+    scales: Sequence[np.ndarray] = (),
 ) -> np.ndarray:
     """acc[..., M, N] + x[..., M, K] @ y[..., K, N] as a new array, on carrier arrays: the meaning of `Dot`.
 
-    With `promote_every`, the instruction's f16 sums are promoted into an f32 `acc`.
+    With `promote_every`, the instruction's sums are promoted into an f32 `acc`.
     """
     *batch, m, k = x.shape
     n = y.shape[-1]
     # The compiled code trusts all of these.
     assert y.shape == (*batch, k, n) and acc.shape == (*batch, m, n), (x.shape, y.shape, acc.shape)
-    assert promote_every is None or (instruction.sums is f16 and promote_every > 0 == promote_every % instruction.k)
+    assert promote_every is None or (instruction.loses_bits and promote_every > 0 == promote_every % instruction.k)
+    if instruction.sums is i32:  # f64 holds each sum exactly
+        return (acc + (x.astype(np.float64) @ y).astype(np.int64)).astype(np.int32)
+    if instruction.is_packed or any((scale != 1).any() for scale in scales):
+        return multiply_scaled(x, y, acc, instruction, *scales)
     arithmetic = Arithmetic(
-        instruction.operands, instruction.sums, instruction.arithmetic, instruction.k, bool(promote_every)
+        instruction.factors, instruction.sums, instruction.arithmetic, instruction.k, bool(promote_every)
     )
     if instruction.rounding:
         x, y = to_tf32(x, instruction.rounding), to_tf32(y, instruction.rounding)

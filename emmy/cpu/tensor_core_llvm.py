@@ -3,8 +3,8 @@
 Each vector lane owns one column of the result. A fused block, d = c + a sum of products, goes like this:
 
 1. E is the largest exponent among c and the products, where a product's is the sum of its operands'.
-2. Each term is scaled by 2^(F - E) and truncated to an integer. A product is exact in f32 for f16 operands, and in f64
-   for the others, whose range is too wide for f32. Sixteen truncated products just fit an i32, so c joins them in f64.
+2. Each term is scaled by 2^(F - E) and truncated to an integer. A product is exact in f32 for f16 and FP8, and in f64
+   for the others, whose range is too wide for f32. Sixteen truncated products just fit an i32, and the rest is f64.
 3. That exact sum is scaled back, and rounded once.
 
 Zeros get an exponent too low to matter, and Inf and NaN one so high that it flags the lane for ordinary IEEE addition.
@@ -35,7 +35,7 @@ from emmy.cpu.tensor_core_vectors import (
     splat,
 )
 from emmy.ir.machine import TensorCore
-from emmy.ir.types import DType, f16, f32
+from emmy.ir.types import FP8, DType, f16, f32
 
 SCRATCH_BYTES_PER_ELEMENT = 10  # for each element of x: its value, in f64 at most, and its exponent
 
@@ -43,11 +43,16 @@ _BAND = 32  # rows that share the decoding of y. They are independent, which hid
 
 
 class Arithmetic(NamedTuple):
-    operands: DType
+    factors: tuple[DType, DType]
     sums: DType  # of each fused block
     core: TensorCore | None  # None for FMAs
     step: int  # the k of one instruction
     promotes: bool
+
+    @property
+    def operands(self) -> DType:
+        """Both are carried as this is."""
+        return self.factors[0]
 
     @property
     def accumulator(self) -> DType:
@@ -69,7 +74,7 @@ class _Generator:
 
     def __init__(self, arithmetic: Arithmetic) -> None:
         self.arithmetic = arithmetic
-        self.real = F32 if arithmetic.operands is f16 else F64
+        self.real = F32 if arithmetic.operands in (f16, *FP8) else F64
         self.module = ir.Module()
         signature = ir.FunctionType(ir.VoidType(), [ir.PointerType()] * 5 + [I64] * 5)
         function = ir.Function(self.module, signature, "multiply")
@@ -93,7 +98,7 @@ class _Generator:
         b, operands, accumulator = self.b, self.arithmetic.operands, self.arithmetic.accumulator
         if (core := self.arithmetic.core) is not None:
             with b.loop(0, b.mul(self.m, self.k), LANES) as index:
-                self._decode(b.read_carrier(x, operands, index, 1), self.x_parts, index, 1)
+                self._decode(b.read_carrier(x, operands, index, 1), 0, index, 1)
         with b.loop(0, self.m, _BAND) as top, b.loop(0, self.n, LANES) as left:
             rows, corner = b.smaller(b.sub(self.m, top), _BAND), b.add(b.mul(top, self.n), left)
             source, destination = (b.at(array, element_of(accumulator), corner) for array in (acc, result))
@@ -126,17 +131,17 @@ class _Generator:
             with b.loop(0, rows) as row:
                 b.write(b.fadd(b.read(self.totals, F32, row), b.read(self.chunk_sums, F32, row)), self.totals, row)
 
-    def _decode(self, operands: Vector, parts: _Decoded, index: Any, pitch: int) -> None:
-        b = self.b
+    def _decode(self, operands: Vector, side: int, index: Any, pitch: int) -> None:
+        b, parts, dtype = self.b, (self.x_parts, self.y_parts)[side], self.arithmetic.factors[side]
         b.write(b.convert(operands, self.real), parts.values, index, pitch)
-        b.write(b.trunc(b.exponent(operands, self.arithmetic.operands), lanes(I16)), parts.exponents, index, pitch)
+        b.write(b.trunc(b.exponent(operands, dtype), lanes(I16)), parts.exponents, index, pitch)
 
     def _blocks(self, sums: Any, columns: Any, top: Any, rows: Any, begin: Any, end: Any) -> None:
         b, products = self.b, self.core.products
         with b.loop(begin, end, products) as k:
             with b.loop(0, products) as i:
                 y = b.read_carrier(columns, self.arithmetic.operands, b.add(k, i), self.n)
-                self._decode(y, self.y_parts, i, LANES)
+                self._decode(y, 1, i, LANES)
             with b.loop(0, rows) as row:
                 first = b.add(b.mul(b.add(top, row), self.k), k)
                 x = _Decoded(b.at(self.x_parts.values, self.real, first), b.at(self.x_parts.exponents, I16, first))
@@ -157,11 +162,12 @@ class _Generator:
         wide_scale = b.power_of_two(shift, F64)
         # Beyond these limits every f16 product truncates to zero, or is zero. They keep the scale within f32.
         scale = wide_scale if self.real == F64 else b.power_of_two(b.smaller(b.larger(shift, -40), 80), F32)
-        products = _tree(b.add, [b.fptosi(b.fmul(self._product(x, i), scale), lanes(I32)) for i in terms])
+        products = [b.fptosi(b.fmul(self._product(x, i), scale), lanes(I32)) for i in terms]
+        sums = [_tree(b.add, products[first : first + 16]) for first in terms[::16]]
         addend = b.fptosi(b.fmul(b.convert(c, F64), wide_scale), lanes(I32))
-        total = b.fadd(b.sitofp(products, lanes(F64)), b.sitofp(addend, lanes(F64)))
+        total = _tree(b.fadd, [b.sitofp(it, lanes(F64)) for it in (*sums, addend)])
         exact = b.fmul(total, b.power_of_two(b.neg(shift), F64))
-        d = b.round_to_f16(exact) if dtype is f16 else b.round_to_f32_toward_zero(exact)
+        d = b.round_to_f16(exact) if dtype is f16 else b.round_to_f32_toward_zero(exact, core.kept_bits)
 
         is_special = b.holds(largest, ">", EXPONENT_OF_SPECIAL // 2)
         with b.if_else(b.any(is_special), likely=False) as (some, none):

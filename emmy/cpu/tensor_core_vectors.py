@@ -6,12 +6,11 @@ from typing import Any
 
 from llvmlite import ir
 
-from emmy.ir.types import DType, bf16, f16, f32
+from emmy.ir.types import DType, f16
 
 LANES = 16  # LLVM splits a vector that is wider than the host's
 I16, I32, I64, F32, F64 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType(), ir.DoubleType()
 EXPONENT_OF_ZERO, EXPONENT_OF_SPECIAL = -1000, 4000
-_SMALLEST_EXPONENT = {f16: -14, bf16: -126, f32: -126}
 
 Vector = Any  # an llvmlite value of LANES elements
 
@@ -106,7 +105,7 @@ class VectorBuilder(ir.IRBuilder):
     def exponent(self, x: Vector, dtype: DType) -> Vector:
         """The i32 exponent that the tensor core sees in an f32 which carries a `dtype`."""
         biased = self.field(self.bits(x), 23, 8)
-        exponent = self.larger(self.sub(biased, splat(I32, 127)), _SMALLEST_EXPONENT[dtype])
+        exponent = self.larger(self.sub(biased, splat(I32, 127)), dtype.lowest_exponent)
         exponent = self.select(self.holds(biased, "==", 255), splat(I32, EXPONENT_OF_SPECIAL), exponent)
         return self.select(self.holds(x, "==", 0.0), splat(I32, EXPONENT_OF_ZERO), exponent)
 
@@ -134,11 +133,12 @@ class VectorBuilder(ir.IRBuilder):
         half = self.or_(sign, self.select(self.holds(magnitude, "<", 2.0**-14), subnormal, normal))
         self.write(self.trunc(self.select(is_nan, splat(I32, 0x7FFF), half), lanes(I16)), pointer, index, pitch)
 
-    def round_to_f32_toward_zero(self, exact: Vector) -> Vector:
+    def round_to_f32_toward_zero(self, exact: Vector, kept_bits: int) -> Vector:
         nearest, magnitude = self.convert(exact, F32), self.intrinsic("fabs", exact)
         went_up = self.holds(self.intrinsic("fabs", self.convert(nearest, F64)), ">", magnitude)
         steps_back = self.and_(went_up, self.holds(magnitude, "<", 2.0**128))  # an overflow stays Inf
-        truncated = self.from_bits(self.add(self.bits(nearest), self.sext(steps_back, lanes(I32))))
+        bits = self.add(self.bits(nearest), self.sext(steps_back, lanes(I32)))
+        truncated = self.from_bits(self.and_(bits, splat(I32, -1 << 23 - kept_bits)))
         return self.fadd(truncated, splat(F32, 0.0))  # -0 becomes +0
 
     def round_to_f16(self, exact: Vector) -> Vector:

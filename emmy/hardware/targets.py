@@ -1,5 +1,6 @@
 """One row for each schedule that Emmy can produce. Passes ask a row what it can do."""
 
+from collections.abc import Set
 from dataclasses import dataclass, replace
 
 from emmy.errors import EmmyError
@@ -27,6 +28,9 @@ class Target:
         assert capability in CAPABILITIES, capability
         return capability in self.capabilities
 
+    def without(self, capabilities: Set[str]) -> "Target":
+        return replace(self, capabilities=self.capabilities - capabilities)
+
     def on(self, card: "Target") -> "Target":
         """This schedule, in the instruction set of another card."""
         missing = sorted((self.capabilities & _WITHOUT_FALLBACK) - card.capabilities)
@@ -52,20 +56,26 @@ CAPABILITIES = {
     "vector_atomics": "red.add on 8 or 16 bytes of floats",
     "mixed_add": "add.f32.f16",
     "fp8_conversions": "cvt between pairs of FP8 and wider floats",
+    "int8_products": "mma.sync and wgmma on i8 and u8",
+    "fp8_mma": "mma.sync on FP8, with Ada's arithmetic",
+    "fp8_wgmma": "wgmma on FP8",
+    "block_scales": "mma.sync on FP8 and FP4, with a scale for every few values",
     "wgmma": "asynchronous warpgroup products",
     "warp_roles": "a producer warp pays off, and setmaxnreg hands its registers to the others",
     "multicast": "one TMA load fills the shared memory of several blocks in a cluster",
 }
 _WITHOUT_FALLBACK = frozenset({"tma", "wgmma"})
+# No card has confirmed the CPU's model of these. Each card tries them before it uses them, and can do without.
+UNCONFIRMED = frozenset({"fp8_conversions", "int8_products", "fp8_mma", "fp8_wgmma", "block_scales"})
 
 _AMPERE_CORE = TensorCore(products=8, fraction_bits=24, lowest_exponent_f32=-132, lowest_exponent_f16=-20)
 _HOPPER_CORE = TensorCore(products=16, fraction_bits=25, lowest_exponent_f32=-133, lowest_exponent_f16=-21)
-_AMPERE: frozenset[str] = frozenset()
-_SINCE_HOPPER = frozenset({"tma", "dependent_launch", "atomic_bf16", "clusters", "packed_bf16", "vector_atomics"})
+_AMPERE = frozenset({"int8_products"})
+_ADA = _AMPERE | {"fp8_conversions", "fp8_mma"}
+_SINCE_HOPPER = _AMPERE | {"tma", "dependent_launch", "atomic_bf16", "clusters", "packed_bf16", "vector_atomics"}
 _SINCE_HOPPER |= {"fp8_conversions"}
-_ADA = _AMPERE | {"fp8_conversions"}
-_HOPPER = _SINCE_HOPPER | {"wgmma", "warp_roles", "multicast"}
-_BLACKWELL = _SINCE_HOPPER | {"mixed_add"}
+_HOPPER = _SINCE_HOPPER | {"wgmma", "warp_roles", "multicast", "fp8_wgmma"}
+_BLACKWELL = _SINCE_HOPPER | {"mixed_add", "block_scales"}
 _MB = 1 << 20
 
 TARGETS = {
@@ -94,8 +104,8 @@ def target_for_card(
         )
     if capability == 90:
         row = TARGETS["sm_90a"]
-    elif capability >= 120:
-        row = TARGETS["sm_120"]
+    elif capability >= 120:  # the block-scaled instructions belong to one family, which sm_121 is in
+        row = TARGETS["sm_120"] if major == 12 else TARGETS["sm_120"].without({"block_scales"})
     elif capability > 90:
         # PTX for sm_120 does not load on sm_100, and PTX for sm_90a loads nowhere else.
         row = replace(TARGETS["sm_120"], arch="sm_90", capabilities=_SINCE_HOPPER)

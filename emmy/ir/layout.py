@@ -260,6 +260,22 @@ class WarpTiling:
             ],
         )
 
+    def scale_layouts(self, shapes: Sequence[tuple[int, ...]]) -> list[Layout]:
+        """For the block scales of the left and the right operand, if there are any.
+
+        Lanes 4g and 4g + 1 hold those of rows g and g + 8, and lane 4g that of column g, a fragment after another.
+        """
+        if not shapes:
+            return []
+        groups = shapes[0][1]
+        left = [Digit("register", groups, 1, 1), Digit("register", self.fragments_m, 0, 16 * self.warps_m)]
+        left += [Digit("lane", 2, 0, 8), Digit("lane", 2, None, 0), Digit("lane", 8, 0, 1)]
+        left += [Digit("warp", self.warps_m, 0, 16), Digit("warp", self.warps_n, None, 0)]
+        right = [Digit("register", groups, 0, 1), Digit("register", self.fragments_n, 1, 8)]
+        right += [Digit("lane", 4, None, 0), Digit("lane", 8, 1, 1)]
+        right += [Digit("warp", self.warps_m, None, 0), Digit("warp", self.warps_n, 1, self.columns)]
+        return [Layout.of(2, left), Layout.of(2, right)]
+
     def fragment(self, m: int, n: int) -> slice:
         """The four registers of a fragment: two neighbours in one row, then the two eight rows below."""
         first = 4 * (m * self.fragments_n + n)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from emmy.ir.types import DType, Memory
+from emmy.ir.types import DType, Memory, f16, u8
 
 Rounding = Literal["rn", "rna"]  # to nearest, with ties to even or away from zero
 Offsets = tuple[tuple[int, int], ...]
@@ -17,6 +17,15 @@ class TensorCore:
     fraction_bits: int
     lowest_exponent_f32: int
     lowest_exponent_f16: int
+    kept_bits: int = 23  # of an f32 result's fraction
+
+
+@dataclass(frozen=True)
+class BlockScales:
+    """Each `group` values along k, of each row of a and each column of b, share a scale."""
+
+    dtype: DType
+    group: int
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,9 +48,26 @@ class ProductInstruction:
     rounding: Rounding | None = None  # how operands are first rounded to a `format` with fewer bits than they have
     sum_memory: Memory = Memory.REGISTERS
     needs: str | None = None  # a capability of the target
+    other_operands: DType | None = None  # the right one's, where the two may differ
+    scales: BlockScales | None = None  # a product that has none gives it ones
+    stands_in: bool = False  # no warp has this arithmetic, so the warpgroup's instruction must take its place
 
     def __repr__(self) -> str:
-        return f"{self.name}.{self.sums}.{self.format}"
+        return f"{self.name}.{self.sums}.{self.format}" + (f".{self.scales.dtype}" if self.scales else "")
+
+    @property
+    def factors(self) -> tuple[DType, DType]:
+        """The dtypes of the tiles. Those of FP4 are bytes of two values each, and `k` counts the bytes."""
+        return self.operands, self.other_operands or self.operands
+
+    @property
+    def is_packed(self) -> bool:
+        return self.operands is u8 and self.scales is not None
+
+    @property
+    def loses_bits(self) -> bool:
+        """Whether its sums are short of f32, so that a long one must be promoted."""
+        return self.sums is f16 or (self.arithmetic is not None and self.arithmetic.kept_bits < 23)
 
     @property
     def per_word(self) -> int:

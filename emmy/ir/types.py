@@ -86,6 +86,11 @@ class DType:
         return self.is_float and self.carrier.itemsize != self.bytes
 
     @property
+    def lowest_exponent(self) -> int:
+        """That of a float's smallest normal number."""
+        return self.format.lowest_exponent if self.format else int(np.finfo(self.carrier).minexp)
+
+    @property
     def width(self) -> int:
         """The bits that a bitcast sees."""
         return 4 if self.is_nibble else self.bits

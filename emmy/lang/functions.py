@@ -256,15 +256,27 @@ def isfinite(x: TileLike) -> Tile:
 
 
 @entry_point
-def mma(x: Tile, y: Tile) -> Tile:
-    """`x @ y`, always accumulated in FP32."""
-    return Product(products.product(operand(x), operand(y), "fp32"))
+def mma(
+    x: Tile, y: Tile, *, x_scale: TileLike | None = None, y_scale: TileLike | None = None, out_dtype: DType = f32
+) -> Tile:
+    """`x @ y`, always accumulated in FP32, or exactly for 8-bit integers, which `out_dtype=emmy.i32` keeps so.
+
+    `x_scale` is [M, K / G] and `y_scale` [K / G, N]: each multiplies G values along k.
+    """
+    x_factor, y_factor = (None if scale is None else operand(scale) for scale in (x_scale, y_scale))
+    terms = products.Terms(operand(x), operand(y), "fp32", scales=(x_factor, y_factor))
+    if (dtype := as_dtype(out_dtype)) is not f32 and not (dtype is i32 and terms.is_exact):
+        raise error(
+            f"out_dtype must be emmy.f32, or emmy.i32 for integers of at most 8 bits with no scales, and not {dtype} "
+            f"for {x.dtype}: convert the result with .to(dtype)"
+        )
+    return Product(terms, dtype)
 
 
 @entry_point
 def mma_hybrid(x: Tile, y: Tile, promote_every: int | None = None) -> Tile:
-    """`x @ y` on f16 tiles, summed in f16 for `promote_every` products at a time, and in FP32 across those."""
-    return Product(products.product(operand(x), operand(y), "hybrid", promote_every))
+    """`x @ y` on f16 or FP8 tiles, summed in f16 for `promote_every` products at a time, and in FP32 across those."""
+    return Product(products.Terms(operand(x), operand(y), "hybrid", promote_every))
 
 
 def _scramble(bits: Tile) -> Tile:

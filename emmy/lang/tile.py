@@ -10,7 +10,7 @@ import numpy as np
 
 from emmy.errors import Location
 from emmy.ir.core import Value
-from emmy.ir.types import DTYPES, DType, TileType, bf16, bool_, f32, i16, u16, u64
+from emmy.ir.types import DTYPES, DType, TileType, bf16, bool_, f32, i16, i32, u16, u64
 from emmy.lang import arithmetic, bits, movement, parts, products, reductions
 from emmy.lang.host.rebinding import refuse_alias
 from emmy.lang.promotion import Operand, as_dtype, as_value, assign
@@ -133,11 +133,16 @@ class Tile(Traced):
         return Tile(arithmetic.unary("not", self._read()))
 
     def __matmul__(self, other: Tile) -> Tile:
-        return Product(products.product(self._read(), operand(other)))
+        return Product(products.Terms(self._read(), operand(other)))
 
     def __iadd__(self, other: TileLike) -> Tile:
-        if isinstance(other, Product) and other._scope is current().scope and self._type == TileType(f32, other.shape):
-            return Tile(products.accumulate_product(self._read(), other._read()))
+        if (
+            isinstance(other, Product)
+            and other._scope is current().scope
+            and self.shape == other.shape
+            and (self.dtype is f32 or (self.dtype is i32 and other._terms.is_exact))
+        ):
+            return Tile(other._terms.added_to(self._read(), self.dtype))
         return self + other
 
     def copy(self) -> Tile:
@@ -266,7 +271,11 @@ TileLike = Tile | bool | int | float
 class Product(Tile):
     """The result of a matrix product, which `+=` can sum straight into its accumulator."""
 
-    __slots__ = ()
+    __slots__ = ("_terms",)
+
+    def __init__(self, terms: products.Terms, dtype: DType = f32) -> None:
+        super().__init__(terms.added_to(None, dtype))
+        self._terms = terms
 
 
 def _in_place(operation: Callable[[Any, Any], Tile]) -> Callable[[Variable, Any], Variable]:

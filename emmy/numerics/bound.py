@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from emmy.errors import entry_point
-from emmy.hardware.products import warp_product
+from emmy.hardware.products import CHUNK_MULTIPLE, find_product, format_of, warp_product
 from emmy.ir.machine import TensorCore
-from emmy.ir.types import DType, f16, f32
+from emmy.ir.types import DType, f16, f32, i32
 from emmy.numerics.operands import as_kind_of, factors, in_fp64
 from emmy.runtime.jit.devices import current_options
 from emmy.settings import Settings
@@ -53,15 +53,16 @@ def error_bound(a: Any, b: Any, *, any_order: bool = False) -> Any:
     settings = current_options(like=a)
     in_tf32 = a.dtype is f32 and settings.f32_products == "tf32"
     finite_x, finite_y = (np.abs(it) < (_ROUNDS_TO_INF_IN_TF32 if in_tf32 else np.inf) for it in (x, y))
-    products = _survey(np.where(finite_x, x, 0), np.where(finite_y, y, 0), a.dtype, any_order)
+    products = _survey(np.where(finite_x, x, 0), np.where(finite_y, y, 0), (a.dtype, b.dtype), any_order)
     with np.errstate(over="ignore", invalid="ignore"):
-        bound = _bound_in_tf32(products, settings) if in_tf32 else _bound(products, a.dtype, a.dtype.name, settings)
+        format = format_of(a.dtype, b.dtype)
+        bound = _bound_in_tf32(products, settings) if in_tf32 else _bound(products, format, settings)
         bound = _round_up(np.where(finite_x.all(-1)[..., None] & finite_y.all(-2)[..., None, :], bound, np.inf))
     vector_axes = tuple(axis for axis, operand in ((-2, a), (-1, b)) if operand.ndim == 1)
     return as_kind_of(a, bound.squeeze(vector_axes))
 
 
-def _survey(x: np.ndarray, y: np.ndarray, dtype: DType, any_order: bool) -> _Products:
+def _survey(x: np.ndarray, y: np.ndarray, dtypes: tuple[DType, DType], any_order: bool) -> _Products:
     nonzero = np.abs(np.sign(x)) @ np.abs(np.sign(y))
     magnitude, running, highest, lowest = (np.zeros_like(nonzero) for _ in range(4))
     for k in range(0, x.shape[-1], _SLAB):
@@ -76,42 +77,45 @@ def _survey(x: np.ndarray, y: np.ndarray, dtype: DType, any_order: bool) -> _Pro
     if not any_order:
         reach = np.minimum(reach, highest - lowest)
 
-    smallest_normal = 2.0**-14 if dtype is f16 else 2.0**-126
-    x, y = (np.where(operand == 0, 0, np.maximum(np.abs(operand), smallest_normal)) for operand in (x, y))
+    least = [2.0**dtype.lowest_exponent if dtype.is_float else 1 for dtype in dtypes]
+    x, y = (np.where(it == 0, 0, np.maximum(np.abs(it), low)) for it, low in zip((x, y), least, strict=True))
     return _Products(nonzero, magnitude, x @ y, reach + _fp64_slack(nonzero, magnitude))
 
 
 def _bound_in_tf32(products: _Products, settings: Settings) -> np.ndarray:
     """Rounding the operands moves every sum by at most R. The rest is the bound on the rounded operands' product."""
     moved = (2.0**-10 + 2.0**-22) * products.aligned_magnitude  # R
-    return moved + _bound(_Products(products.nonzero, *(it + moved for it in products[1:])), f32, "tf32", settings)
+    return moved + _bound(_Products(products.nonzero, *(it + moved for it in products[1:])), "tf32", settings)
 
 
-def _bound(products: _Products, dtype: DType, format: str, settings: Settings) -> np.ndarray:
-    core, accumulate = (
-        warp_product(settings.target, format, f32).arithmetic,
-        settings.accumulate if dtype is f16 else "fp32",
-    )
+def _bound(products: _Products, format: str, settings: Settings) -> np.ndarray:
+    """A narrow product may be widened to f16, so its f32 steps are taken as no better than those."""
+    target, row = settings.target, find_product(settings.target, format, f32)
+    in_f16 = find_product(target, format, f16) if settings.accumulate != "fp32" else None
+    accumulate = settings.accumulate if in_f16 else "fp32"
+    core = (row if row and not row.loses_bits else warp_product(target, "f16", f32)).arithmetic
     nonzero, magnitude, aligned_magnitude, reach = products
-    step = _FMA if core is None else _fused_block(core, f32)
+    step = _FMA if core is None or find_product(target, format, i32) else _fused_block(core, f32)
     local = step.rounding * magnitude + step.alignment * aligned_magnitude + nonzero * step.underflow
-    if core is not None and accumulate != "fp32":
-        local += _error_in_f16(products, core, settings.promote_every if accumulate == "hybrid" else math.inf)
+    for short in (row, in_f16):  # a hybrid sum that overflows is done again by the first
+        if short and short.arithmetic and short.loses_bits:
+            period = math.inf if accumulate == "fp16" else settings.promote_every * short.k // CHUNK_MULTIPLE
+            local += _error_in_chunks(products, short.arithmetic, short.sums, period)
     bound = _grown(nonzero * (step.rounding + step.truncation), reach, local) + _fp64_slack(nonzero, magnitude)
     return np.where(reach + bound < (_LARGEST_F16 if accumulate == "fp16" else _LARGEST_F32), bound, np.inf)
 
 
 def _fused_block(core: TensorCore, result: DType) -> _Step:
     # f16 rounds to nearest, and f32 toward zero.
-    rounding, smallest_normal = (2.0**-11, 2.0**-14) if result is f16 else (2.0**-23, 2.0**-126)
+    rounding, smallest_normal = (2.0**-11, 2.0**-14) if result is f16 else (2.0**-core.kept_bits, 2.0**-126)
     truncation = (1 + rounding) * 2.0**-core.fraction_bits
     return _Step(rounding, truncation, core.products * truncation, (truncation + rounding) * smallest_normal)
 
 
-def _error_in_f16(products: _Products, core: TensorCore, promote_every: float) -> np.ndarray:
+def _error_in_chunks(products: _Products, core: TensorCore, sums: DType, promote_every: float) -> np.ndarray:
     """The errors of all chunks together: the least of three bounds."""
     nonzero, magnitude, aligned_magnitude, reach = products
-    step = _fused_block(core, f16)
+    step = _fused_block(core, sums)
     local = step.alignment * aligned_magnitude + nonzero * step.underflow
     blocks, terms = np.minimum(nonzero, promote_every / core.products), np.minimum(nonzero, promote_every)
     by_chunk = _grown(blocks * step.rounding + terms * step.truncation, magnitude, local)

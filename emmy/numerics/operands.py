@@ -6,7 +6,7 @@ import numpy as np
 
 from emmy.errors import EmmyError
 from emmy.ir.scalar import from_memory
-from emmy.ir.types import f32
+from emmy.ir.types import FP8, bf16, f16, f32, i8, u8
 from emmy.runtime.arrays.dispatch import empty, view
 from emmy.runtime.arrays.views import View, as_numpy, storage_dtype
 from emmy.runtime.cuda import driver
@@ -15,8 +15,9 @@ from emmy.runtime.cuda import driver
 def factors(a: Any, b: Any) -> tuple[View, View]:
     """The operands of a @ b, checked."""
     a, b = view(a, "`a`"), view(b, "`b`")
-    if a.dtype is not b.dtype or not a.dtype.is_float:
-        raise EmmyError(f"`a` is {a.dtype} and `b` is {b.dtype}. Convert both to one of f16, bf16 and f32.")
+    dtypes = {a.dtype, b.dtype}
+    if not (dtypes in ({f16}, {bf16}, {f32}) or dtypes <= {*FP8} or dtypes <= {i8, u8}):
+        raise EmmyError(f"`a` is {a.dtype} and `b` is {b.dtype}. Convert both to one of f16, bf16, f32, FP8 and i8.")
     if a.device != b.device:
         raise EmmyError(f"`a` is on {a.device}, but `b` is on {b.device}. Move them to one device.")
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(b.ndim, 2)]:

@@ -73,17 +73,18 @@ SCHEDULE_PASSES = PassTable(
 )
 
 
-def run_passes(program: Program, context: Context, passes: dict[str, Pass]) -> Iterator[str]:
-    """Yields each pass's name once it has run."""
+def run_passes(program: Program, context: Context, passes: dict[str, Pass], rehearses: bool = True) -> Iterator[str]:
+    """Yields each pass's name once it has run. Unrehearsed, each product is taken to get the best instruction."""
+    context.pipeline = TILE_PASSES | SCHEDULE_PASSES if rehearses else {}
     for name, run in passes.items():
         run(program, context)
         yield name
 
 
-def fix_arithmetic(traced: Program, settings: Settings) -> Program:
+def fix_arithmetic(traced: Program, settings: Settings, rehearses: bool = True) -> Program:
     """The tile program that the interpreter runs."""
     program = traced.clone()
-    for _ in run_passes(program, Context(settings), TILE_PASSES):
+    for _ in run_passes(program, Context(settings), TILE_PASSES, rehearses):
         pass
     return program
 

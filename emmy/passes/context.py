@@ -1,10 +1,14 @@
 """What a pass is given besides the program."""
 
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from emmy.errors import Location
 from emmy.hardware.targets import Target
+from emmy.ir.program import Program
 from emmy.settings import Settings
 
 
@@ -19,6 +23,7 @@ class Note(NamedTuple):
 class Context:
     settings: Settings
     notes: list[Note] = field(default_factory=list)
+    pipeline: Mapping[str, Callable[[Program, Context], None]] = field(default_factory=dict)  # for a rehearsal
 
     @property
     def target(self) -> Target:

@@ -13,7 +13,7 @@ from emmy.cpu.sim.tasks import Step, Task, Waiting
 from emmy.cpu.sim.threads import Register, Threads
 from emmy.ir.core import Op, Region, Value
 from emmy.ir.ops import Const, For, If, Loop
-from emmy.ir.ops.thread import HoldsRegisters, Instruction, Mma
+from emmy.ir.ops.thread import HoldsRegisters, Instruction, Mma, ScaledMma
 from emmy.ir.program import Program
 
 Registers = list[Register]
@@ -70,9 +70,9 @@ class Code:
         depths: dict[Value, int] = {}
         for op in region.ops:
             depth = max((depths.get(value, 0) for value in op.operands), default=0) if depths else 0
-            if isinstance(op, Mma) or (depth and type(op) in ARITHMETIC):
+            if isinstance(op, Mma | ScaledMma) or (depth and type(op) in ARITHMETIC):
                 postponed.append(op)
-                depths.update(dict.fromkeys(op.results, depth + (isinstance(op, Mma))))
+                depths.update(dict.fromkeys(op.results, depth + (isinstance(op, Mma | ScaledMma))))
                 continue
             if postponed and (depth or op.regions):
                 self._catch_up(postponed, depths)
@@ -84,9 +84,11 @@ class Code:
         batches: dict[tuple[object, ...], list[Op]] = defaultdict(list)
         for op in ops:
             depth = depths[op.results[0]]
-            batches[(depth, 0, op.dtype, len(op.results)) if isinstance(op, Mma) else (depth, 1)].append(op)
+            batches[
+                (depth, 0, repr(op.attributes), len(op.results)) if isinstance(op, Mma | ScaledMma) else (depth, 1)
+            ].append(op)
         for _, batch in sorted(batches.items()):
-            if products := [op for op in batch if isinstance(op, Mma)]:
+            if products := [op for op in batch if isinstance(op, Mma | ScaledMma)]:
                 operands = [slot for op in batch for slot in self._operands(op, op.operands)]
                 results = self._define([value for op in batch for value in op.results])
                 self._emit(_instruction(batch[0], mma.batched(products), operands, results))

@@ -6,7 +6,7 @@ from typing import Literal
 from emmy.ir.core import Effect, Level, Op, Operand, Operands, Value
 from emmy.ir.machine import ProductInstruction
 from emmy.ir.shared import Buffer, Ring
-from emmy.ir.types import SharedType, f16, f32
+from emmy.ir.types import FP8, SharedType, bf16, f16, f32, i8, i32, u8
 
 Accumulation = Literal["fp32", "fp16", "hybrid"]
 
@@ -15,11 +15,15 @@ class Dot(Op):
     """acc + x[:, k] @ y[k, :] over `k_range`, in order along k. A last short step is filled up with zeros.
 
     "fp32" and "fp16" sum in that type. "hybrid" sums each `promote_every` values of k from zero as "fp16" does, and
-    adds that to an f32 `acc`. The tracer leaves None where the options decide. A bare product has zeros for `acc`.
+    adds that to an f32 `acc`. So does "fp32", from f32 sums, where the instruction loses bits. Integers are summed
+    exactly, into an i32 `acc`.
+
+    The tracer leaves None where the options decide. A bare product has zeros for `acc`.
     """
 
     kind, effect, result_count = "dot", Effect.PURE, 1
     x, y, acc = Operand(), Operand(), Operand()
+    scales = Operands()  # none, or [M, K / group] and [K / group, N]. With them, a u8 factor is two e2m1 along k.
     accumulate: Accumulation | None
     promote_every: int | None = None
     k_range: tuple[int, int]
@@ -40,16 +44,22 @@ class Dot(Op):
         return [self.acc]
 
     def verify(self) -> None:
-        x, y, acc = self.operands
-        self.require(x.dtype is y.dtype and x.dtype.is_float, "wrong operand dtypes")
-        self.require(acc.type == self.result.type and acc.dtype in (f16, f32), "wrong accumulator")
+        x, y, acc, *scales = self.operands
+        is_pair = {x.dtype, y.dtype} in ({*FP8}, {i8, u8})
+        self.require(
+            is_pair or (x.dtype is y.dtype and x.dtype in (f16, bf16, f32, *FP8, i8, u8)), "wrong operand dtypes"
+        )
+        allowed = (f16, f32) if x.dtype.is_float or scales else (i32,)
+        self.require(acc.type == self.result.type and acc.dtype in allowed, "wrong accumulator")
+        self.require(len(scales) in (0, 2), "wrong number of scales")
         if not any(isinstance(value.type, SharedType) for value in self.factors):  # shared tiles are padded
             self.require(x.shape[1] == y.shape[0] and acc.shape == (x.shape[0], y.shape[1]), "wrong shapes")
         begin, end = self.k_range
         self.require(0 <= begin < end <= x.shape[1], "wrong k_range")
         if (row := self.chosen) is not None:
-            sums = f32 if self.accumulate == "fp32" else f16
-            self.require(row.operands is x.dtype and row.sums is sums and begin % row.k == 0, "wrong instruction")
+            sums = acc.dtype if self.accumulate == "fp32" else f16
+            self.require(row.factors == (x.dtype, y.dtype) and row.sums is sums, "wrong instruction")
+            self.require(begin % row.k == 0 and (row.scales or not scales), "wrong instruction")
             if acc.type.layout is not None:
                 self.require(x.type.memory in row.left and y.type.memory in row.right, "an operand is out of reach")
 

@@ -14,8 +14,17 @@ from emmy.ir.types import f32
 from emmy.passes.context import Note
 from emmy.passes.cost import timing
 from emmy.passes.cost.sizes import sizes_of
-from emmy.passes.cost.workload import Phase, Workload, barriers_of, bytes_moved, elements, instructions_of
+from emmy.passes.cost.workload import (
+    Phase,
+    Workload,
+    barriers_of,
+    bytes_moved,
+    elements,
+    flops_per_clock,
+    instructions_of,
+)
 from emmy.passes.layout.registers import compute_registers, peak_pressure
+from emmy.passes.layout.warps import reads_operands
 from emmy.passes.numerics.splitting import SplitPlan
 from emmy.passes.pipeline.lookahead import is_known_early
 from emmy.passes.select.tma_rules import inner_span
@@ -113,12 +122,15 @@ class _Coach:
 
     def product(self, dot: Dot) -> Iterator[_SlowPath]:
         row, flops = dot.instruction, 2 * elements(dot.result) * (dot.k_range[1] - dot.k_range[0])
-        at_peak = flops / self.target.f32_flops_per_clock * row.operands.bits / 16
+        at_peak = flops / flops_per_clock(row, self.target)
         if row.arithmetic is None:
             fix = "Convert both operands to f16 or bf16, or allow f32_products='tf32'"
             if all(map(_comes_from_bytes, dot.factors)):
-                fix = "8-bit integers are exact in f16: convert both operands with .to(emmy.f16)"
+                fix = "Tensor cores take 8-bit values as they are: leave out the conversion to f32"
             yield _SlowPath("the product takes f32 FMAs, and no tensor cores", flops / timing.FMA_FLOPS - at_peak, fix)
+        elif row.per_word > 2 and not reads_operands(row, dot):
+            what = f"the product reads {row.format} one element at a time, as K is not contiguous"
+            yield _SlowPath(what, at_peak * row.per_word, "Keep the left operand as [M, K] and the right as [N, K]")
         elif row.warps == 1 and self.target.has("wgmma") and dot.result.type.size >= 64 * 64:
             fix = "Make one side a multiple of 64 and the other of 8, or try warps=4"
             fix = fix if warpgroup_product(self.target, row) else "Use accumulate='fp32', which this card does as fast"

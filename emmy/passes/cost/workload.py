@@ -16,6 +16,7 @@ from emmy.hardware.targets import Target
 from emmy.ir.core import Op, Region, Value
 from emmy.ir.dead_code import needed_by
 from emmy.ir.layout import LANES, WarpTiling
+from emmy.ir.machine import ProductInstruction
 from emmy.ir.ops import (
     ArrayOp,
     AsyncLoad,
@@ -42,7 +43,7 @@ from emmy.ir.ops import (
     is_rare,
 )
 from emmy.ir.program import Program
-from emmy.ir.types import f16
+from emmy.ir.types import f16, f32
 from emmy.passes.layout.registers import compute_registers, peak_pressure, words_of
 from emmy.passes.pipeline.lookahead import is_known_early
 from emmy.passes.select.tma_rules import inner_span
@@ -154,6 +155,12 @@ def _beside_products(workload: Workload) -> int:
     return _BESIDE_F16_SUMS + _FOR_MORE_WORK * (has_more + 2 * bool(workload.is_deep or program.schedule.parts > 1))
 
 
+def flops_per_clock(row: ProductInstruction, target: Target) -> float:
+    """A GeForce halves the rate of f32 sums, but for the block-scaled ones. A byte of FP4 counts as one value."""
+    rate = target.f32_flops_per_clock if row.sums is f32 and not row.scales else target.f16_flops_per_clock
+    return rate * 16 / row.operands.bits
+
+
 def elements(value: Value) -> int:
     """With the copies that threads hold, and the positions past its edge."""
     layout = value.type.layout if value.is_register_tile else None
@@ -248,7 +255,7 @@ class _Surveyor:
 
     def product(self, dot: Dot) -> Product:
         row, target, layout = dot.instruction, self.target, dot.result.type.layout
-        rate = target.f16_flops_per_clock if row.sums is f16 else target.f32_flops_per_clock * 16 / row.operands.bits
+        rate = flops_per_clock(row, target)
         by_warpgroups = row.warps > 1 if layout else warpgroup_product(target, row) is not None
         tiling = WarpTiling.of(layout) if layout else None
         m, n = tiling.layout.extents if tiling else dot.result.shape

@@ -24,7 +24,7 @@ def choose_instruction(
     """
     own = dot.instruction
     if own.arithmetic is None:
-        return "f32 FMAs, as its operands are f32 or integers, and f32_products is not 'tf32'"
+        return "f32 FMAs, as its operands are f32 or wide integers, and f32_products is not 'tf32'"
     if schedule.sums_in_f16 and target.has("wgmma"):
         return f"{own.name}; no wgmma, as the kernel accumulates in f16"
     if (row := warpgroup_product(target, own)) is None:

@@ -80,6 +80,10 @@ class Layouts:
         )
         for dot in program.ops(Dot):
             self._keep_in_registers(dot)
+            wanted = tile_accumulator(program.schedule, dot.result.shape).scale_layouts([it.shape for it in dot.scales])
+            self._spread(
+                [(scale, layout) for scale, layout in zip(dot.scales, wanted, strict=True) if self._held(scale)]
+            )
         for members in self._groups_by_size():
             if self._root(members[0]) not in self.chosen:
                 self._spread([(members[0], self._default(members))])

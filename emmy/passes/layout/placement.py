@@ -206,6 +206,8 @@ class _Placer(Builder):
         dot.x, dot.y = x if in_registers else self.stage(x, 1, row), self.stage(y, 0, row)
         reason = choose_instruction(self.views, self.program.schedule, dot, self.context.target, self.read_as_is)
         tiling = WarpTiling.of(layout)
+        if tiling is not None:
+            dot.scales = list(map(self.laid_out, dot.scales, tiling.scale_layouts([it.shape for it in dot.scales])))
         if tiling is not None and not self.in_rare_path:
             where = "registers" if in_registers else "shared memory"
             self.context.note(

@@ -8,6 +8,7 @@ from emmy.ir.core import Effect, Op, Region, Value
 from emmy.ir.layout import LANES
 from emmy.ir.ops import AllFinite, Bincount, Broadcast, Dot, Loop, Move, Reduce, Take, is_rare
 from emmy.ir.program import Program
+from emmy.ir.types import TileType
 from emmy.passes.context import Context
 
 
@@ -36,18 +37,19 @@ def is_within_warps(op: Op) -> bool:
 
 
 def peak_pressure(program: Program, warps: int) -> Pressure | None:
-    """At the product across which the most float tiles are live. One with no layout yet is spread evenly."""
+    """At the product across which the most floats and sums are live. One with no layout yet is spread evenly."""
 
     def registers(value: Value) -> int:
         layout = value.type.layout
         return (layout.registers if layout else value.type.size // (LANES * warps)) * value.dtype.bits // 32
 
-    pressures = (Pressure(dot, sum(map(registers, live))) for dot, live in _live_tiles(program.body, set()))
+    sums = {dot.result.type for dot in program.ops(Dot)}
+    pressures = (Pressure(dot, sum(map(registers, live))) for dot, live in _live_tiles(program.body, set(), sums))
     return max(pressures, key=lambda pressure: pressure.registers, default=None)
 
 
-def _live_tiles(region: Region, after: set[Value]) -> Iterator[tuple[Dot, set[Value]]]:
-    live = after | _held(region.results)
+def _live_tiles(region: Region, after: set[Value], sums: set[TileType]) -> Iterator[tuple[Dot, set[Value]]]:
+    live = after | _held(region.results, sums)
     for op in reversed(region.ops):
         if isinstance(op, Dot):
             yield op, live | {op.result}
@@ -55,13 +57,13 @@ def _live_tiles(region: Region, after: set[Value]) -> Iterator[tuple[Dot, set[Va
         for inner in op.regions:
             if not is_rare(op, inner):  # which may spill
                 # What a loop's body reads from outside stays for its next step.
-                held = _held(inner.inputs()) if isinstance(op, Loop) else set()
-                yield from _live_tiles(inner, live | held)
-        live |= _held(op.inputs())
+                held = _held(inner.inputs(), sums) if isinstance(op, Loop) else set()
+                yield from _live_tiles(inner, live | held, sums)
+        live |= _held(op.inputs(), sums)
 
 
-def _held(values: list[Value]) -> set[Value]:
-    tiles = (value for value in values if value.is_register_tile and value.dtype.is_float)
+def _held(values: list[Value], sums: set[TileType]) -> set[Value]:
+    tiles = (value for value in values if value.is_register_tile and (value.dtype.is_float or value.type in sums))
     return {tile for tile in tiles if not tile.made_by(Broadcast)}
 
 

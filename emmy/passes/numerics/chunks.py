@@ -1,8 +1,8 @@
-"""Lets an f16 partial sum run on from one product into the next, and from one step of a loop into the next.
+"""Lets a partial sum run on from one product into the next, and from one step of a loop into the next.
 
-A hybrid `dot` promotes everything before it ends, which is right when it ends on a chunk's edge. Otherwise the
-accumulator becomes three values: the f32 sum, the f16 partial sum, and the count of products in it. Where the count
-is a constant, `simplify` folds the branches on it away.
+It is in f16, or in the 13 bits that some cards keep of a sum of FP8. Such a `dot` promotes everything before it ends,
+which is right when it ends on a chunk's edge. Otherwise the accumulator becomes three values: the f32 sum, the partial
+sum, and the count of products in it. Where the count is a constant, `simplify` folds the branches on it away.
 """
 
 import math
@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from emmy.ir.builder import Builder
 from emmy.ir.core import Op, Region, Value
-from emmy.ir.ops import Accumulation, AllFinite, Dot, For, If
+from emmy.ir.ops import Accumulation, AllFinite, Broadcast, Dot, For, If
 from emmy.ir.program import Program
-from emmy.ir.types import TileType, bool_, f16, f32, i32
+from emmy.ir.types import DType, TileType, bool_, f16, f32, i32
 from emmy.passes.context import Context
 from emmy.passes.numerics.products import set_accumulation
 
@@ -25,16 +25,16 @@ class _Sum(NamedTuple):
 
 
 def split_chunks(program: Program, context: Context) -> None:
-    if _in_f16(program.ops(Dot)):
+    if _in_chunks(program.ops(Dot)):
         _Chunker(program, context).visit(program.body, {})
 
 
-def _in_f16(ops: Iterable[Op | None]) -> list[Dot]:
-    return [op for op in ops if isinstance(op, Dot) and op.accumulate != "fp32"]
+def _in_chunks(ops: Iterable[Op | None]) -> list[Dot]:
+    return [op for op in ops if isinstance(op, Dot) and (op.accumulate != "fp32" or op.promote_every)]
 
 
 def _length(dot: Dot) -> int:
-    return -(-dot.k_range[1] // dot.instruction.k) * dot.instruction.k
+    return -((dot.k_range[0] - dot.k_range[1]) // dot.instruction.k) * dot.instruction.k
 
 
 def _ends_on_edge(dot: Dot) -> bool:
@@ -54,7 +54,7 @@ class _Chunker(Builder):
     def successor(self, value: Value, ops: list[Op]) -> Dot | None:
         """The product among `ops` that accumulates into `value`, if nothing else reads it."""
         users = self.users[value]
-        return next((dot for dot in _in_f16(users) if len(users) == 1 and dot.acc is value and dot in ops), None)
+        return next((dot for dot in _in_chunks(users) if len(users) == 1 and dot.acc is value and dot in ops), None)
 
     def chain(self, dot: Dot, ops: list[Op]) -> list[Dot]:
         chain = [dot]
@@ -68,7 +68,7 @@ class _Chunker(Builder):
         with self.inside(region):
             for op in ops:
                 self.location = op.location
-                if isinstance(op, Dot) and op.accumulate != "fp32":
+                if isinstance(op, Dot) and _in_chunks([op]):
                     self.product(op, ops, unfinished, hands_on)
                     continue
                 op.operands = self.current(op.operands)
@@ -85,18 +85,19 @@ class _Chunker(Builder):
 
     def loop(self, loop: For) -> None:
         body = loop.body
-        crossing = []
+        crossing, sums = [], {}
         for number, (_, argument, last, _) in enumerate(loop.carried):
             head, tail = self.successor(argument, body.ops), last.made_by(Dot)
-            if head is None or tail is None or tail not in _in_f16(body.ops) or len(self.users[last]) > 1:
+            if head is None or tail is None or tail not in _in_chunks(body.ops) or len(self.users[last]) > 1:
                 continue
-            into_tail = next(chain for dot in _in_f16(body.ops) if tail in (chain := self.chain(dot, body.ops)))
+            into_tail = next(chain for dot in _in_chunks(body.ops) if tail in (chain := self.chain(dot, body.ops)))
             if _alike(head, tail) and not all(map(_ends_on_edge, into_tail)):
                 crossing.append((number, argument, last))
+                sums[argument] = head.instruction.sums
 
         unfinished = {}
         for _, argument, _ in crossing:
-            start = self.fresh(argument)[1:]
+            start = self.fresh(argument, sums[argument])[1:]
             loop.operands += start
             body.arguments += [Value(value.type) for value in start]
             unfinished[argument] = _Sum(argument, *body.arguments[-2:])
@@ -113,17 +114,18 @@ class _Chunker(Builder):
         dot.operands = self.current(dot.operands)
         chain = self.chain(dot, ops)
         runs_on = len(chain) > 1 or dot.result in hands_on
-        plain = dot.accumulate == "hybrid" and not dot.is_tested
+        # A warpgroup's product is asynchronous, so the pipeliner must see its promotion as an operation.
+        plain = dot.promote_every and not (dot.is_tested or dot.instruction.stands_in)
         if state is None and plain and (_ends_on_edge(dot) or not runs_on) and dot.result not in hands_on:
             self.region.ops.append(dot)
             return
-        state = state or self.fresh(dot.acc)
-        period, end = dot.promote_every, dot.k_range[1]
+        state = state or self.fresh(dot.acc, dot.instruction.sums)
+        period, (first, end) = dot.promote_every, dot.k_range
         step = end
         if period is not None:  # every chunk's edge falls on a multiple of this
-            alike = [op for op in _in_f16(ops) if op.result.type == dot.result.type and _alike(op, dot)]
+            alike = [op for op in _in_chunks(ops) if op.result.type == dot.result.type and _alike(op, dot)]
             step = math.gcd(period, *map(_length, alike))
-        for begin in range(0, end, step):
+        for begin in range(first, end, step):
             state = self.piece(dot, state, (begin, min(begin + step, end)))
             if period is None:  # never promoted, so the count only has to say that something is pending
                 state = state._replace(summed=self.const(1, i32))
@@ -135,31 +137,37 @@ class _Chunker(Builder):
             self.replaced[dot.result] = self.finish(state)
 
     def piece(self, dot: Dot, state: _Sum, k_range: tuple[int, int]) -> _Sum:
-        def multiply(acc: Value, mode: Accumulation) -> Value:
-            part = Dot(accumulate=mode, k_range=k_range)
+        def multiply(acc: Value, mode: Accumulation, promote_every: int | None = None) -> Value:
+            part = Dot(accumulate=mode, promote_every=promote_every, k_range=k_range)
             set_accumulation(part, mode, dot.instruction.format, self.target)
             return self.value(part, [*dot.factors, acc], acc.type)
 
-        partial = multiply(state.partial, "fp16")
+        partial = multiply(state.partial, "fp16" if state.partial.dtype is f16 else "fp32")
         if not dot.is_tested:
             return state._replace(partial=partial)
         finite = self.value(AllFinite(), [partial], TileType(bool_))
         with self.inside(Region()) as redo:
-            redo.results = [multiply(self.promoted(state), "fp32"), self.fresh(state.total).partial]
+            redo.results = [
+                multiply(self.promoted(state), "fp32", dot.promote_every),
+                self.fresh(state.total, f16).partial,
+            ]
         kept = Region(results=[state.total, partial])
         total, partial = self.op(If(rare=1), [finite], [state.total.type, partial.type], [kept, redo]).results
         return _Sum(total, partial, state.summed)
 
-    def fresh(self, total: Value) -> _Sum:
-        return _Sum(total, self.splat(0, f16, total.shape), self.const(0, i32))
+    def fresh(self, total: Value, dtype: DType) -> _Sum:
+        return _Sum(total, self.splat(0, dtype, total.shape), self.const(0, i32))
 
     def promoted(self, state: _Sum) -> Value:
+        start = state.total.made_by(Broadcast)
+        if state.partial.dtype is f32 and start and start.source.constant == 0:  # a tensor core's sum is never -0
+            return state.partial
         return self.apply("add", state.total, self.cast(state.partial, f32))
 
     def promote_when_full(self, state: _Sum, period: int) -> _Sum:
         full = self.apply("eq", state.summed, period)
         with self.inside(Region()) as promote:
-            promote.results = list(self.fresh(self.promoted(state)))
+            promote.results = list(self.fresh(self.promoted(state), state.partial.dtype))
         return _Sum(*self.op(If(), [full], [value.type for value in state], [promote, Region(results=state)]).results)
 
     def finish(self, state: _Sum) -> Value:

@@ -6,7 +6,7 @@ x @ y is the transpose of y.T @ x.T, bit for bit. So every 2-D tile is held tran
 from collections.abc import Iterator
 from dataclasses import replace
 
-from emmy.hardware.products import warpgroup_product
+from emmy.hardware.products import mirrored, warpgroup_product
 from emmy.hardware.targets import Target
 from emmy.ir.builder import Builder
 from emmy.ir.core import Op, Region, Value
@@ -99,7 +99,7 @@ def _turn(op: Op) -> bool:
         if len(op.shape) == 2:
             op.spans, op.shape = tuple(None if axis is None else 1 - axis for axis in op.spans), op.shape[::-1]
     elif isinstance(op, Dot):
-        op.x, op.y = op.y, op.x
+        op.x, op.y, op.scales, op.chosen = op.y, op.x, op.scales[::-1], mirrored(op.instruction)
     elif not any(map(_is_matrix, values)):
         pass
     elif isinstance(op, Slice):

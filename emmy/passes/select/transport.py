@@ -236,10 +236,10 @@ class _Selector(Builder):
         if not (extra := _padding(dot)):
             dot.x, dot.y = (self.operand.get(value, value) for value in dot.factors)
             return
-        (rows, length), columns, dtype = dot.x.shape, dot.y.shape[1], dot.x.dtype
+        (rows, length), columns = dot.x.shape, dot.y.shape[1]
         for number, (tile, axis, shape) in enumerate([(dot.x, 1, (rows, extra)), (dot.y, 0, (extra, columns))]):
-            padded = TileType(dtype, (rows, length + extra) if axis else (length + extra, columns))
-            dot.operands[number] = self.value(Concat(axis=axis), [tile, self.splat(0, dtype, shape)], padded)
+            padded = TileType(tile.dtype, (rows, length + extra) if axis else (length + extra, columns))
+            dot.operands[number] = self.value(Concat(axis=axis), [tile, self.splat(0, tile.dtype, shape)], padded)
         begin, end = dot.k_range
         dot.k_range = begin, end + -end % dot.instruction.k
 

@@ -17,7 +17,6 @@ from emmy.ir.ops import Bincount, Dot, For, Loop, Permute, Reduce
 from emmy.passes.cost.sizes import sizes_of
 from emmy.passes.cost.sketch import PROBE, Sketch, Unlike
 from emmy.passes.cost.timing import arrangement_of, time_of
-from emmy.passes.cost.workload import workload_of
 from emmy.runtime.jit.choice import Choice
 from emmy.runtime.jit.programs import Trace
 from emmy.runtime.memo import Memo
@@ -127,7 +126,7 @@ class Search:
             doubled = [{name: PROBE << (name == probed) for name in self.names} for probed in (None, *self.names)]
             traces = [self.trace(constants, {"split": 1} if "split" in self.fixed else {}) for constants in doubled]
             target = traces[0].settings.target
-            probes = [workload_of(it.variant.arithmetic, target) for it in traces]
+            probes = [it.variant.outline for it in traces]
             splits = None if target.has("clusters") and self._may_split(traces[0]) else (1,)
             splits = (self.fixed["split"],) if "split" in self.fixed else splits
             return Sketch(probes, target, splits, bool(self.names) and "cluster" not in self.fixed)
@@ -167,4 +166,5 @@ class Search:
         is_plain &= all(dot.accumulate == "fp32" or dot.promote_every for dot in program.ops(Dot))
         is_plain &= split == 1 and all(loop.operands[0].constant is not None for loop in loops)
         depths = [dot.k_range for dot in program.ops(Dot)]
-        return split, None if is_plain else (*(loop.step.constant for loop in program.ops(For)), *depths)
+        cores = frozenset(dot.instruction.arithmetic for dot in program.ops(Dot))  # some tiles of FP8 are widened
+        return split, cores, None if is_plain else (*(loop.step.constant for loop in program.ops(For)), *depths)

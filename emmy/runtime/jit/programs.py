@@ -101,6 +101,14 @@ class Variant:
         return fix_arithmetic(self.traced, self.settings)
 
     @cached_property
+    def outline(self) -> Workload:
+        """For the cost model to scale to other tile sizes."""
+        from emmy.passes import fix_arithmetic
+        from emmy.passes.cost.workload import workload_of
+
+        return workload_of(fix_arithmetic(self.traced, self.settings, rehearses=False), self.settings.target)
+
+    @cached_property
     def split_plan(self) -> SplitPlan | str:
         """Or the reason why it has none."""
         from emmy.passes.numerics.splitting import SplitPlan, Unsplittable

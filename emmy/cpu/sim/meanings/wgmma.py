@@ -14,7 +14,7 @@ import numpy as np
 from emmy.cpu.sim.events import Event
 from emmy.cpu.sim.held import Held
 from emmy.cpu.sim.machine import Block, Issue
-from emmy.cpu.sim.meanings.mma import a_matrices, elements, product_for
+from emmy.cpu.sim.meanings.mma import a_matrices, elements, product_for, sums_of
 from emmy.cpu.sim.meanings.table import meaning
 from emmy.cpu.sim.shared_memory import CHUNK, swizzle
 from emmy.cpu.sim.threads import WARPGROUP, Register, Threads
@@ -22,7 +22,7 @@ from emmy.cpu.tensor_core import multiply
 from emmy.errors import EmmyError
 from emmy.ir.core import Op
 from emmy.ir.ops.thread import Wgmma, WgmmaCommit, WgmmaFence, WgmmaWait
-from emmy.ir.types import f32
+from emmy.ir.types import i32
 
 _SWIZZLE_BYTES = (CHUNK, 128, 64, 32)  # by the descriptor's top two bits
 
@@ -56,7 +56,7 @@ def _engine(event: Issue, group: Threads) -> int:
 
 
 def _read_operand(
-    event: Issue, group: Threads, descriptors: Register, rows: int, transposed: bool | None
+    event: Issue, group: Threads, descriptors: Register, rows: int, transposed: bool | None, side: int
 ) -> np.ndarray:
     """[row, k]"""
     (_, (descriptor,)), *others = group.by_value(descriptors)
@@ -70,7 +70,7 @@ def _read_operand(
     cells = shared.space.cells(chunks, CHUNK).reshape(-1)
     shared.shadow.read_asynchronously(event, cells, warps[:, None], _engine(event, group))
     event.counts.shared_read += CHUNK * chunks.size
-    values = elements(shared.units(CHUNK).take(chunks // CHUNK, axis=0).reshape(len(chunks), -1), event.op.dtype)
+    values = elements(shared.units(CHUNK).take(chunks // CHUNK, axis=0).reshape(len(chunks), -1), event.op.dtype, side)
     return values.T if transposed else values
 
 
@@ -116,24 +116,26 @@ def _wgmma(event: Issue[Wgmma], *operands: Register) -> list[Register]:
     event.require_whole_warpgroups()
     threads, op, count = event.threads, event.op, len(event.op.results)
     *a_operands, b_descriptor = operands[count:]
-    width, instruction = 2 * count, product_for(event, op, f32)
-    if (op.trans_b is None) != (op.dtype == "tf32"):
+    width, instruction = 2 * count, product_for(event, op, sums_of(op.dtype))
+    if (op.trans_b is None) == instruction.transposes:
         raise event.finding("illegal instruction", "wgmma has flags to transpose 16-bit operands, and no others")
     if width % 8 or not 8 <= width <= 256:
         raise event.finding("illegal instruction", f"wgmma's N is a multiple of 8 up to 256, not {width}")
-    groups = threads.groups(WARPGROUP)
+    if instruction.sums is i32 and width > 32 and width % 16:
+        raise event.finding("illegal instruction", f"above 32, an integer wgmma's N is a multiple of 16, not {width}")
+    groups, carrier = threads.groups(WARPGROUP), instruction.sums.carrier
     accumulators = [_take_in(event, register, width, ignored=not op.scale_d) for register in operands[:count]]
     if op.scale_d:
-        c = threads.stack(accumulators, np.float32).reshape(-1, 2, 2, len(groups), 4, 8, 4)
+        c = threads.stack(accumulators, carrier).reshape(-1, 2, 2, len(groups), 4, 8, 4)
         c = c.transpose(3, 4, 1, 5, 0, 6, 2).reshape(-1, 64, width)  # group; warp, row / 8, g; column / 8, t, pair
     else:
-        c = np.zeros((len(groups), 64, width), np.float32)
+        c = np.zeros((len(groups), 64, width), carrier)
     if len(a_operands) == 1:
-        a = np.stack([_read_operand(event, group, a_operands[0], 64, op.trans_a) for group in groups])
+        a = np.stack([_read_operand(event, group, a_operands[0], 64, op.trans_a, 0) for group in groups])
     else:
         words = threads.stack([_take_in(event, register, 0) for register in a_operands], np.int32)
         a = a_matrices(words[None], op.dtype).reshape(-1, 64, op.k)
-    b = np.stack([_read_operand(event, group, b_descriptor, width, op.trans_b).T for group in groups])
+    b = np.stack([_read_operand(event, group, b_descriptor, width, op.trans_b, 1).T for group in groups])
     d = multiply(a, b, c, instruction)
     d = d.reshape(len(groups), 4, 2, 8, -1, 4, 2).transpose(4, 2, 6, 0, 1, 3, 5).reshape(count, -1)
     event.counts.tensor_core_instructions += len(groups)

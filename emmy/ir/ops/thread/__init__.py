@@ -46,7 +46,7 @@ from emmy.ir.ops.thread.memory import (
     WordLoad,
     WordStore,
 )
-from emmy.ir.ops.thread.products import HoldsRegisters, Mma, Wgmma, WgmmaCommit, WgmmaFence, WgmmaWait
+from emmy.ir.ops.thread.products import HoldsRegisters, Mma, ScaledMma, Wgmma, WgmmaCommit, WgmmaFence, WgmmaWait
 from emmy.ir.ops.thread.registers import (
     BeginTile,
     Elect,
@@ -112,6 +112,7 @@ __all__ = [
     "RoundAndPack",
     "RoundToFp8",
     "RoundToTf32",
+    "ScaledMma",
     "SetMaxRegisters",
     "SharedBase",
     "Shuffle",
