@@ -56,10 +56,8 @@ class Codes(NamedTuple):
         if (dtype is emmy.f32 and not self.defers_outer) or (is_rounded and self.kind in ("int8", "fp8")):
             return self.dequantized(rows, ks).to(dtype)
         scale = entries(self.scales, self.block, rows, ks) if self.defers_outer else self._scale(rows, ks)
-        levels, scale = self._levels(rows, ks, dtype), _repeated(scale.to(dtype), ks.size)
-        if self.minimums is None:
-            return levels * scale
-        return emmy.fma(levels, scale, _repeated(-self._minimum(rows, ks).to(dtype), ks.size))
+        values = self._levels(rows, ks, dtype) * _repeated(scale.to(dtype), ks.size)
+        return values if self.minimums is None else values - _repeated(self._minimum(rows, ks).to(dtype), ks.size)
 
     def row_factor(self, rows: Span) -> Tile | None:
         """What is the same along K, and so multiplies the finished sum: f32 [rows or 1, 1], or None."""
@@ -78,27 +76,26 @@ class Codes(NamedTuple):
         return is_exact and self.outer_scales is not None and self.outer_block[1] is None
 
     def _levels(self, rows: Span, ks: Span, dtype: DType) -> Tile:
-        levels = self.load(rows, ks).to(dtype)
-        if self.zeros is None:
-            return levels - self.zero if self.zero else levels
-        return levels - _repeated(entries(self.zeros, self.block, rows, ks).to(dtype), ks.size)
+        codes = self.load(rows, ks)
+        if self.zeros is not None:
+            return codes.to(dtype) - _repeated(entries(self.zeros, self.block, rows, ks).to(dtype), ks.size)
+        return (codes.to(emmy.i32) - self.zero if self.zero else codes).to(dtype)
 
     def _scale(self, rows: Span, ks: Span) -> Tile:
         scale = entries(self.scales, self.block, rows, ks)
-        return scale if self.outer_scales is None else self._with_outer(scale.to(emmy.f32), rows, ks)
+        return scale if self.outer_scales is None else self._with_outer(scale, rows, ks)
 
     def _with_outer(self, scale: Tile, rows: Span, ks: Span) -> Tile:
         outer = entries(self.outer_scales, self.outer_block, rows, ks, fill=int(self.outer_divides))
-        outer = _repeated(outer.to(emmy.f32), scale.shape[1])
+        scale, outer = _paired(scale, outer, ks)
         return scale / outer if self.outer_divides else scale * outer
 
     def _minimum(self, rows: Span, ks: Span) -> Tile:
         minimum = entries(self.minimums, self.block, rows, ks).to(emmy.f32)
         if self.outer_minimums is None:
             return minimum
-        return minimum * _repeated(
-            entries(self.outer_minimums, self.outer_block, rows, ks).to(emmy.f32), minimum.shape[1]
-        )
+        minimum, outer = _paired(minimum, entries(self.outer_minimums, self.outer_block, rows, ks), ks)
+        return minimum * outer
 
 
 class Sum:
@@ -116,23 +113,13 @@ class Sum:
             lacks_scale = weight.has_row_scales or weight.defers_outer  # so that f16 sums would often overflow
             self.acc += emmy.mma(left, right) if lacks_scale else left @ right
         elif self.acc.dtype is emmy.i32:
-            self.acc += _exact(x.load(rows, ks), weight.load(cols, ks).T)
+            self.acc += emmy.mma(x.load(rows, ks), weight.load(cols, ks).T, out_dtype=emmy.i32)
         elif x.has_row_scales and weight.has_row_scales:
             self.acc += x.load(rows, ks) @ weight.load(cols, ks).T
         else:
-            self.acc += _scaled(x.load(rows, ks), weight.load(cols, ks).T, **self._block_scales(x, ks))
-
-    def _block_scales(self, x: Codes, ks: Span) -> dict[str, Any]:
-        sides = {"x_scale": (x, self.rows), "y_scale": (self.weight, self.cols)}
-        scales = {
-            name: entries(it.scales, it.block, at, ks) for name, (it, at) in sides.items() if not it.has_row_scales
-        }
-        count = math.lcm(*(scale.shape[1] for scale in scales.values()))
-        scales = {name: _repeated(scale, count) for name, scale in scales.items()}
-        if len(scales) == 2 and scales["y_scale"].shape[0] == 1:  # then each element needs one multiplication, not two
-            scales = {"x_scale": scales["x_scale"].to(emmy.f32) * scales["y_scale"].to(emmy.f32)}
-        scales = {name: emmy.broadcast_to(scale, (sides[name][1].size, count)) for name, scale in scales.items()}
-        return {name: scale.T if name == "y_scale" else scale for name, scale in scales.items()}
+            x_scale = None if x.has_row_scales else entries(x.scales, x.block, rows, ks)
+            y_scale = None if weight.has_row_scales else entries(weight.scales, weight.block, cols, ks).T
+            self.acc += emmy.mma(x.load(rows, ks), weight.load(cols, ks).T, x_scale=x_scale, y_scale=y_scale)
 
     def total(self) -> Tile:
         """In f32; or in i32, if it is `in_integers` and has no scale."""
@@ -173,23 +160,13 @@ def _blocks(span: Span, size: int | None) -> Span | Tile:
     return (span.start + run * emmy.arange(span.size // run)) // size
 
 
+def _paired(inner: Tile, outer: Tile, ks: Span) -> tuple[Tile, Tile]:
+    """In f32, with the same columns: at least four, so that the cost model's small probes all repeat both."""
+    count = math.lcm(inner.shape[1], outer.shape[1], math.gcd(ks.size, 4))
+    return _repeated(inner.to(emmy.f32), count), _repeated(outer.to(emmy.f32), count)
+
+
 def _repeated(tile: Tile, count: int) -> Tile:
-    """With that many columns, or with its only one, which broadcasts."""
+    """With that many columns. It takes the same steps for any sizes, as the cost model's sketch requires."""
     rows, given = tile.shape
-    if given in (1, count):
-        return tile
     return emmy.broadcast_to(tile[:, :, None], (rows, given, count // given)).reshape(rows, count)
-
-
-def _exact(x: Tile, y: Tile) -> Tile:
-    steps = [emmy.mma(x[:, k : k + 256], y[k : k + 256]).to(emmy.i32) for k in range(0, len(y), 256)]
-    return sum(steps[1:], steps[0])
-
-
-def _scaled(x: Tile, y: Tile, x_scale: Tile | None = None, y_scale: Tile | None = None) -> Tile:
-    count = len(y_scale) if y_scale is not None else x_scale.shape[1]  # type: ignore[union-attr]
-    total, size = emmy.zeros((len(x), y.shape[1])), len(y) // count
-    for n in range(count):
-        part = emmy.mma(x[:, n * size : (n + 1) * size], y[n * size : (n + 1) * size])
-        total += part * (1.0 if x_scale is None else x_scale[:, n, None]) * (1.0 if y_scale is None else y_scale[n])
-    return total
