@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import emmy
@@ -13,9 +13,8 @@ from emmy.graph.ir.builder import Builder, formula_of, replaced
 from emmy.graph.ir.index import Index, Size, axes
 from emmy.graph.ir.nodes import Constant, Node, Pointwise, Product, View, beneath
 from emmy.graph.writing.terms import dtype_text, tuple_text
-from emmy.ops.flash.operator import LARGEST_HEAD
+from emmy.ops.flash.checks import HEAD_UNIT, LARGEST_HEAD
 
-_HEAD_UNIT = 8
 _HIDES = -60_000.0  # a score that gets this, or less, has no weight beside one that gets nothing
 _LOWEST_F16, _SWALLOWS = -65504.0, -1e30
 # x <op> y as x - y <= bound, or as y - x <= bound
@@ -34,7 +33,7 @@ def attention(
     (batch, heads, queries, _), width = q.shape, v.shape[3]
     if 0 in (*q.shape[:3], *v.shape[2:]):
         return b.constant(0, q.dtype, (batch, heads, queries, width))
-    q, k, v = (b.pad(x, 3, 0, -x.shape[3] % _HEAD_UNIT, 0) for x in (q, *_without_repeats(b, k, v)))
+    q, k, v = (b.pad(x, 3, 0, -x.shape[3] % HEAD_UNIT, 0) for x in (q, *_without_repeats(b, k, v)))
     if mask is not None and not (options.get("causal") or options.get("window")):
         mask, rules = _as_rules(b, b.broadcast(mask, (batch, heads, queries, k.shape[2])))
         options |= rules
@@ -53,6 +52,48 @@ def attention(
     text = f"emmy.ops.attention({{0}}, {{1}}, {{2}}, {', '.join(texts)}, out={{{len(operands)}}})"
     (out,) = b.call(text, operands, ((batch, heads, queries, v.shape[3]), q.dtype))
     return b.slice(out, 3, 0, width)
+
+
+def attention_and_lse(b: Builder, q: Node, k: Node, v: Node, **options: Any) -> list[Node]:
+    """For any of `emmy.ops.attention`'s options, with heads of a size that it takes."""
+    if options.get("page_table") is None:
+        k, v = _without_repeats(b, k, v)
+    operands = [q, k, v]
+    text = _options_text(_with_rules(b, q, k, options), operands)
+    text = f"emmy.ops.attention({{0}}, {{1}}, {{2}}{text}, out={{{len(operands)}}}, lse={{{len(operands) + 1}}})"
+    return b.call(text, operands, ((*q.shape[:3], v.shape[3]), q.dtype), (q.shape[:3], emmy.f32))
+
+
+def attention_backward(b: Builder, arrays: Sequence[Node], wrt: Sequence[str], **options: Any) -> list[Node]:
+    """`arrays` are the positional arguments of `emmy.ops.attention_backward`."""
+    operands, sources = list(arrays), options | dict(zip("qkv", arrays[1:4], strict=True))
+    text = _options_text(options if "mask" in wrt else _with_rules(b, sources["q"], sources["k"], options), operands)
+    into = "".join(f"{{{len(operands) + number}}}, " for number in range(len(wrt)))
+    text = "emmy.ops.attention_backward({0}, {1}, {2}, {3}, {4}, {5}" + f"{text}, wrt={tuple(wrt)}, into=({into}))"
+    return b.call(text, operands, *((sources[name].shape, sources[name].dtype) for name in wrt))
+
+
+def _with_rules(b: Builder, q: Node, k: Node, options: dict[str, Any]) -> dict[str, Any]:
+    """`causal` and `window` count from a sequence's own end, which a mask of positions does not know."""
+    if options.get("mask") is None or any(options.get(name) for name in ("causal", "window", "kv_lengths")):
+        return options
+    mask, rules = _as_rules(b, b.broadcast(options["mask"], (*q.shape[:3], k.shape[2])))
+    return options | rules | {"mask": mask}
+
+
+def _options_text(options: dict[str, Any], operands: list[Node]) -> str:
+    """Keyword arguments, each after a comma. It adds their arrays to `operands`."""
+
+    def text(value: Any) -> str:
+        if isinstance(value, tuple):
+            return f"({', '.join(map(text, value))})"
+        if not isinstance(value, Node):
+            return str(value)
+        operands.append(value)
+        return f"{{{len(operands) - 1}}}"
+
+    given = {name: value for name, value in options.items() if value is not None and value is not False}
+    return "".join(f", {name}={text(value)}" for name, value in given.items() if (name, value) != ("dropout", 0))
 
 
 def _swallowing(b: Builder, mask: Node) -> Node:

@@ -58,6 +58,7 @@ from emmy.lang.phrase_book import add_own_names
 from emmy.lang.scans import cummax, cumprod, flip, reduce, scan
 from emmy.lang.sorting import argsort, sort, topk
 from emmy.lang.spans import Span, span
+from emmy.lang.tangents import derivative
 from emmy.lang.tile import Tile, Variable
 
 __all__ = [
@@ -93,6 +94,7 @@ __all__ = [
     "cummax",
     "cumprod",
     "cumsum",
+    "derivative",
     "e2m1",
     "e4m3",
     "e5m2",

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import math
 import numbers
+from collections.abc import Iterable
 from typing import Any
 
 import emmy
@@ -44,6 +45,37 @@ def output(
     if dtype is not None and _result_dtype(dtype, dtypes) is not view.dtype:
         raise emmy.EmmyError(f"`out` has dtype {view.dtype}, but `out_dtype` is {dtype}. Leave `out_dtype` out.")
     return out, view
+
+
+def shaped(name: str, array: Any, shape: tuple[int, ...], beside: emmy.View, dtype: Any = None) -> emmy.View:
+    """A view of an array of floats whose shape follows from the other arguments."""
+    view = floats(name, array, beside)
+    if view.shape != shape:
+        raise emmy.EmmyError(f"`{name}` has shape {view.shape}, but the other arguments call for {shape}.")
+    if dtype is not None and view.dtype is not dtype:
+        raise emmy.EmmyError(f"`{name}` has dtype {view.dtype}. Convert it to {dtype}.")
+    return view
+
+
+def extra_output(
+    name: str, array: Any, shape: tuple[int, ...], dtype: emmy.DType, like: emmy.View,
+    others: Iterable[tuple[str, emmy.View]],
+) -> tuple[Any, emmy.View]:  # fmt: skip
+    """As `output`, for an argument of another name, which may not overlap the `others`."""
+    if array is None:
+        return output(None, shape, dtype, like)
+    view = shaped(name, array, shape, like)
+    if not view.writable:
+        raise emmy.EmmyError(f"`{name}` is read-only. Pass an array that can be written.")
+    refuse_overlap(name, view, others)
+    return array, view
+
+
+def refuse_overlap(name: str, view: emmy.View, others: Iterable[tuple[str, emmy.View]]) -> None:
+    for other_name, other in others:
+        if view.overlaps(other):
+            argument = name.partition("[")[0]
+            raise emmy.EmmyError(f"`{name}` overlaps `{other_name}`. Leave `{argument}` out, or pass another array.")
 
 
 def as_matrices(x: emmy.View, out: emmy.View) -> tuple[emmy.View, emmy.View]:

@@ -1,5 +1,6 @@
 """What an operator does under `torch.func` and forward-mode AD. Left to itself, a custom operator drops a tangent."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,10 +18,10 @@ def is_transformed() -> bool:
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
-def transform_as(operator: Any, reference: Callable[..., Tensor]) -> None:
+def transform_as(operator: Any, reference: Callable[..., Any]) -> None:
     """Under `torch.func`, and on a dual tensor, the operator runs `reference`."""
 
-    def run(*inputs: Any) -> Tensor:
+    def run(*inputs: Any) -> Any:
         with torch._C._DisableAutocast():  # which a custom operator is not subject to
             return reference(*inputs)
 
@@ -28,24 +29,42 @@ def transform_as(operator: Any, reference: Callable[..., Tensor]) -> None:
     _divert(operator, _has_tangent, run)
 
 
-def differentiate_as(operator: Any, reference: Callable[..., Tensor]) -> None:
-    """The operator's backward pass runs `reference` again, and takes its gradients."""
+def differentiate_as(
+    operator: Any, kernels: Callable[..., Sequence[Tensor | None]], reference: Callable[..., Any]
+) -> None:
+    """The backward pass is `kernels(gradient, results, wanted, *inputs)`, for the first result's gradient.
 
-    def save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-        ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in inputs))
+    Where it is to be differentiated in turn, it runs `reference` again, and takes its gradients.
+    """
+
+    def save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        results = output if isinstance(output, tuple) else ()  # only an operator that gives statistics needs its own
+        ctx.mark_non_differentiable(*results[1:])
+        ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in inputs), *results)
         ctx.others = [None if isinstance(value, Tensor) else value for value in inputs]
 
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        is_nested = torch.is_grad_enabled()
-        with torch.enable_grad(), torch._C._DisableAutocast():
-            # Views, so that one tensor in several places has a gradient for each.
-            pairs = zip(ctx.saved_tensors, ctx.others, strict=True)
-            inputs = [other if tensor is None else tensor.view_as(tensor) for tensor, other in pairs]
-            wanted = [value for value, is_wanted in zip(inputs, ctx.needs_input_grad, strict=True) if is_wanted]
-            found = iter(torch.autograd.grad(reference(*inputs), wanted, gradient, create_graph=is_nested))
-        return tuple(next(found) if is_wanted else None for is_wanted in ctx.needs_input_grad)
+    def backward(ctx: Any, gradient: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
+        saved, wanted = ctx.saved_tensors, ctx.needs_input_grad
+        inputs = [other if tensor is None else tensor for tensor, other in zip(saved, ctx.others, strict=False)]
+        if torch.is_grad_enabled() or _has_tangent(gradient):
+            return _by_reference(reference, gradient, wanted, inputs)
+        found = [*kernels(gradient, saved[len(inputs) :], wanted, *inputs), *[None] * len(inputs)]
+        return tuple(one if is_wanted else None for one, is_wanted in zip(found, wanted, strict=False))
 
     operator.register_autograd(backward, setup_context=save)
+
+
+def _by_reference(
+    reference: Callable[..., Any], gradient: Tensor, wanted: Sequence[bool], inputs: Sequence[Any]
+) -> tuple[Tensor | None, ...]:
+    is_nested = torch.is_grad_enabled()
+    with torch.enable_grad(), torch._C._DisableAutocast():
+        # Views, so that one tensor in several places has a gradient for each.
+        inputs = [value.view_as(value) if isinstance(value, Tensor) else value for value in inputs]
+        result = reference(*inputs)
+        result, sources = result[0] if isinstance(result, tuple) else result, list(itertools.compress(inputs, wanted))
+        found = iter(torch.autograd.grad(result, sources, gradient, create_graph=is_nested))
+    return tuple(next(found) if is_wanted else None for is_wanted in wanted)
 
 
 def refuse_derivatives(operator: Any, name: str) -> None:

@@ -69,7 +69,8 @@ def _keep_attention_whole(graph: fx.GraphModule) -> None:
             for node in module.graph.find_nodes(op="call_function", target=sdpa.stock):
                 result = node.meta.get("example_value")
                 order = [0, 1, 2, 3] if result is None or result.is_contiguous() else result.dim_order()
-                node.target, node.kwargs = sdpa.scaled_dot_product_attention, {**node.kwargs, "order": tuple(order)}
+                node.target = sdpa.scaled_dot_product_attention
+                node.kwargs = {**node.kwargs, "order": tuple(order), "takes_f32": True}
             module.recompile()
 
 

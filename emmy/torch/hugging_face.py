@@ -15,7 +15,7 @@ from transformers import AttentionInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from emmy.ops.flash.operator import LARGEST_HEAD
+from emmy.ops.flash.checks import LARGEST_HEAD
 from emmy.torch.autodiff import is_transformed
 from emmy.torch.capture import masks
 from emmy.torch.marks import Mark, is_recorded, mark_of
@@ -29,8 +29,6 @@ _BYSTANDERS = frozenset({
 })  # fmt: skip
 # From this many scores in a head, the keys that a window skips outweigh the wait for a look at the mask.
 _WORTH_A_LOOK = 1 << 20
-# The operator's backward pass holds every score in f32, and transformers' holds none.
-_MOST_SCORES_WITH_GRADIENTS = 1 << 24
 
 
 class AttentionMark(Mark):
@@ -146,12 +144,6 @@ def _tensors_fault(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | Non
         return "its queries or keys were empty, or did not have four axes"
     if key.shape[:3] != value.shape[:3] or query.shape[0] != key.shape[0] or query.shape[1] % key.shape[1]:
         return "its queries, keys and values were broadcast"
-    if torch.is_grad_enabled() and any(
-        one is not None and one.requires_grad for one in (query, key, value, mask, bias)
-    ):
-        scores = query.shape[0] * query.shape[1] * query.shape[2] * key.shape[2]
-        if scores > _MOST_SCORES_WITH_GRADIENTS:
-            return "it was large, and gradients were on. Use torch.no_grad()"
     return _size_fault(query.shape[3]) or _size_fault(value.shape[3])
 
 

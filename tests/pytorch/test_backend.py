@@ -128,7 +128,7 @@ def test_the_backward_pass(place, name):
         for it, run in ((model, fast), (stock, stock), (exact, exact))
     ]
     assert_as_good(*found)
-    assert set(fallbacks_of(programs)) == {"emmy.scaled_dot_product_attention_backward.default"}
+    assert not fallbacks_of(programs) and "emmy.ops.attention_backward(" in programs[1].source
 
 
 def derivative(function, x):

@@ -180,11 +180,10 @@ def test_an_unknown_argument_goes_to_transformers(monkeypatch):
     assert attention_calls(lambda: model(IDS)) and "attention" not in report(model).left
 
 
-def test_large_attention_with_gradients_goes_to_transformers(monkeypatch):
-    monkeypatch.setattr(hugging_face, "_MOST_SCORES_WITH_GRADIENTS", 100)
+def test_attention_with_gradients_stays_on_emmy():
     model, stock = pair("llama")
-    assert not attention_calls(lambda: model(IDS, labels=IDS).loss.backward())
-    assert "gradients" in report(model).left["attention"]
+    assert attention_calls(lambda: model(IDS, labels=IDS).loss.backward())
+    assert "attention" not in report(model).left
     stock(IDS, labels=IDS).loss.backward()
     assert_close(model.model.embed_tokens.weight.grad, stock.model.embed_tokens.weight.grad, 4e-3)
     assert attention_calls(lambda: logits(model))

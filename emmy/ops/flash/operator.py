@@ -1,19 +1,19 @@
-"""`attention`: its arguments, and what is wrong with them."""
+"""`attention`, its backward pass, and the summary of a mask."""
 
 from __future__ import annotations
 
 import inspect
-import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import emmy
-from emmy.ops.arguments import floats, output, real
-from emmy.ops.flash.blocks import Blocks
+from emmy import View
+from emmy.ops.arguments import extra_output, output, refuse_overlap, shaped
+from emmy.ops.flash import checks
+from emmy.ops.flash.gradients import launch_backward
 from emmy.ops.flash.launch import Scoring, blocks_for, launch
 
-LARGEST_HEAD = 512
-_F32_RANGE = 2.0**-126, 2.0**127
+_OPTIONS = list(inspect.signature(checks.scoring_of).parameters)[2:]
 
 
 @emmy.replayed
@@ -32,6 +32,15 @@ def attention(
     return_lse: bool = False,
     out: Any = None,
     blocks: tuple[Any, Any] | None = None,
+    segment_ids: Any = None,
+    page_table: Any = None,
+    sinks: Any = None,
+    dropout: float = 0.0,
+    seed: Any = None,
+    score_args: Sequence[Any] = (),
+    k_scale: Any = None,
+    v_scale: Any = None,
+    lse: Any = None,
 ) -> Any:
     """softmax(scale · q @ k.T) @ v for [batch, heads, length, dim] arrays, where `k` and `v` may have fewer heads.
 
@@ -40,29 +49,59 @@ def attention(
     `score_mod(scores, batch, head, q_index, k_index)`, then the boolean or additive `mask`. A row that sees no key is
     zero. With `return_lse` the result is (out, lse), the second being each row's natural log-sum-exp in f32.
     `blocks` is the mask's summary from `mask_blocks`, which the call otherwise makes for itself.
+
+    A query sees only keys with its own id in `segment_ids`, which is [batch, length] or a pair of such. With
+    `page_table`, `k` and `v` are [pages, heads, page size, dim]. `sinks` has a score for each head that has no value.
+    `dropout` needs a `seed`. `score_mod` also gets the arrays in `score_args`. `k_scale` and `v_scale` multiply the
+    keys and the values, and are a number or one for each key head. `lse` is an array to write the log-sum-exp to.
     """
-    q = floats("q", q)
-    k, v = floats("k", k, beside=q), floats("v", v, beside=q)
-    _check_dtypes(q, k, v)
-    _check_shapes(q.shape, k.shape, v.shape)
-    scoring = Scoring(
-        scale=q.shape[3] ** -0.5 if scale is None else _scale(scale),
-        causal=_flag("causal", causal) or window is not None,
-        window=None if window is None else _window(window, k.shape[2]),
-        softcap=None if softcap is None else _softcap(softcap),
-        mask=None if mask is None else _mask(_beside("mask", mask, q), q.shape, k.shape),
-        kv_lengths=None if kv_lengths is None else _kv_lengths(kv_lengths, q),
-        score_mod=None if score_mod is None else _score_mod(score_mod),
-        blocks=None if blocks is None or blocks[0] is None else Blocks(*blocks),
-    )
+    q, k, v = checks.operands(q, k, v, page_table is not None)
+    scoring = checks.scoring_of(
+        q, k, causal=causal, window=window, scale=scale, softcap=softcap, mask=mask, kv_lengths=kv_lengths,
+        score_mod=score_mod, blocks=blocks, segment_ids=segment_ids, page_table=page_table, sinks=sinks,
+        dropout=dropout, seed=seed, score_args=score_args, k_scale=k_scale, v_scale=v_scale,
+    )  # fmt: skip
     result, view = output(out, (*q.shape[:3], v.shape[3]), None, like=q)
+    inputs = [("q", q), ("k", k), ("v", v), *checks.arrays_in(scoring)]
     if out is not None:
-        for name, other in {"q": q, "k": k, "v": v, "mask": scoring.mask, "kv_lengths": scoring.kv_lengths}.items():
-            if other is not None and view.overlaps(other):
-                raise emmy.EmmyError(f"`out` overlaps `{name}`. Leave `out` out, or pass another array.")
-    lse = emmy.empty(q.shape[:3], emmy.f32, like=q) if _flag("return_lse", return_lse) else None
-    launch(q, k, v, view, lse, scoring)
+        refuse_overlap("out", view, inputs)
+    sums = None
+    if checks.flag("return_lse", return_lse) or lse is not None:
+        lse, sums = extra_output("lse", lse, q.shape[:3], emmy.f32, q, [*inputs, ("out", view)])
+    launch(q, k, v, view, sums, scoring)
     return (result, lse) if return_lse else result
+
+
+@emmy.replayed
+def attention_backward(
+    grad: Any, q: Any, k: Any, v: Any, out: Any, lse: Any, *, wrt: Sequence[str] = ("q", "k", "v"),
+    into: Sequence[Any] | None = None, **options: Any,
+) -> tuple[Any, ...]:  # fmt: skip
+    """(dq, dk, dv), given the gradient of `out`, where `out, lse = attention(q, k, v, **options, return_lse=True)`.
+
+    `wrt` names the gradients to return, from "q", "k", "v", "mask" and "sinks". `into` has an array to write for each.
+    """
+    if unknown := [name for name in options if name not in _OPTIONS]:
+        raise emmy.EmmyError(f"attention_backward has no option `{unknown[0]}`. It takes {', '.join(_OPTIONS)}.")
+    q, k, v = checks.operands(q, k, v, options.get("page_table") is not None)
+    scoring, shape = checks.scoring_of(q, k, **options), (*q.shape[:3], v.shape[3])
+    grad, out = shaped("grad", grad, shape, q, q.dtype), shaped("out", out, shape, q)
+    lse = shaped("lse", lse, shape[:3], q, emmy.f32)
+
+    sources = {"q": q, "k": k, "v": v, "sinks": scoring.sinks}
+    if scoring.mask is not None and scoring.mask.dtype.is_float:
+        sources["mask"] = emmy.view(options["mask"])
+    inputs = [("grad", grad), ("q", q), ("k", k), ("v", v), ("out", out), ("lse", lse), *checks.arrays_in(scoring)]
+    results, views = [], {}
+    for number, (name, source) in enumerate(_wanted(wrt, into, sources)):
+        dtype = q.dtype if name in ("k", "v") else source.dtype
+        given = None if into is None else into[number]
+        result, view = extra_output(f"into[{number}]", given, source.shape, dtype, q, inputs)
+        results.append(result)
+        inputs.append((f"into[{number}]", view))
+        views[name] = view[(None,) * (4 - view.ndim)] if name == "mask" else view
+    launch_backward(grad, q, k, v, out, lse, scoring, views)
+    return tuple(results)
 
 
 @emmy.entry_point
@@ -71,102 +110,21 @@ def mask_blocks(
     window: int | None = None, softcap: float | None = None,
 ) -> tuple[Any, Any]:  # fmt: skip
     """Summarises a mask once, for all calls of `attention` with these shapes, this dtype and these options."""
-    _check_shapes(q, k, v)
-    window = None if window is None else _window(window, k[2])
-    scoring = Scoring(1.0, causal or window is not None, window, softcap, _mask(emmy.view(mask, "`mask`"), q, k))
+    checks.check_shapes(q, k, v)
+    window = None if window is None else checks.checked_window(window, k[2])
+    mask = checks.checked_mask(emmy.view(mask, "`mask`"), q, k)
+    scoring = Scoring(1.0, causal or window is not None, window, softcap, mask)
     return tuple(blocks_for(q, k, v, dtype, scoring) or (None, None))  # type: ignore[return-value]
 
 
-def _check_dtypes(q: emmy.View, k: emmy.View, v: emmy.View) -> None:
-    if not (q.dtype is k.dtype is v.dtype):
-        raise emmy.EmmyError(f"`q`, `k` and `v` are {q.dtype}, {k.dtype} and {v.dtype}. Convert them to one dtype.")
-    if q.dtype is emmy.f32:
-        raise emmy.EmmyError("`q`, `k` and `v` are f32. Convert them to f16 or bf16.")
-
-
-def _check_shapes(q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...]) -> None:
-    for name, shape in (("q", q), ("k", k), ("v", v)):
-        if len(shape) != 4:
-            raise emmy.EmmyError(f"`{name}` has shape {shape}, but must have four axes: [batch, heads, length, dim].")
-        if shape[3] % 8 or not 0 < shape[3] <= LARGEST_HEAD:
-            raise emmy.EmmyError(
-                f"`{name}` has heads of {shape[3]}. Their size must be a multiple of 8, from 8 to {LARGEST_HEAD}."
-            )
-    if k[:3] != v[:3]:
-        raise emmy.EmmyError(f"`k` has shape {k} and `v` has shape {v}, but their batch, heads and length must match.")
-    if (q[0], q[3]) != (k[0], k[3]):
-        raise emmy.EmmyError(f"`q` has shape {q} and `k` has shape {k}, but their batch and dim must match.")
-    if q[1] and (k[1] == 0 or q[1] % k[1]):
+def _wanted(wrt: Any, into: Any, sources: dict[str, View | None]) -> list[tuple[str, View]]:
+    known = {name: source for name, source in sources.items() if source is not None}
+    is_named = isinstance(wrt, tuple | list) and all(isinstance(name, str) and name in known for name in wrt)
+    if not is_named or len(set(wrt)) != len(wrt):
         raise emmy.EmmyError(
-            f"`q` has {q[1]} heads, which is no multiple of the {k[1]} of `k` and `v`. "
-            "If the arrays are [batch, length, heads, dim], swap their middle axes."
+            f"`wrt` is {wrt!r}, but must be a tuple of different names from {tuple(known)}. "
+            "A mask has a gradient only if it is given as floats, and sinks only if they are given."
         )
-
-
-def _flag(name: str, value: Any) -> bool:
-    if isinstance(value, str) or getattr(value, "ndim", 0) > 0:  # "top_left" would be true, and so might a mask
-        raise emmy.EmmyError(f"`{name}` must be True or False, not a {type(value).__name__}.")
-    return bool(value)
-
-
-def _scale(scale: Any) -> float:
-    if not abs(real(scale)) <= _F32_RANGE[1]:
-        raise emmy.EmmyError(f"`scale` must be a number that is finite in f32, not {scale!r}.")
-    return float(scale)
-
-
-def _softcap(softcap: Any) -> float:
-    if not _F32_RANGE[0] <= real(softcap) <= _F32_RANGE[1]:
-        raise emmy.EmmyError(f"`softcap` must be a finite number above zero, not {softcap!r}. For no cap, pass None.")
-    return float(softcap)
-
-
-def _window(window: Any, keys: int) -> int:
-    if isinstance(window, bool) or not isinstance(window, numbers.Integral) or window < 1:
-        raise emmy.EmmyError(
-            f"`window` must be an integer of 1 or more, not {window!r}: it counts the query's own key. "
-            "For no window, pass None."
-        )
-    return min(int(window), max(keys, 1))
-
-
-def _mask(mask: emmy.View, q: tuple[int, ...], k: tuple[int, ...]) -> emmy.View:
-    shape = *q[:3], k[2]
-    if mask.dtype.is_integer:
-        raise emmy.EmmyError(
-            f"`mask` has dtype {mask.dtype}. Convert it to bool to keep keys, or to a float to add it."
-        )
-    try:
-        return mask.broadcast_to(shape)
-    except emmy.EmmyError:
-        raise emmy.EmmyError(
-            f"`mask` has shape {mask.shape}, which does not broadcast to [batch, heads, queries, keys] = {shape}."
-        ) from None
-
-
-def _kv_lengths(array: Any, q: emmy.View) -> emmy.View:
-    lengths = _beside("kv_lengths", array, q)
-    if not lengths.dtype.is_integer or lengths.shape != q.shape[:1]:
-        raise emmy.EmmyError(
-            f"`kv_lengths` is {lengths.dtype} of shape {lengths.shape}, but must hold an integer for each sequence: "
-            f"shape {q.shape[:1]}."
-        )
-    return lengths
-
-
-def _score_mod(function: Any) -> Callable[..., Any]:
-    try:
-        inspect.signature(function).bind(*range(5))
-    except (TypeError, ValueError):
-        raise emmy.EmmyError(
-            f"`score_mod` must be a function in the kernel language, and is {function!r}. "
-            "It must take (scores, batch, head, q_index, k_index)."
-        ) from None
-    return function
-
-
-def _beside(name: str, array: Any, q: emmy.View) -> emmy.View:
-    view = emmy.view(array, f"`{name}`")
-    if view.device != q.device:
-        raise emmy.EmmyError(f"`{name}` is on {view.device}, but `q` is on {q.device}. Move them to one device.")
-    return view
+    if into is not None and not (isinstance(into, tuple | list) and len(into) == len(wrt)):
+        raise emmy.EmmyError(f"`into` must be a tuple with an array for each of {tuple(wrt)}.")
+    return [(name, known[name]) for name in wrt]

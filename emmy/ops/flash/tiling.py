@@ -16,6 +16,8 @@ class Problem(NamedTuple):
     key_width: int  # the head sizes, padded
     value_width: int
     modified: bool  # scores meet a cap, a `score_mod` or a tile of a mask, which need registers
+    element_bytes: int = 2  # of an operand
+    looks_up: bool = False  # segments or pages, which need a few registers
 
 
 class Tiling(NamedTuple):
@@ -29,9 +31,16 @@ class Tiling(NamedTuple):
     section: int = 1  # key heads whose tiles are adjacent in the grid's order; it divides their number
 
 
+class BackwardTilings(NamedTuple):
+    queries: Tiling
+    keys: Tiling  # its `splits` are parts of a group's query heads
+    mask: Tiling
+    is_joint: bool  # one launch holds the sums of both the keys' and the values' gradients
+
+
 def padded(head_size: int) -> int:
     """Whole swizzled rows of 64, and as many for each of the two warpgroups that share a wide head."""
-    unit = 64 if head_size <= 256 else 128
+    unit = 128 if 256 < head_size <= 512 else 64
     return -(-head_size // unit) * unit
 
 
@@ -40,7 +49,9 @@ def has_few_rows(problem: Problem) -> bool:
 
 
 def choose(problem: Problem, target: Any, accumulate: str) -> Tiling:
-    if has_few_rows(problem):
+    if problem.element_bytes > 2:
+        tiling = _for_f32(problem)
+    elif has_few_rows(problem):
         tiling = _for_few_rows(problem, target)
     elif target.has("wgmma") and accumulate == "fp32":
         tiling = _for_warpgroups(problem, target)
@@ -56,14 +67,22 @@ def _for_few_rows(problem: Problem, target: Any) -> Tiling:
     return Tiling(16, keys, warps=4, packed=True)
 
 
+def _for_f32(problem: Problem) -> Tiling:
+    """Its operands take twice the room, and by default its products are FMAs."""
+    width = max(problem.key_width, problem.value_width)
+    if has_few_rows(problem):
+        return Tiling(16, 32 if width <= 128 else 16, warps=4, packed=True)
+    return Tiling(64 if width <= 128 else 32 if width <= 256 else 16, 32 if width <= 128 else 16, warps=8)
+
+
 def _for_warpgroups(problem: Problem, target: Any) -> Tiling:
     width, keys = max(problem.key_width, problem.value_width), 32 if problem.modified else 64
     if width > 256:
-        return Tiling(64, keys, warps=8)
+        return Tiling(64, keys if width <= 512 else 32, warps=8)
     if width > 128:  # 80 keys fit, but spill
         few_tiles = 2 * problem.kv_heads * problem.group * emmy.cdiv(problem.queries, 128) <= target.sms
         return Tiling(64, keys, warps=4) if few_tiles else Tiling(128, keys * 3 // 2 if width <= 192 else keys, warps=8)
-    if problem.modified:
+    if problem.modified or (problem.looks_up and width > 64):
         return Tiling(128, 64, warps=8)
     # A third warpgroup hides the softmax of narrow heads, but its taller tiles waste more of a short sequence.
     return Tiling(192, 96, warps=12) if width <= 64 and problem.queries >= 2048 else Tiling(128, 128, warps=8, stages=2)
@@ -81,7 +100,7 @@ def _for_warps(problem: Problem, target: Any, hybrid: bool) -> Tiling:
     # The larger tiles leave hybrid no register to spare, so they are kept for the cards that gain by it.
     if hybrid and (problem.modified or target.f16_flops_per_clock == target.f32_flops_per_clock):
         return Tiling(64, 64, warps=8)
-    if width > 64 and not problem.modified:
+    if width > 64 and not (problem.modified or problem.looks_up):
         return Tiling(128, 32, warps=8 if hybrid else 4)
     return Tiling(128, 64, warps=8)
 
@@ -99,9 +118,55 @@ def _splits(problem: Problem, tiling: Tiling, target: Any) -> int:
 
 def _section(problem: Problem, target: Any) -> int:
     """The most key heads whose keys and values stay in L2 together."""
-    head_bytes = 2 * max(problem.keys, 1) * (problem.key_width + problem.value_width)
+    head_bytes = problem.element_bytes * max(problem.keys, 1) * (problem.key_width + problem.value_width)
     fitting = min(max(1, target.l2_bytes * 2 // 3 // head_bytes), problem.kv_heads)
     return next(n for n in range(fitting, 0, -1) if problem.kv_heads % n == 0)
+
+
+class _Row(NamedTuple):
+    """A tile of `own` queries or keys takes steps along the others."""
+
+    widest_head: int
+    own: int
+    warps: int
+    key_step: int
+    query_step: int
+    is_joint: bool = True
+
+
+# A tile holds two operands, a sum as wide as a head, and two blocks of scores. A joint tile of keys holds two sums.
+_BY_WARPGROUPS = (
+    _Row(64, 128, 8, 128, 96),
+    _Row(128, 128, 8, 64, 32),
+    _Row(192, 128, 8, 64, 64, is_joint=False),
+    _Row(256, 128, 8, 32, 32, is_joint=False),
+    _Row(576, 64, 8, 16, 16, is_joint=False),
+)
+_BY_WARPS = (
+    _Row(64, 128, 8, 64, 64),
+    _Row(128, 64, 4, 32, 32),
+    _Row(256, 64, 8, 16, 16, is_joint=False),
+    _Row(576, 16, 4, 16, 16, is_joint=False),
+)
+_IN_F32 = (_Row(64, 64, 8, 32, 32), _Row(128, 32, 8, 32, 32), _Row(256, 16, 8, 16, 16), _Row(576, 8, 8, 16, 16, False))
+
+
+def choose_backward(problem: Problem, keys: int, target: Any) -> BackwardTilings:
+    width = max(problem.key_width, problem.value_width)
+    table = _IN_F32 if problem.element_bytes > 2 else _BY_WARPGROUPS if target.has("wgmma") else _BY_WARPS
+    row = next(row for row in table if width <= row.widest_head)
+    key_step, query_step = (max(16, step // 2) if problem.modified else step for step in (row.key_step, row.query_step))
+    section, tiles = _section(problem, target), problem.kv_heads * emmy.cdiv(keys, row.own)
+    # Causal tiles differ in length, so it takes about two for each SM to keep them all busy.
+    divisors = (n for n in range(1, problem.group) if problem.group % n == 0)
+    parts = next((n for n in divisors if n * tiles >= 2 * target.sms), problem.group)
+    side = next((n for n in (64, 32) if n * width * problem.element_bytes <= 8192), 16)
+    return BackwardTilings(
+        queries=Tiling(row.own, key_step, row.warps, section=section),
+        keys=Tiling(query_step, row.own, row.warps, splits=parts, section=section),
+        mask=Tiling(side, side, warps=8 if side == 64 else 4),
+        is_joint=row.is_joint,
+    )
 
 
 def combined_dims(splits: int, value_width: int) -> int:

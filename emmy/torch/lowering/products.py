@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import emmy
-from emmy.graph.attention import as_attention, attention, is_supported, unwrapped
+from emmy.graph.attention import as_attention, attention, attention_and_lse, attention_backward, is_supported, unwrapped
 from emmy.graph.ir import index as ix
 from emmy.graph.ir.index import Size, axes, nominal
 from emmy.graph.ir.nodes import Node
 from emmy.graph.quantized import quantized_product
 from emmy.ops.weights import ARRAYS, as_codes
 from emmy.torch.lowering.rules import Context, Unsupported, lowers
+from emmy.torch.operators import DIFFERENTIABLE, attention_options
 
 _SMALL_RESULT, _LONG_SUM = 1 << 20, 4096
 _FILTERS_WORTH_A_COPY, _SMALL_COPY = 384, 1 << 20
@@ -132,6 +134,49 @@ def _attention(
     return g.permute(
         attention(g, q, k, v, mask, scale=scale, causal=causal, window=window, softcap=softcap), (0, 2, 1, 3)
     )
+
+
+def _attention_arguments(arguments: Sequence[Any]) -> tuple[list[Node], dict[str, Any]]:
+    operands, options, rules = attention_options(arguments)
+    _plainly(options)
+    if not all(isinstance(rules[name], int | float | None) for name in ("scale", "softcap", "dropout")):
+        raise Unsupported("one of its numbers is known only at run time, and so it stays a call of Emmy's operator")
+    return operands, rules
+
+
+@lowers("emmy::attention_and_lse")
+def _attention_and_lse(g: Context, *arguments: Any) -> list[Node]:
+    operands, rules = _attention_arguments(arguments)
+    out, lse = attention_and_lse(g, *operands, **rules)
+    return [g.permute(out, (0, 2, 1, 3)), lse]
+
+
+@lowers("emmy::attention_backward")
+def _attention_backward(g: Context, grad: Node, out: Node, lse: Node, wanted: Sequence[bool], *arguments: Any) -> Any:
+    operands, rules = _attention_arguments(arguments)
+    arrays = g.permute(grad, (0, 2, 1, 3)), *operands, g.permute(out, (0, 2, 1, 3)), lse
+    found = iter(attention_backward(g, arrays, list(itertools.compress(DIFFERENTIABLE, wanted)), **rules))
+    return [next(found) if is_wanted else g.constant(0, out.dtype, (0,)) for is_wanted in wanted]
+
+
+@lowers("emmy::rms_norm")
+def _rms_norm(g: Context, x: Node, weight: Node | None, eps: float) -> Node:
+    text = f"emmy.ops.rms_norm({{}}, {'None' if weight is None else '{}'}, {_number_text(eps)}, out={{}})"
+    return g.call(text, [x, *filter(None, [weight])], (x.shape, x.dtype))[0]
+
+
+@lowers("emmy::rms_norm_backward")
+def _rms_norm_backward(g: Context, grad: Node, x: Node, weight: Node | None, eps: float) -> list[Node]:
+    sources, place = [x, *filter(None, [weight])], "None" if weight is None else "{}"
+    text = f"emmy.ops.rms_norm_backward({{}}, {{}}, {place}, {_number_text(eps)}, into=({{}}, {place}))"
+    found = g.call(text, [grad, *sources], *((one.shape, one.dtype) for one in sources))
+    return [*found, g.constant(0, x.dtype, (0,))][:2]
+
+
+def _number_text(number: Any) -> str:
+    if not (isinstance(number, int | float) and math.isfinite(number)):
+        raise Unsupported("its eps is no finite constant, and so it stays a call of Emmy's operator")
+    return repr(number)
 
 
 @lowers("emmy::linear")

@@ -1,0 +1,99 @@
+"""Attention's and the norm's gradients through the operators and the back end, and PyTorch's own samples."""
+
+import pytest
+import torch
+from compiled import assert_as_good, compiled, fallbacks_of, in_f64, mapped
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+import emmy.torch
+from emmy.testing import assert_close
+
+
+def normal(place, *shape, dtype=torch.float16):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(place, dtype)
+
+
+def with_gradients(function, *inputs, **how):
+    inputs = [x.detach().requires_grad_() for x in inputs]
+    out = function(*inputs)
+    return [out.detach(), *torch.autograd.grad(out, inputs, normal(out.device, *out.shape).to(out.dtype), **how)]
+
+
+def test_every_option_eagerly_compiled_and_by_the_reference(place):
+    ids, table = torch.arange(48, device=place)[None] // 20, torch.tensor([[2, 0, 1]], device=place)
+    how = dict(segment_ids=(ids[:, 24:44], ids), page_table=table, kv_lengths=table.new_tensor([44]), causal=True)
+
+    def attend(q, k, v, bias, sinks, weight):
+        return emmy.torch.attention(emmy.torch.rms_norm(q, weight), k, v, mask=bias, sinks=sinks, **how)
+
+    shapes = (1, 2, 20, 16), (3, 1, 16, 16), (3, 1, 16, 8), (20, 48), (2,), (16,)
+    inputs, (fast, programs) = [normal(place, *shape) for shape in shapes], compiled(attend)
+    eager, by_reference = (with_gradients(attend, *inputs, create_graph=is_nested) for is_nested in (False, True))
+    for own, lowered, wanted in zip(eager, with_gradients(fast, *inputs), by_reference, strict=True):
+        assert torch.equal(own, lowered)
+        assert_close(own, wanted.detach(), 4e-3)
+    assert not fallbacks_of(programs)
+
+
+def test_dropout_follows_pytorchs_generator_and_survives_a_checkpoint(place):
+    def attend(x):
+        return emmy.torch.attention(x, x, x, dropout=0.5)
+
+    x, results = normal(place, 1, 1, 20, 16), []
+    for seed, function in ((1, attend), (1, lambda x: checkpoint(attend, x, use_reentrant=False)), (2, attend)):
+        torch.manual_seed(seed)
+        results.append(torch.stack(with_gradients(function, x)))
+    assert torch.equal(results[0], results[1]) and not torch.equal(results[0], results[2])
+    with pytest.raises(emmy.EmmyError, match="no forward or second derivative"):
+        with_gradients(attend, x, create_graph=True)
+
+
+def test_the_backward_pass_holds_no_scores():
+    x, sizes = normal("cpu", 1, 1, 512, 16).requires_grad_(), []
+
+    class Sizes(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            result = operator(*args, **kwargs or {})
+            mapped(lambda one: sizes.append(one.numel()), result)
+            return result
+
+    with Sizes():
+        torch.ops.emmy.attention(x, x, x, None, None, True, None, None, None, "").sum().backward()
+    assert x.grad.any() and max(sizes) == x.numel()
+
+
+def samples(place, dtype):
+    database = pytest.importorskip("torch.testing._internal.common_methods_invocations", exc_type=ImportError).op_db
+    (info,) = (info for info in database if info.name == "nn.functional.scaled_dot_product_attention")
+    torch.manual_seed(0)
+    return list(info.sample_inputs(place, dtype))
+
+
+def check_sample(sample):
+    """Dropout stays PyTorch's, whose draws differ between dtypes. So there its own result stands in for FP64's."""
+    mask, options = sample.kwargs.get("attn_mask"), {k: v for k, v in sample.kwargs.items() if k != "attn_mask"}
+    inputs = [sample.input, *sample.args, *([mask] if mask is not None and mask.is_floating_point() else [])]
+
+    def attend(q, k, v, mask=mask):
+        return functional.scaled_dot_product_attention(q, k, v, mask, **options)
+
+    def run(function, inputs):
+        torch.manual_seed(0)
+        return [function(*inputs), *with_gradients(function, *inputs)]
+
+    (fast, programs), stock = compiled(attend), run(attend, inputs)
+    assert_as_good(run(fast, inputs), stock, in_f64(stock) if options.get("dropout_p") else run(attend, in_f64(inputs)))
+    assert options.get("dropout_p") or (programs[0].has_attention and not fallbacks_of(programs))
+
+
+def test_a_causal_sample_with_more_keys_than_queries(place):
+    usable = (it for it in samples(place, torch.bfloat16) if it.kwargs.get("is_causal") and not it.kwargs["dropout_p"])
+    check_sample(next(it for it in usable if it.input.shape[-2] < it.args[0].shape[-2]))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+def test_every_sample(place, dtype):
+    for sample in samples(place, dtype):
+        check_sample(sample)
