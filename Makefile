@@ -29,7 +29,7 @@ test-versions: $(VENV)/.nox
 
 test-long: $(VENV)/.test $(NEWEST) $(VENV)/.nox
 	$(PYTEST) --long -m long $(ARGS)
-	$(NOX) --sessions lowest-transformers -- --long -m long $(ARGS)
+	$(NOX) --sessions lowest-transformers harness -- --long -m long $(ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check

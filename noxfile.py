@@ -63,7 +63,9 @@ def test_core(session: nox.Session, requirements: list[str]) -> None:
 
 def test_pytorch(session: nox.Session, requirements: list[str], *tests: str) -> None:
     session.install("--editable", ".[torch,test-torch]", *requirements, *TOOLS)
-    session.run("python", "-c", "import peft, torch, transformers")  # or their tests would be skipped
+    session.run(
+        "python", "-c", "import compressed_tensors, gguf, peft, torch, transformers"
+    )  # or their tests would be skipped
     pytest(session, "tests/pytorch", *tests, *session.posargs)
 
 
@@ -91,3 +93,11 @@ def lowest_transformers(session: nox.Session) -> None:
 def lowest_torch(session: nox.Session) -> None:
     """The lowest PyTorch and transformers. On Linux that is a download of several GB."""
     test_pytorch(session, lowest(EXTRAS["torch"], "torch", "transformers"), "tests/runtime")
+
+
+@on_python(PYTHONS[0], "harness")
+def harness(session: nox.Session) -> None:
+    """lm-evaluation-harness, which brings too many packages for `make test`."""
+    session.install("--editable", ".[torch,harness]", os.environ.get("TORCH", "torch"), *TOOLS)
+    session.run("python", "-c", "import lm_eval")  # or its test would be skipped
+    session.run("python", "-m", "pytest", "--quiet", "tests/pytorch/test_harness.py")

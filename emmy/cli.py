@@ -23,6 +23,7 @@ COMMANDS = {
         "Check each kind of instruction and pipeline on this GPU against the CPU, and print a report.",
     ),
     "demo": ("emmy.bench.demo", "Run a Gemma 4 12B projection in each accumulation mode, for its error and speed."),
+    "generate": ("emmy.generation", "Stream a model's answer to a prompt, and print its speed and peak memory."),
     "eval": (
         "emmy.evaluation.command",
         "Measure a causal model's perplexity and last-word accuracy, under stock PyTorch and under each accumulation.",

@@ -22,7 +22,7 @@ LAYERS = [
     {"testing", "examples", "graph"},
     {"numerics"},
     {"torch"},
-    {"bench", "evaluation"},
+    {"bench", "evaluation", "generation"},
     {"selftest"},
     {"cli"},
 ]
@@ -30,7 +30,7 @@ HEIGHTS = {name: height for height, names in enumerate(LAYERS) for name in names
 FOLDERS = {  # from the lowest up
     "runtime": ["cuda", "arrays", "jit", "tuning"],
     "graph": ["ir", "library", "fusion", "writing"],
-    "torch": ["lowering", "capture"],
+    "torch": ["lowering", "capture", "checkpoints"],
     "passes": ["numerics", "select", "layout", "pipeline", "sync", "cost"],
 }
 ROOT = Path(emmy.__file__).parent

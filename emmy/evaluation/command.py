@@ -1,6 +1,7 @@
 """Measure a causal model's perplexity and last-word accuracy, under stock PyTorch and under each accumulation."""
 
 import argparse
+import contextlib
 import importlib.util
 import json
 import math
@@ -13,6 +14,7 @@ from emmy.errors import EmmyError
 from emmy.evaluation import formats, samples
 from emmy.evaluation.estimates import Estimate, Scores, accuracy, perplexity
 from emmy.hardware.targets import TARGETS
+from emmy.ops.quantizing import FORMATS
 
 FORMAT_VERSION = 1
 MODES = ("stock", "fp32", "hybrid", "fp16")
@@ -21,7 +23,7 @@ Results = dict[str, dict[str, Estimate]]  # by mode, then by column
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a folder, or a name on Hugging Face")
+    parser.add_argument("model", help="a folder, a GGUF file, or a name on Hugging Face")
     parser.add_argument("file", type=Path, help="running text, or passages in JSON, JSON lines, CSV or TSV")
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES, help="default: all")
     parser.add_argument("--field", help="the JSON field or the column that holds a passage (default text)")
@@ -30,6 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--context", type=_count, metavar="TOKENS", help="default: the model's, up to 2048")
     parser.add_argument("--batch-tokens", type=_count, default=4096, metavar="TOKENS", help="default 4096")
     parser.add_argument("--dtype", choices=("f16", "bf16", "f32"), default="f16")
+    parser.add_argument("--quantize", choices=FORMATS, help="while loading")
+    parser.add_argument("--group", type=_count, metavar="N", help="how many weights share a scale, with --quantize")
     parser.add_argument("--device", choices=("cuda", "cpu"))
     parser.add_argument("--target", choices=TARGETS, help="on the CPU, whose arithmetic to use")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here, after each mode")
@@ -54,7 +58,7 @@ def _evaluate(args: argparse.Namespace, corpus: formats.Corpus) -> None:
     from emmy.torch import accelerate, report, restore
 
     options, (lines, are_passages, skipped) = emmy.current_options(), corpus
-    model, tokenizer = loading.load(args.model, args.dtype, on_gpu=options.device == "cuda")
+    model, tokenizer = loading.load(args.model, args.dtype, options.device == "cuda", args.quantize, args.group)
     context = _context(args.context, getattr(model.config.get_text_config(), "max_position_embeddings", None))
     if are_passages:
         chosen = [samples.passage(line, tokenizer, context) for line in lines[: args.limit]]
@@ -63,6 +67,7 @@ def _evaluate(args: argparse.Namespace, corpus: formats.Corpus) -> None:
     facts = {
         "model": args.model,
         "dtype": args.dtype,
+        **{name: value for name in ("quantize", "group") if (value := getattr(args, name))},
         "device": options.card.name if options.card else options.device,
         "target": options.target.name,
         "passages" if are_passages else "windows": len(chosen),
@@ -78,7 +83,8 @@ def _evaluate(args: argparse.Namespace, corpus: formats.Corpus) -> None:
             restore(model)
         elif report(accelerate(model, accumulate=mode)).left and not set(scores) - {"stock"}:
             print(report(model), flush=True)  # part of the model is not under test
-        scores[mode] = scoring.score(model, chosen, args.batch_tokens, mode)
+        with loading.on_pytorch() if mode == "stock" else contextlib.nullcontext():
+            scores[mode] = scoring.score(model, chosen, args.batch_tokens, mode)
         reference = "fp32" if "fp32" in scores else next(iter(scores))
         results = _results(scores, reference, are_passages)
         if args.json:

@@ -3,18 +3,24 @@
 import contextlib
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
 
 from emmy.errors import EmmyError
+from emmy.torch import QuantizedLinear
+from emmy.torch.checkpoints.loading import DTYPES, is_emmys_to_read, read_model, read_tokenizer
 
-DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}
 
-
-def load(name: str, dtype: str, on_gpu: bool) -> tuple[Any, Any]:
+def load(name: str, dtype: str, on_gpu: bool, quantize: str | None = None, group: int | None = None) -> tuple[Any, Any]:
+    """transformers reads what Emmy need not, since it also knows adapters and older kinds of file."""
     if on_gpu and not torch.cuda.is_available():
         raise EmmyError(f"PyTorch {torch.__version__} sees no GPU. Install a CUDA build, or pass --device cpu.")
+    if quantize or group or is_emmys_to_read(name):
+        tokenizer, model = read_tokenizer(name), read_model(name, DTYPES[dtype], quantize, group, progress=True)
+        _require_causal(name, model)
+        return model, tokenizer
     transformers.logging.disable_progress_bar()
     with contextlib.suppress(OSError, ValueError):  # an adapter has no configuration, and other causes come up below
         _check_kind(name, transformers.AutoConfig.from_pretrained(name))
@@ -23,10 +29,7 @@ def load(name: str, dtype: str, on_gpu: bool) -> tuple[Any, Any]:
             name, dtype=DTYPES[dtype], output_loading_info=True
         )
     model = model.to("cuda" if on_gpu else "cpu").eval()
-    if sees_later_tokens(model):
-        raise _not_causal(
-            name, "its attention is bidirectional, so each prediction sees the token that it is to predict"
-        )
+    _require_causal(name, model)
     if missing := sorted(loaded["missing_keys"]):
         raise EmmyError(
             f"{name!r} lacks {len(missing)} of the weights of a causal language model, such as {missing[0]}, "
@@ -34,6 +37,25 @@ def load(name: str, dtype: str, on_gpu: bool) -> tuple[Any, Any]:
         )
     with _explained(name):
         return model, transformers.AutoTokenizer.from_pretrained(name)
+
+
+@contextlib.contextmanager
+def on_pytorch() -> Iterator[None]:
+    """Quantised layers expand their weights at each call, and leave the product to PyTorch."""
+
+    def forward(layer: Any, input: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.linear(input, layer.weight, layer.bias)
+
+    with mock.patch.object(QuantizedLinear, "forward", forward):
+        yield
+
+
+def _require_causal(name: str, model: Any) -> None:
+    with on_pytorch():
+        if sees_later_tokens(model):
+            raise _not_causal(
+                name, "its attention is bidirectional, so each prediction sees the token that it is to predict"
+            )
 
 
 @torch.no_grad()

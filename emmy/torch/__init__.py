@@ -9,7 +9,7 @@ if importlib.util.find_spec("torch") is None:
     raise EmmyError("emmy.torch needs PyTorch. In Emmy's folder, run `pip install '.[torch]'`.")
 
 from emmy.torch.explanation import Explanation, explain
-from emmy.torch.models import accelerate, restore
+from emmy.torch.models import accelerate, load, restore
 from emmy.torch.operators import attention, linear, matmul, rms_norm
 from emmy.torch.quantized import QuantizedLinear, quantize
 from emmy.torch.registration import register
@@ -29,6 +29,7 @@ __all__ = [
     "attention",
     "explain",
     "linear",
+    "load",
     "matmul",
     "quantize",
     "register",

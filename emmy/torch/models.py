@@ -1,12 +1,15 @@
-"""`accelerate` and its undoing. They only mark modules: what runs on Emmy is decided in each call."""
+"""`load`, `accelerate` and its undoing. The last two mark modules: what runs on Emmy is decided in each call."""
 
+import os
 import sys
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 import emmy
+from emmy.errors import entry_point
 from emmy.torch import linear_layers
 from emmy.torch.marks import Mark, mark_of, replace_forward, unmark
 from emmy.torch.options import Request, encode
@@ -14,6 +17,28 @@ from emmy.torch.quantized import QuantizedLinear
 from emmy.torch.tensors import realign
 
 Model = TypeVar("Model", bound=nn.Module)
+
+
+@entry_point
+def load(
+    name_or_folder: str | os.PathLike[str],
+    *,
+    dtype: torch.dtype | None = None,
+    quantize: str | None = None,
+    group: int | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> Any:
+    """A causal language model's checkpoint, quantised or not, as an accelerated transformers model.
+
+    It is a folder, a GGUF file or a name on Hugging Face. Quantised layers stay so. `dtype` is for the other weights
+    and the activations, and is the checkpoint's by default. `quantize` and `group` quantise each layer as it is read.
+    The options are those of `accelerate`, and their device gets the weights.
+    """
+    from emmy.torch.checkpoints.loading import read_model
+
+    with emmy.options(**options):
+        return accelerate(read_model(name_or_folder, dtype, quantize, group, progress), **options)
 
 
 def accelerate(model: Model, **options: Any) -> Model:
@@ -25,6 +50,11 @@ def accelerate(model: Model, **options: Any) -> Model:
     request, forwards = Request(encode(options)), linear_layers.forwards()
     restore(model)
     realign(model)
+    for part in [part for part in model.modules() if "hf_quantizer" in vars(part)]:
+        from emmy.torch.checkpoints.adoption import adopt
+
+        with emmy.options(**options):
+            adopt(part)
     model._emmy = Mark(request)
     for module in model.modules():
         if type(module) in forwards:

@@ -1,0 +1,1 @@
+"""Reads checkpoints, quantised or not, into transformers models, a layer at a time."""
