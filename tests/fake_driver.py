@@ -26,6 +26,7 @@ CAPTURE_UNSUPPORTED, CAPTURE_ISOLATION, CAPTURE_IMPLICIT, RELAXED = 900, 905, 90
 USERS_CONTEXT = 100  # one that is not primary, on the first card
 # By PTX version.
 FIRST_RELEASES = {"7.0": 11000, "7.1": 11010, "7.8": 11080, "8.0": 12000, "8.1": 12010, "8.6": 12070, "8.7": 12080}
+FIRST_RELEASES |= {"8.4": 12040, "8.8": 12090}
 OLDEST_RELEASE = 12000  # that Emmy admits: driver 525
 LARGE_BYTES = 1 << 26  # such memory is never touched, so it costs nothing
 

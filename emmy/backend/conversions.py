@@ -12,7 +12,7 @@ import numpy as np
 from emmy.backend.thread import ThreadBuilder
 from emmy.ir.core import Value
 from emmy.ir.minifloats import NAN_CODES
-from emmy.ir.ops.thread import Pack, Paired, RoundToFp8, WidenFp8
+from emmy.ir.ops.thread import MaskAndFlip, Pack, RoundToFp8, WidenFp8
 from emmy.ir.scalar import to_bits
 from emmy.ir.types import FP8, DType, bf16, e2m1, e4m3, e5m2, e8m0, f16, f32, i8, i32, u8, u16
 
@@ -33,11 +33,6 @@ class _Field(NamedTuple):
         return dtype.is_integer and dtype.limits[0] <= self.offset and self.offset + self.mask <= dtype.limits[1]
 
 
-def has_pairs(b: ThreadBuilder, dtype: DType) -> bool:
-    """Whether one instruction adds or multiplies both halves of a word."""
-    return dtype is f16 or (dtype is bf16 and b.target.has("packed_bf16"))
-
-
 def convert(b: ThreadBuilder, values: Sequence[Value], dtype: DType) -> list[Value]:
     source = values[0].dtype
     if source is dtype or all(value.constant is not None and value.constant == value.constant for value in values):
@@ -45,7 +40,7 @@ def convert(b: ThreadBuilder, values: Sequence[Value], dtype: DType) -> list[Val
     if source is e8m0:
         return convert(b, [_from_e8m0(b, _code(b, value)) for value in values], dtype)
     if source.format:
-        half = bf16 if source is e2m1 and dtype is bf16 and has_pairs(b, bf16) else f16
+        half = bf16 if source is e2m1 and dtype is bf16 else f16
         return convert(b, _in_pairs(values, lambda x, y: b.unpack([_widen(b, x, y, half)], half, 2)), dtype)
     if dtype in FP8 and b.target.has("fp8_conversions"):
         return _in_pairs(convert(b, values, f32), lambda *pair: _round_to_fp8(b, pair, dtype))
@@ -54,9 +49,9 @@ def convert(b: ThreadBuilder, values: Sequence[Value], dtype: DType) -> list[Val
     if dtype.is_nibble:
         return [_to_nibble(b, value, dtype) for value in values]
     if source.is_integer and dtype.is_float and any(_field(it) or _difference(it) for it in values):
-        if has_pairs(b, dtype):
+        if dtype is not f32:
             return _in_pairs(values, lambda x, y: _integers_as_halves(b, x, y, dtype))
-        return [b.cast(_integer_as_single(b, value), dtype) for value in values]
+        return [_integer_as_single(b, value) for value in values]
     return [b.elementwise("cast", [value], dtype) for value in values]
 
 
@@ -77,8 +72,8 @@ def _bits(number: float, dtype: DType) -> int:
     return int(to_bits(dtype, np.array(number)))
 
 
-def _paired(b: ThreadBuilder, function: str, dtype: DType, x: Value, y: Value | int) -> Value:
-    return b.emit(Paired(function=function, dtype=dtype.name), [x, y], [i32])[0]
+def _mask_and_flip(b: ThreadBuilder, word: Value, mask: int, flips: Value | int) -> Value:
+    return b.emit(MaskAndFlip(), [word, mask, flips], [i32])[0]
 
 
 def _field(value: Value) -> _Field | None:
@@ -117,7 +112,7 @@ def _integer_as_single(b: ThreadBuilder, value: Value) -> Value:
     if (field := _field(value)) is None:
         return b.cast(value, f32)
     one = 2.0 ** _FRACTION_BITS[f32]
-    biased = b.apply("xor", b.apply("and", b.cast(field.source, i32), field.mask), _bits(one, f32) | field.flip)
+    biased = _mask_and_flip(b, b.cast(field.source, i32), field.mask, _bits(one, f32) | field.flip)
     return b.apply("sub", b.apply("bitcast", biased, dtype=f32), one - field.offset)
 
 
@@ -125,13 +120,12 @@ def _integers_as_halves(b: ThreadBuilder, low: Value, high: Value, dtype: DType)
     first, second = _difference(low), _difference(high)
     if first and second and first[1].dtype is second[1].dtype:
         codes, zeros = (b.pack(_integers_as_halves(b, *pair, dtype))[0] for pair in zip(first, second, strict=True))
-        return b.unpack([_paired(b, "sub", dtype, codes, zeros)], dtype, 2)
+        return b.unpack([b.paired("sub", dtype, codes, zeros)], dtype, 2)
     x, y, one = _field(low), _field(high), 2.0 ** _FRACTION_BITS[dtype]
     if x is None or y is None or x[1:] != y[1:]:
         return [b.cast(value, dtype) for value in (low, high)]
-    codes = b.apply("and", _side_by_side(b, x, y), x.mask * _BOTH)
-    biased = b.apply("xor", codes, (_bits(one, dtype) | x.flip) * _BOTH)
-    return b.unpack([_paired(b, "sub", dtype, biased, _bits(one - x.offset, dtype) * _BOTH)], dtype, 2)
+    biased = _mask_and_flip(b, _side_by_side(b, x, y), x.mask * _BOTH, (_bits(one, dtype) | x.flip) * _BOTH)
+    return b.unpack([b.paired("sub", dtype, biased, _bits(one - x.offset, dtype) * _BOTH)], dtype, 2)
 
 
 def _side_by_side(b: ThreadBuilder, low: _Field, high: _Field) -> Value:
@@ -175,11 +169,11 @@ def _widen(b: ThreadBuilder, low: Value, high: Value, half: DType) -> Value:
     fraction_bits, lowest, _ = source.format
     sign, shift = source.width - 1, _FRACTION_BITS[half] - fraction_bits
     sizes = b.apply("and", b.apply("shl", word, shift), ((1 << sign) - 1 << shift) * _BOTH)
-    placed = b.apply("or", sizes, b.apply("and", b.apply("shl", word, 15 - sign), 0x8000 * _BOTH))
+    placed = _mask_and_flip(b, b.apply("shl", word, 15 - sign), 0x8000 * _BOTH, sizes)
     if source is e4m3:  # the code of NaN alone carries into bit 14, and so gets f16's highest exponent
         placed = b.apply("or", placed, b.apply("and", b.add(sizes, (1 << shift) * _BOTH), 0x4000 * _BOTH))
     factor = 2.0 ** (lowest + (14 if half is f16 else 126))
-    return _paired(b, "mul", half, placed, _bits(factor, half) * _BOTH)
+    return b.paired("mul", half, placed, _bits(factor, half) * _BOTH)
 
 
 def _from_e8m0(b: ThreadBuilder, code: Value) -> Value:

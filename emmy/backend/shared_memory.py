@@ -68,11 +68,15 @@ def _to_shared(b: Lowering, op: ToShared) -> list[SharedTile]:
 
 def _from_shared(b: Lowering, op: FromShared) -> list[list[Value]]:
     tile, layout = b.lowered[op.source], op.result.type.layout
-    width = tile.vector(layout)
-    zeros = [b.const(0, op.result.dtype)] * width
-    return [
-        [x for at in b.positions(layout)[::width] for x in b.load(Memory.SHARED, tile.address(b, at, width), zeros)]
-    ]
+    axis, positions = tile.type.inner_axis, layout.register_positions
+    width = math.gcd(layout.run(axis, "register"), tile.type.shape[axis], tile.type.dtype.count_in(16))
+    zeros, runs, registers = [b.const(0, op.result.dtype)] * width, {}, []
+    for at, within in zip(b.positions(layout), (positions[:, axis] % width).tolist(), strict=True):
+        first = tuple(it + -within if n == axis else it for n, it in enumerate(at))
+        if first not in runs:  # its neighbours need not be in the next registers
+            runs[first] = b.load(Memory.SHARED, tile.address(b, first, width), zeros)
+        registers.append(runs[first][within])
+    return [registers]
 
 
 def _patch(b: Lowering, op: Patch) -> None:

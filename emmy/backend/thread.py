@@ -18,6 +18,7 @@ from emmy.ir.ops.thread import (
     MixedAdd,
     Pack,
     Paired,
+    PairedFma,
     Pin,
     RoundAndPack,
     RoundToTf32,
@@ -153,7 +154,7 @@ class ThreadBuilder(FoldingBuilder):
         zero = 0x6400 - low.dtype.limits[0]
         low, high = (self.cast(self.cast(value, u8), i32) for value in (low, high))
         biased = self.apply("xor", self.apply("or", low, self.apply("shl", high, 16)), zero * 0x10001)
-        return self.emit(Paired(function="sub", dtype="f16"), [biased, zero * 0x10001], [i32])[0]
+        return self.paired("sub", f16, biased, zero * 0x10001)
 
     def unpack(self, words: Sequence[Value], dtype: DType, count: int) -> list[Value]:
         if dtype.bits == 64:
@@ -190,6 +191,14 @@ class ThreadBuilder(FoldingBuilder):
         size = values[0].dtype.bytes_for(len(values))
         store = (StoreShared if memory is Memory.SHARED else StoreGlobal)(offset=address[1], bytes=size)
         self.emit(store, [address[0], *self.pack(values)], guard=guard)
+
+    def paired(self, function: str, dtype: DType, x: Value, y: Operand) -> Value:
+        """Adds, subtracts or multiplies both 16-bit floats of two words."""
+        if dtype is f16 or self.target.has("packed_bf16"):
+            return self.emit(Paired(function=function, dtype=dtype.name), [x, y], [i32])[0]
+        one, minus_one, minus_zero = (int(bits) * 0x10001 for bits in to_bits(bf16, [1, -1, -0.0]))
+        terms: dict[str, list[Operand]] = {"add": [x, one, y], "sub": [y, minus_one, x], "mul": [x, y, minus_zero]}
+        return self.emit(PairedFma(), terms[function], [i32])[0]
 
     def to_tf32(self, value: Value, rounding: Rounding) -> Value:
         """From an f32 or its word, as a word."""

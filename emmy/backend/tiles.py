@@ -4,14 +4,14 @@ import math
 from functools import reduce
 from itertools import pairwise
 
-from emmy.backend.conversions import convert, has_pairs
+from emmy.backend.conversions import convert
 from emmy.backend.state import Lowering, Rules
 from emmy.backend.thread import LARGEST_OFFSET, split_offset
 from emmy.ir.core import Value
 from emmy.ir.layout import Layout, uniform_layout
 from emmy.ir.ops import AllFinite, Const, Dim, Elementwise, FoldRegisters, Funnel, Iota, Print, Reduce, fold_identity
-from emmy.ir.ops.thread import Paired, Printf
-from emmy.ir.types import DType, Memory, f32, i32, i64, u64
+from emmy.ir.ops.thread import Printf
+from emmy.ir.types import DType, Memory, bf16, f16, f32, i32, i64, u64
 
 _FEW_REGISTERS = 8  # which can each have a branch around their 64-bit division
 
@@ -22,9 +22,9 @@ def _elementwise(b: Lowering, op: Elementwise) -> list[list[Value]]:
         return [[b.divmod(*map(b.scalar, op.operands))[op.kind == "urem"]]]
     if op.kind == "cast":
         return [convert(b, b.registers(op.operands[0], layout), dtype)]
-    if op.kind in ("add", "sub", "mul") and has_pairs(b, dtype) and layout.registers > 1:
+    if op.kind in ("add", "sub", "mul") and dtype in (f16, bf16) and layout.registers > 1:
         pairs = zip(*(b.pack(b.registers(value, layout)) for value in op.operands), strict=True)
-        words = [b.emit(Paired(function=op.kind, dtype=dtype.name), pair, [i32])[0] for pair in pairs]
+        words = [b.paired(op.kind, dtype, *pair) for pair in pairs]
         return [b.unpack(words, dtype, layout.registers)]
     columns = zip(*(b.registers(value, layout) for value in op.operands), strict=True)
     if op.kind in ("udiv", "urem") and dtype is i64 and layout.registers <= _FEW_REGISTERS:

@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import emmy
-from emmy import Target, View, bf16, f16, f32
-from emmy.selftest import products, tiles
+from emmy import Target, View, bf16, e4m3, e5m2, e8m0, f16, f32, i8, u8
+from emmy.selftest import narrow, products, tiles
 from emmy.selftest.arrays import Arrays
 from emmy.selftest.products import product
 from emmy.selftest.verdicts import Bounded
@@ -43,6 +43,17 @@ CHECKS = [
     Check("product, operands swapped", partial(product, out_dtype=f16, tile=(40, 64, 64))),
     Check("product, dequantised bytes", products.dequantised),
     Check("product, shared by a cluster", product, {"split": 3}, "clusters"),
+    Check("product, i8", partial(narrow.product, left=i8, right=i8)),
+    Check("product, u8 by i8", partial(narrow.product, left=u8, right=i8, tile=(24, 40, 64))),
+    Check("product, e4m3", partial(narrow.product, left=e4m3, right=e4m3)),
+    Check("product, e5m2 by e4m3", partial(narrow.product, left=e5m2, right=e4m3, tile=(16, 64, 64))),
+    Check("product, FP8 with f32 scales", partial(narrow.scaled_product, values=e4m3, scales=f32, group=128)),
+    Check("product, MXFP8", partial(narrow.scaled_product, values=e4m3, scales=e8m0, group=32)),
+    Check("product, MXFP4", partial(narrow.scaled_product, values=u8, scales=e8m0, group=32)),
+    Check("product, NVFP4", partial(narrow.scaled_product, values=u8, scales=e4m3, group=16)),
+    Check("product, int4 unpacked to f16", partial(narrow.unpacked_product, dtype=f16)),
+    Check("product, int4 unpacked to bf16", partial(narrow.unpacked_product, dtype=bf16)),
+    Check("hybrid, FP8", partial(narrow.product, left=e4m3, right=e4m3), _HYBRID, "fp8_mma"),
     Check("hybrid", partial(product, out_dtype=f16, transposed="b", tile=_LARGE), _HYBRID),
     Check("hybrid, chunks across steps", product, {**_HYBRID, "promote_every": 128}),
     Check("hybrid, overflow rescued", products.overflow, _HYBRID),
@@ -75,6 +86,7 @@ CHECKS = [
     Check("float arithmetic", tiles.float_arithmetic),
     Check("integer arithmetic", tiles.integer_arithmetic),
     Check("conversions", tiles.conversions),
+    Check("conversions of 8 and 4 bits", narrow.conversions),
     Check("logarithms, expm1, trigonometry", tiles.exact_math),
     Check("float remainder", tiles.remainder),
     # The bounds are the GPU's, from docs/language.md.

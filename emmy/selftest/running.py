@@ -4,6 +4,7 @@ import functools
 import os
 import sys
 import tempfile
+import warnings
 from dataclasses import replace
 from typing import IO
 
@@ -17,8 +18,10 @@ from emmy.selftest.verdicts import Bounded, Verdict, same_bits, within
 def judge(check: Check, device: str, target: str | None) -> Verdict:
     _printed()  # from before the driver is loaded
     is_large = device == "cuda"
-    with emmy.options(device=device, target=target, **check.options):
+    with emmy.options(device=device, target=target, **check.options), warnings.catch_warnings(record=True) as caught:
         outcome = check.run(Arrays(is_large))
+    if trials := [str(it.message) for it in caught if "Emmy's trial" in str(it.message)]:  # widening would hide it
+        return Verdict(False, trials[0].partition(". Emmy widens")[0])
     if isinstance(outcome, Bounded):
         return within(outcome)
     results, printed = list(map(read, outcome)), _printed()

@@ -75,9 +75,9 @@ def _compile(kernel, values):
     def verified(name, run):
         @functools.wraps(run)
         def run_and_verify(program, context):
-            if name == "select_products":
-                products.extend((dot.operands[0].type, dot.operands[1].type) for dot in program.ops("dot"))
             run(program, context)
+            if name == "select_products":  # which may widen them. A rehearsal runs only the later passes.
+                products.extend((dot.operands[0].type, dot.operands[1].type) for dot in program.ops("dot"))
             try:
                 verify(program)
             except AssertionError as error:

@@ -4,7 +4,7 @@ import math
 
 from fuzz.drafts import Axis, Draft, Value
 from fuzz.memory import itemsize
-from fuzz.reference_tiles import FLOATS, INTEGERS, sum_dtype
+from fuzz.reference_tiles import FLOATS, INTEGERS, MINIFLOATS, sum_dtype
 
 SMALL = 4  # the bound on a product's operands, and on what is added atomically
 _EXTREMES = (2**31 - 1, -(2**31), 2**31, 2**31 - 40, 2**32 + 8, -(2**32), 2**30, 2**40)  # where 32 bits would wrap
@@ -12,6 +12,7 @@ _FUNCTIONS = ("sigmoid({})", "softplus({})", "log1p(abs({}))", "expm1({})", "tan
 _FUNCTIONS += ("asin({} / 4)", "acos({} / 4)")
 _COMBINES = ("emmy.maximum", "lambda p, q: p + q", "lambda p, q: emmy.where(q != 0, q, p)", "lambda p, q: p")
 _AFFINE = "lambda p, q: (p[0] * q[0], p[1] * q[0] + q[1])"
+_NARROW_PAIRS = [("e4m3", "e4m3")] * 3 + [("e5m2", "e4m3"), ("i8", "i8"), ("i8", "u8"), ("e2m1", "e2m1")]
 _ELEMENTS_PER_FUEL = 1024  # a large tile takes longer to compile
 
 
@@ -25,6 +26,7 @@ class Expressions(Draft):
         self.inputs = []
         self.has_tma = False
         self.product_dtype = self.weighted({"f16": 6, "bf16": 3, "f32": 1})
+        self.narrow = self.pick(*_NARROW_PAIRS) if self.chance(0.2) else None  # the dtypes that products are given
         self.mixes_modes = self.chance(0.12)  # seldom, as one hybrid product rules wgmma out for the whole kernel
 
     def any_dtype(self):
@@ -421,6 +423,10 @@ class Expressions(Draft):
 
     def factor(self, shape, dtype):
         """An operand of a product. Most are plain loads, as only those are copied asynchronously."""
+        if self.narrow and self.chance(0.7):
+            return self.narrow_factor(shape, self.narrow[0])
+        if shape[0] % 8 == shape[1] % 8 == 0 and self.chance(0.1):
+            return self.cast(self.narrow_factor(shape, self.pick("u4", "i4", "e2m1")), dtype)
         known = [x for x in self.visible("values") if x.dtype == dtype and x.shape in (shape, shape[::-1])]
         if known and self.chance(0.3):
             x = self.at_most(self.pick(*known), SMALL)
@@ -438,6 +444,30 @@ class Expressions(Draft):
         else:
             x = self.tile(shape, dtype) if way == "tile" else self.load(shape, dtype, frills=0.03)
         return self.at_most(x, SMALL)
+
+    def narrow_factor(self, shape, dtype):
+        """Only the product sees it. It is 4-bit codes from wider integers, or a load."""
+        is_turned, count = self.chance(0.5), len(self.scopes[-1].values)
+        rows, columns = shape[::-1] if is_turned else shape
+        if dtype in ("u4", "i4", "e2m1"):
+            word, each = self.pick(("u8", 2), ("u8", 2), ("i32", 8))
+            codes = self.load((rows, -(-columns // each)), word, (-(2**31), 2**31), frills=0.03)
+            text = f"{codes}.bitcast(emmy.{dtype})" + f"[:, :{columns}]" * (columns % each > 0)
+            text = f"({text} - 8)" if dtype == "u4" else text
+        else:
+            text = self.load_from(
+                self.array("x", dtype, axes := self.indices((rows, columns), 0)), axes, (rows, columns), dtype, 3, 0
+            ).text
+        self.scopes[-1].values[count:] = [x for x in self.scopes[-1].values[count:] if x.dtype not in MINIFLOATS]
+        return Value(text + ".T" * is_turned, shape, dtype, SMALL)
+
+    def scales(self, x, y):
+        depth, dtype = x.shape[1], self.pick("e8m0", "e8m0", "e4m3", "f32")
+        group = self.pick(*[size for size in (32, 32, 16, 64) if depth % size == 0 and depth <= 4 * size], depth)
+        shapes = {"x_scale": (x.shape[0], depth // group), "y_scale": (depth // group, y.shape[1])}
+        names = self.pick([*shapes], [*shapes], ["x_scale"], ["y_scale"])
+        loads = {name: self.load(shapes[name], "i8", (1, 2), frills=0) for name in names}
+        return "".join(f", {name}=emmy.maximum({it} & 2, 1).to(emmy.{dtype})" for name, it in loads.items())
 
     def rows_of(self, shape, dtype):
         """A matrix whose rows are gathered, or are those of a box, or both."""
@@ -459,7 +489,12 @@ class Expressions(Draft):
     def multiply(self, x, y, dtype):
         self.products_left -= 1
         forms = {"{} @ {}": 10, "emmy.mma({}, {})": 1}
-        if dtype == "f16" and self.mixes_modes:
+        is_plain = all(isinstance(it, Value) and len(it.shape) == 2 for it in (x, y))
+        scales = self.scales(x, y) if is_plain and self.chance(0.3 if self.narrow else 0.03) else ""
+        x, y = (f"{it}.to(emmy.{to})" for it, to in zip((x, y), self.narrow or (dtype, dtype), strict=True))
+        if scales:
+            return f"emmy.mma({x}, {y}{scales})"
+        if dtype == "f16" and self.mixes_modes and not self.narrow:
             forms |= {"emmy.mma_hybrid({}, {})": 5, f"emmy.mma_hybrid({{}}, {{}}, {self.pick(16, 32, 48, 128)})": 5}
         return self.weighted(forms).format(x, y)
 

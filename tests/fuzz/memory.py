@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from fuzz import reference
-from fuzz.reference_tiles import INTEGERS, convert, limits
+from fuzz.reference_tiles import INTEGERS, MINIFLOATS, convert, limits
 
 import emmy
 from emmy.runtime.arrays.foreign import Foreign
@@ -13,6 +13,7 @@ from emmy.runtime.arrays.libraries import NUMPY
 from emmy.runtime.cuda import driver
 
 _STORAGE = {"f16": np.float16, "bf16": np.uint16, "f32": np.float32, "bool": np.bool_, **INTEGERS}
+_STORAGE |= dict.fromkeys(MINIFLOATS, np.uint8)
 _GUARD_ELEMENTS, _GUARD_VALUE, _ALIGNMENT = 512, 101, 256
 
 
@@ -71,11 +72,15 @@ class Buffer:
         self.result = self._decode(host)
 
     def _encode(self, values):
+        if self.dtype in MINIFLOATS:
+            return (np.searchsorted(MINIFLOATS[self.dtype], abs(values)) | (values < 0) << 7).astype(np.uint8)
         if self.dtype == "bf16":
             return (values.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)
         return values.astype(_STORAGE[self.dtype])
 
     def _decode(self, stored):
+        if self.dtype in MINIFLOATS:
+            return MINIFLOATS[self.dtype].take(stored & 127, mode="clip") * np.where(stored >> 7, -1, 1)
         if self.dtype == "bf16":
             stored = (stored.astype(np.uint32) << 16).view(np.float32)
         return stored.astype(self.initial.dtype)

@@ -13,6 +13,7 @@ from fuzz.reference_tiles import Product, Tile, Variable, as_tile, combine, conv
 
 f16, bf16, f32, i8, u8, i32, u32, i64, bool = "f16", "bf16", "f32", "i8", "u8", "i32", "u32", "i64", "bool"
 i16, u16, u64 = "i16", "u16", "u64"
+e4m3, e5m2, e8m0, e2m1, i4, u4 = "e4m3", "e5m2", "e8m0", "e2m1", "i4", "u4"
 
 
 def execute(function, arguments, accumulate, is_split):
@@ -292,8 +293,8 @@ def eye(rows, columns, k, dtype):
     return Variable(np.eye(rows, columns, int(k)), dtype)
 
 
-def mma(x, y):
-    return Product(x, y, "fp32")
+def mma(x, y, **scales):
+    return Product(x, y, "fp32", **scales)
 
 
 def mma_hybrid(x, y, promote_every=None):

@@ -13,6 +13,13 @@ import numpy as np
 FLOATS = ("f16", "bf16", "f32")
 INTEGERS = {"i8": np.int8, "u8": np.uint8, "i32": np.int32, "u32": np.uint32, "i64": np.int64}
 INTEGERS |= {"i16": np.int16, "u16": np.uint16, "u64": np.uint64}
+# The magnitude of each code, up to the largest that is finite.
+MINIFLOATS = {
+    name: np.array(
+        [(code % per + per * (code >= per)) * 2.0 ** max(code // per - 1, 0) * least for code in range(count)]
+    )
+    for name, per, least, count in [("e4m3", 8, 2.0**-9, 127), ("e5m2", 4, 2.0**-16, 124), ("e2m1", 2, 0.5, 8)]
+}
 # A tensor core truncates the terms that it aligns, so f32 sums keep two bits in hand.
 _EXACT_UNITS = {"f16": 2**11, "f32": 2**22}
 _LARGEST_F16 = 65504
@@ -47,6 +54,10 @@ def convert(values, dtype):
     values = np.asarray(values)
     if dtype == "bool":
         return values != 0
+    if dtype in MINIFLOATS:
+        return np.where(np.isnan(values), 6.0 if dtype == "e2m1" else np.nan, _nearest(values, MINIFLOATS[dtype]))
+    if dtype == "e8m0":  # which is given only powers of two
+        return values.astype(np.float64)
     if dtype == "bf16":
         fraction, exponent = np.frexp(values if values.dtype.kind == "f" else convert(values, "f32"))
         return convert(np.ldexp(np.rint(fraction * 256), exponent - 8), "f32")
@@ -57,6 +68,13 @@ def convert(values, dtype):
         low, high = limits(dtype)
         return np.where(values >= high, high, np.clip(np.nan_to_num(values), low, high).astype(held))
     return values.astype(INTEGERS[dtype]).astype(held)
+
+
+def _nearest(values, sizes):
+    size = abs(values.astype(np.float64))
+    ties = (sizes[:-1] + sizes[1:]) / 2
+    below, above = (np.searchsorted(ties, size, side) for side in ("left", "right"))
+    return np.copysign(sizes[np.where(below % 2, above, below)], values)
 
 
 def sum_dtype(dtype):
@@ -83,7 +101,7 @@ def as_tile(x):
 
 
 def combine(function, x, y, result=None):
-    x, y = as_tile(x), as_tile(y)
+    x, y = (it.to("f32") if it.dtype in MINIFLOATS else it for it in map(as_tile, (x, y)))
     if x.is_weak == y.is_weak:
         dtype = _promote(x.dtype, y.dtype)
     else:
@@ -167,6 +185,12 @@ class Tile:
         return Tile(self.values, dtype)
 
     def bitcast(self, dtype):
+        if dtype in ("u4", "i4", "e2m1"):
+            pairs = self.bitcast("u8").values
+            codes = np.stack([pairs & 15, pairs >> 4], -1).reshape(*self.shape[:-1], -1)
+            if dtype == "e2m1":
+                return Tile(MINIFLOATS[dtype][codes & 7] * np.where(codes & 8, -1, 1), dtype)
+            return Tile(codes - 16 * (codes >> 3) * (dtype == "i4"), "i32")  # in which arithmetic on them is done
         return Tile(np.ascontiguousarray(self.values.astype(INTEGERS[self.dtype])).view(INTEGERS[dtype]), dtype)
 
     def copy(self):
@@ -211,9 +235,15 @@ class Tile:
 
 
 class Product(Tile):
-    def __init__(self, x, y, accumulate):
-        super().__init__(x.values @ y.values, "f32")
+    def __init__(self, x, y, accumulate, x_scale=None, y_scale=None):
         self.accumulate = accumulate if x.dtype == "f16" else "fp32"
+        if x.dtype in ("e4m3", "e5m2"):  # a card may keep 13 bits, and so is held to what f16 keeps
+            self.accumulate = "fp16" if accumulate == "fp16" else "hybrid"
+        if x_scale is not None:
+            x = Tile(x.values * np.repeat(x_scale.values, x.shape[1] // x_scale.shape[1], 1), "f32")
+        if y_scale is not None:
+            y = Tile(y.values * np.repeat(y_scale.values, y.shape[0] // y_scale.shape[0], 0), "f32")
+        super().__init__(x.values @ y.values, "f32")
         self.unit = _unit(x.values) * _unit(y.values)
         x, y = _finite(x.values), _finite(y.values)
         self.reach = (abs(x) @ abs(y) + abs(x @ y)) / 2  # no partial sum is further from zero

@@ -16,9 +16,10 @@ from emmy.selftest.verdicts import Bounded
 
 # One for each set of capabilities, with what it could run but has no use for.
 UNUSED = {
-    "sm_90a": set(),
-    "sm_120": {"zeros", "bulk.load"},  # only a producer warp fetches zeros
+    "sm_90a": {"paired.fma"},
+    "sm_120": {"zeros", "bulk.load", "paired.fma"},  # only a producer warp fetches zeros
     "sm_89": {"zeros", "bar.warp"},  # both serve TMA
+    "sm_86": {"zeros", "bar.warp"},
 }
 FORMS = {
     None: [
@@ -38,6 +39,10 @@ FORMS = {
         r"shfl\.sync\.bfly",
     ],
     "wgmma": [r"wgmma\S*\.bf16 ", r"wgmma\S* \{.*\}, \{", r"wgmma.*, 0, 0;", r"wgmma.*, 0, 1;", r"wgmma.*, 1, 0;"],
+    "int8_products": [r"mma\.sync\S*\.s32\.u8\.s8\.s32 "],
+    "fp8_mma": [rf"mma\.sync\S*\.{types} " for types in ("f32.e5m2.e4m3.f32", "f16.e4m3.e4m3.f16")],
+    "fp8_wgmma": [r"wgmma\S*\.e4m3\.e4m3 ", r"wgmma\S*\.e4m3\.e5m2 ", r"wgmma\S*\.s8\.s8 "],
+    "block_scales": [rf"kind::{kind}\." for kind in ("mxf8f6f4", "mxf4", "mxf4nvf4")],
     "atomic_bf16": [r"red\.global\.add\.noftz\.bf16 "],
     "vector_atomics": [rf"red\.global\.add\.v4\.{type} " for type in ("f32", "noftz.f16x2", "noftz.bf16x2")],
     "packed_bf16": [r"mul\.rn\.bf16x2"],
@@ -67,7 +72,7 @@ def test_each_set_of_capabilities_is_among_those_below():
     assert {TARGETS[name].capabilities for name in UNUSED} == {row.capabilities for row in TARGETS.values()}
 
 
-@pytest.mark.parametrize("target", UNUSED)
+@pytest.mark.parametrize("target", [pytest.param(it, marks=[pytest.mark.long] * (it == "sm_86")) for it in UNUSED])
 def test_the_checks_cover_the_target(target):
     """One test, since each of the suite's processes would otherwise compile them again."""
     row, checks = TARGETS[target], compiled(target)

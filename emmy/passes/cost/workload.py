@@ -195,7 +195,7 @@ def _weight(op: Elementwise) -> int:
     """Arithmetic on positions, but for division, is mostly folded into addresses, or shared by a row."""
     if op.result.dtype.bits == 64:
         return 3 * (op.kind in _SLOTS and op.operands[-1].constant is None)
-    return op.kind != "bitcast"
+    return op.kind != "bitcast" and not any(value.dtype.is_nibble for value in (*op.operands, op.result))
 
 
 def barriers_of(op: Op) -> int:

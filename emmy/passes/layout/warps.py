@@ -6,10 +6,10 @@ from emmy.hardware.registers import REGISTER_FILE, SPARE_REGISTERS, fits_instruc
 from emmy.hardware.targets import Target
 from emmy.ir.layout import LANES, WarpTiling, power_of_two_above
 from emmy.ir.machine import ProductInstruction
-from emmy.ir.ops import Concat, ControlFlow, Dot, Elementwise, FromShared, Move, Reduce
+from emmy.ir.ops import Concat, ControlFlow, Dot, Elementwise, FromShared, Move, Rearrange, Reduce
 from emmy.ir.program import Program
 from emmy.ir.schedule import Role, Schedule
-from emmy.ir.types import Memory, f16
+from emmy.ir.types import Memory, bf16, f16, f32
 from emmy.passes.context import Context
 from emmy.passes.layout.registers import peak_pressure
 
@@ -124,14 +124,18 @@ def _reads_along_rows(program: Program, dots: list[Dot]) -> bool:
 
 def left_comes_from_shared(dot: Dot) -> bool:
     """Whether the left operand is worked out from a shared tile, and could then stay in registers."""
-    seen, pending = {dot.x}, [dot.x] if dot.instruction.chains else []
+    seen, pending = set(), [(dot.x, False)] if dot.instruction.chains else []
     while pending:
-        op = pending.pop().op
-        if isinstance(op, FromShared):
+        value, is_moved = item = pending.pop()
+        if item in seen:
+            continue
+        seen.add(item)
+        if value.made_by(FromShared) and not (
+            is_moved and value.dtype in (f16, bf16, f32)
+        ):  # codes move as they unpack
             return True
-        if isinstance(op, Elementwise | Concat):
-            pending += [value for value in op.operands if value not in seen]
-            seen.update(op.operands)
+        if isinstance(op := value.op, Elementwise | Concat | Rearrange):
+            pending += [(operand, is_moved or isinstance(op, Rearrange)) for operand in op.operands]
     return False
 
 

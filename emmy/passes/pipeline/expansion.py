@@ -4,7 +4,7 @@ from itertools import takewhile
 
 from emmy.ir.builder import Builder
 from emmy.ir.core import Op, Region, Value
-from emmy.ir.ops import Dot, For, If, RingRelease
+from emmy.ir.ops import Dot, For, If, Rearrange, RingRelease
 from emmy.ir.program import Program
 from emmy.ir.types import Memory
 from emmy.passes.context import Context
@@ -48,10 +48,21 @@ class _Expansion(Builder):
         # registers, which two copies of the step take in turn. That is so for sums.
         self.copies = 2 if any(value.made_by(Dot) for value in self.handed_on) else 1
         # An operand is made last, once the old one's product has ended. Otherwise ptxas serialises the products.
-        operands = [op.x.op for op in self.late if isinstance(op, Dot) and op.x.is_register_tile]
-        for operand in operands:
-            if operand in self.early and not any(set(operand.results) & set(op.inputs()) for op in self.early):
-                self.early = [*(op for op in self.early if op is not operand), operand]
+        for product in self.late:
+            if isinstance(product, Dot) and product.x.is_register_tile:
+                self._make_last(product.x.op)
+
+    def _make_last(self, op: Op | None) -> None:
+        """With the renamings that lead to it, which cost no instruction."""
+        last: list[Op] = []
+        while (
+            op
+            and op in self.early
+            and not any(set(op.results) & set(it.inputs()) for it in self.early if it not in last)
+        ):
+            last.insert(0, op)
+            op = op.source.op if isinstance(op, Rearrange) and op.renaming is not None else None
+        self.early = [*(it for it in self.early if it not in last), *last]
 
     def replace_in(self, region: Region) -> None:
         loop, position = self.loop, region.ops.index(self.loop)

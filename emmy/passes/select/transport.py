@@ -169,7 +169,7 @@ class _Selector(Builder):
         while pending:
             value = pending.pop()
             for user in self.users[value]:
-                if isinstance(user, Dot) and value in user.factors:
+                if isinstance(user, Dot) and value in (*user.factors, *user.scales * (Move in through)):
                     products.append(user)
                 elif isinstance(user, through) and user.result not in seen:
                     seen.add(user.result)

@@ -14,6 +14,7 @@ from emmy.ir.ops import (
     If,
     Loop,
     Print,
+    Rearrange,
     RingRelease,
     RingWait,
     ToShared,
@@ -84,6 +85,12 @@ def _sink_uses(region: Region) -> None:
             region.ops[first:last] = rest + uses
 
 
+def _before_renamings(value: Value) -> Value:
+    while (move := value.made_by(Rearrange)) and move.renaming is not None:
+        value = move.source
+    return value
+
+
 class _InFlight(Builder):
     """Walks one region with the queue of products that have been started. They end in that order."""
 
@@ -93,7 +100,8 @@ class _InFlight(Builder):
         self.queue: list[Dot] = []
         self.releases: list[RingRelease] = []  # held back while a product in flight reads their ring
         self.landed: dict[Value, Value] = {}
-        self.successors = dict(zip(region.arguments[1:], region.results, strict=False))  # in a loop's next step
+        # What each value is in a loop's next step.
+        self.successors = dict(zip(region.arguments[1:], map(_before_renamings, region.results), strict=False))
 
     def run(self) -> None:
         ops, self.region.ops = self.region.ops, []

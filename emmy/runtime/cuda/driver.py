@@ -154,6 +154,7 @@ class Card:
         self.shared_bytes = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self.has_pools = bool(self._attribute("MEMORY_POOLS_SUPPORTED"))  # not on Windows in TCC mode
         self.modules: dict[Any, Any] = {}  # never unloaded, since a CUDA graph may hold on to their functions
+        self.tried: set[tuple[str, str]] = set()  # each schedule's unconfirmed capabilities that have had their trial
         self.unfreed: list[int] = []  # addresses that were given up during a capture
 
     def _attribute(self, name: str) -> int:

@@ -75,6 +75,11 @@ def default_card() -> driver.Card | None:
 _resolved: Memo[Any, Options] = Memo(256)
 
 
+def forget_resolved() -> None:
+    """For when a card's target changes."""
+    _resolved.clear()
+
+
 def current_options(*, like: Any = None) -> Options:
     """The options that a kernel called here would get, resolved and read-only. With `like`, on that array's GPU."""
     try:  # not an entry_point, which would slow every call of an operator

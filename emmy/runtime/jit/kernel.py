@@ -156,17 +156,25 @@ class Kernel:
             return self(*values, **constants)
         return self._call(tuple(values), constants, None)
 
-    def _prepare(self, given: tuple[Any, ...], constants: dict[str, Any], requests: dict[str, Any]) -> Call:
+    def _prepare(
+        self,
+        given: tuple[Any, ...],
+        constants: dict[str, Any],
+        requests: dict[str, Any],
+        lacking: frozenset[str] = frozenset(),
+    ) -> Call:
         described = [describe(value, self._parameters.name(position)) for position, value in enumerate(given)]
         arguments: list[Any] = [argument for argument in described if argument is not None]
         names = [self._parameters.name(position) for position, value in enumerate(given) if value is not None]
         arrays = [argument for argument in arguments if isinstance(argument, View)]
         ordinal = common_device(arrays)
         options = resolve(requests, ordinal)
+        if lacking:
+            options = replace(options, target=options.target.without(lacking))
         if RECORDER not in requests:
             check_runnable(arrays, options.device)
         guard, cache = self._current_guard()
-        facts, choice = facts_of(arguments), None
+        facts, choice, asked = facts_of(arguments), None, requests
         if not (is_open := bool(open_constants(self.function, constants))):
             trace, is_lasting = self._traces.find(guard, described, constants, options, requests)
             is_open = is_lasting and _may_leave_card_idle(trace, arrays, facts, options)
@@ -175,10 +183,15 @@ class Kernel:
             options, requests = replace(options, **choice.options), requests | choice.options
             trace, is_lasting = self._traces.find(guard, described, constants | choice.constants, options, requests)
         has_work = trace.check(facts)
+        if options.card and has_work and RECORDER not in requests and (doubts := trace.variant.unconfirmed):
+            from emmy.runtime.jit import confirming
+
+            if more := confirming.lacking(doubts, options, requests, arrays, kernel):
+                return self._prepare(given, constants, asked, lacking | more)
         if RECORDER not in requests:
             check_outputs(arguments, trace.written)
         folder, is_on_gpu = requests.get("cache_dir"), ordinal is not None
-        lasting = cache if is_lasting else None
+        lasting = cache if is_lasting and not lacking else None
         return Call(arguments, names, len(given), options, folder, trace, lasting, has_work, is_on_gpu, choice)
 
     def _compiled(self, call: Call, constants: dict[str, Any]) -> CompiledKernel:

@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from emmy.backend.line_info import with_locations
 from emmy.errors import Location
+from emmy.hardware.targets import UNCONFIRMED
 from emmy.ir.core import Value
 from emmy.ir.formula import Formula, formula_of
 from emmy.ir.launch import Launch
 from emmy.ir.ops import Check as CheckOp
-from emmy.ir.ops import Read
+from emmy.ir.ops import Dot, Elementwise, Read
 from emmy.ir.printer import format_program
 from emmy.ir.program import Program
-from emmy.ir.types import ArrayType
+from emmy.ir.types import FP8, ArrayType
 from emmy.runtime.conditions import Check, Conditions, Grid
 from emmy.runtime.jit import cache
 from emmy.runtime.jit.pass_keys import PassesKey, passes_key
@@ -99,6 +100,20 @@ class Variant:
         from emmy.passes import fix_arithmetic
 
         return fix_arithmetic(self.traced, self.settings)
+
+    @cached_property
+    def unconfirmed(self) -> frozenset[str]:
+        """The target's unconfirmed capabilities that it may use."""
+        used = set()
+        for op in self.traced.ops(Dot, Elementwise):
+            is_fp8 = any(value.dtype in FP8 for value in (*op.operands, op.result))
+            if is_fp8 and op.kind in ("dot", "cast"):
+                used.add("fp8_conversions")
+            if isinstance(op, Dot) and (is_fp8 or op.scales):
+                used |= {"block_scales"} if op.scales else {"fp8_mma", "fp8_wgmma", "block_scales"}
+            elif isinstance(op, Dot) and op.x.dtype.is_integer:
+                used.add("int8_products")
+        return self.settings.target.capabilities & UNCONFIRMED & used
 
     @cached_property
     def outline(self) -> Workload:

@@ -12,7 +12,18 @@ from emmy.cpu.sim.threads import Register
 from emmy.ir.core import Op
 from emmy.ir.minifloats import nearest_code
 from emmy.ir.ops import Elementwise, evaluate
-from emmy.ir.ops.thread import MixedAdd, Pack, Paired, RoundAndPack, RoundToFp8, RoundToTf32, Unpack, WidenFp8
+from emmy.ir.ops.thread import (
+    MaskAndFlip,
+    MixedAdd,
+    Pack,
+    Paired,
+    PairedFma,
+    RoundAndPack,
+    RoundToFp8,
+    RoundToTf32,
+    Unpack,
+    WidenFp8,
+)
 from emmy.ir.scalar import from_bits, round_to, to_bits, to_tf32
 from emmy.ir.types import DTYPES, DType, bf16, f16, f32
 
@@ -131,6 +142,24 @@ def _paired(op: Paired) -> Function:
         return evaluate(op.function, dtype, dtype, [from_bits(dtype, x), from_bits(dtype, y)])
 
     return lambda x, y: _pack(dtype, half(x, y), half(x >> 16, y >> 16))
+
+
+@meaning(PairedFma, table=ARITHMETIC)
+def _paired_fma(op: PairedFma) -> Function:
+    def half(*words: Register) -> Register:
+        x, y, z = (from_bits(bf16, word).astype(np.float64) for word in words)
+        exact = x * y + z
+        single = exact.astype(np.float32)  # rounded to odd, so that the second rounding gives what a single one would
+        is_even = np.isfinite(single) & (single != exact) & (single.view(np.int32) & 1 == 0)
+        towards = np.where(exact > single, np.float32(np.inf), np.float32(-np.inf))
+        return round_to(bf16, np.where(is_even, np.nextafter(single, towards), single))
+
+    return lambda *words: _pack(bf16, half(*words), half(*(word >> 16 for word in words)))
+
+
+@meaning(MaskAndFlip, table=ARITHMETIC)
+def _mask_and_flip(op: MaskAndFlip) -> Function:
+    return lambda word, mask, flips: word & mask ^ flips
 
 
 @meaning(MixedAdd, table=ARITHMETIC)

@@ -100,6 +100,20 @@ class Paired(Instruction):
     dtype: str
 
 
+class PairedFma(Instruction):
+    """x * y + z on both bf16 in a word. Before sm_90 it is the only arithmetic on them."""
+
+    kind, effect, result_count, ptx = "paired.fma", Effect.PURE, 1, "fma.rn.bf16x2 {r[0]}, {x[0]}, {x[1]}, {x[2]};"
+    x, y, z = Operand(i32), Operand(i32), Operand(i32)
+
+
+class MaskAndFlip(Instruction):
+    """(word & mask) ^ flips. With two constants, ptxas would make two instructions of it."""
+
+    kind, effect, result_count, ptx = "lop3", Effect.PURE, 1, "lop3.b32 {r[0]}, {x[0]}, {x[1]}, {x[2]}, 0x6A;"
+    word, mask, flips = Operand(i32), Operand(i32), Operand(i32)
+
+
 class RoundToTf32(Instruction):
     kind, effect, result_count, ptx = "cvt.tf32", Effect.PURE, 1, "cvt.{rounding}.tf32.f32 {r[0]}, {x[0]};"
     value = Operand(f32)
