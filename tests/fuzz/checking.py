@@ -15,6 +15,7 @@ from fuzz.memory import Array, Buffer
 
 import emmy
 from emmy import passes
+from emmy.ir.ops import CombineParts
 from emmy.ir.verify import verify
 
 
@@ -70,7 +71,7 @@ def check(function, arguments, devices, **options):
 
 
 def _compile(kernel, values):
-    products = []
+    products, joined = [], []
 
     def verified(name, run):
         @functools.wraps(run)
@@ -78,6 +79,8 @@ def _compile(kernel, values):
             run(program, context)
             if name == "select_products":  # which may widen them. A rehearsal runs only the later passes.
                 products.extend((dot.operands[0].type, dot.operands[1].type) for dot in program.ops("dot"))
+            if name == "split_loops":
+                joined[:] = (value.type for op in program.ops(CombineParts) for value in op.results)
             try:
                 verify(program)
             except AssertionError as error:
@@ -91,15 +94,18 @@ def _compile(kernel, values):
         try:
             compiled = kernel.compile(*values)
         except emmy.EmmyError as error:
-            if _exceeds_card(str(error), products, emmy.current_options()):
+            if _exceeds_card(str(error), products, joined, emmy.current_options()):
                 raise TooLarge from error
             raise
     verify(compiled._variant.after("lower"))
     return compiled
 
 
-def _exceeds_card(complaint, products, options):
+def _exceeds_card(complaint, products, joined, options):
     """Judges a refusal by the tiles' plain sizes, with a margin for padding and for the compiler's own buffers."""
+    if "to join its parts" in complaint:  # each block gets every part's, and a thread's share fills 16 bytes
+        parts = 2 if options.split == "stream_k" else options.split
+        return parts * sum(max(tile.bytes, 512) for tile in joined) > 0.5 * options.target.shared_bytes
     if "bytes of shared memory" in complaint:
         operands = sum(_padded(tile.shape) * tile.dtype.bytes for pair in products for tile in pair)
         return operands * (options.stages or 1) > 0.8 * options.target.shared_bytes

@@ -59,7 +59,9 @@ def exact(a, b):
 
 
 def as_on_the_cpu(run):
-    found = run()
+    found, options = run(), emmy.current_options()
+    if options.card and options.card.target.tensor_core != options.target.tensor_core:
+        return found  # another card's schedule widens, and so has this card's 16-bit arithmetic
     with emmy.options(device="cpu"):
         np.testing.assert_array_equal(found, run())
     return found

@@ -65,6 +65,12 @@ def allocate_shared(program: Program, context: Context) -> None:
         return max((stages for stages in range(1, most + 1) if size(stages, scratch + extra) <= available), default=0)
 
     stages = deepest(0)
+    if meeting.bytes > available:
+        raise EmmyError(
+            f"split={context.settings.split!r} needs {meeting.bytes:,} bytes of shared memory to join its parts' "
+            f"results, and {context.target.name} has {available:,}. Use smaller tiles, or a smaller split.",
+            program.ops(CombineParts)[-1].location,
+        )
     if stages < (wanted or 1):
         culprit = max(
             program.ops(RingWait, ToShared, CombineParts), key=lambda op: sum(v.type.bytes for v in op.results)
