@@ -138,6 +138,12 @@ def sums_in_integers(x: Codes | None, weight: Codes, k: int) -> bool:
     return k * math.prod(max(map(abs, side.codes.dtype.limits)) for side in (x, weight)) < 1 << 31
 
 
+def fixed_step(x: Codes | None, weight: Codes) -> int | None:
+    """The k of a step, where it is best left to no search: with one group a step, its scaling hides under the next."""
+    group = 0 if x is None else math.gcd(x.block[1] or 0, weight.block[1] or 0)
+    return group if group in (64, 128, 256) else None
+
+
 def entries(array: Array | Tile, block: Block, rows: Span, ks: Span, fill: int = 0) -> Tile:
     """Of an array with one for each block: a column for each equal run of `ks`, and one row if all rows share it."""
     if isinstance(array, Tile):

@@ -10,11 +10,13 @@ import numpy as np
 import emmy
 from emmy import Array, Tile
 from emmy.ops import gemm
-from emmy.ops.codes import Codes, Sum, sums_in_integers
+from emmy.ops.codes import Codes, Sum, fixed_step, sums_in_integers
 from emmy.ops.gemm import Epilogue
 from emmy.ops.quantizing import quantize_input
 from emmy.ops.scheduling import scheduled
 from emmy.ops.weights import QuantizedWeight, as_codes, flatten
+
+_FULL = 0.85  # of the SMs
 
 
 def quantized_product(
@@ -102,14 +104,17 @@ def multiply_codes(
         gemm.sum_splits(None, out, bias, splits=0, epilogue=epilogue)
         return
     constants: dict[str, Any] = dict(x_form=left and left.holding(), form=weight.holding())
-    constants["in_integers"] = sums_in_integers(left, weight, k)
+    constants |= dict(in_integers=sums_in_integers(left, weight, k), BK=fixed_step(left, weight) or emmy.auto)
     whole, for_shares = (scheduled(quantized_product, None, None, cluster) for cluster in (None, (1,)))
 
     def microseconds(partials: emmy.View | None) -> float:
         kernel, result = (whole, out) if partials is None else (for_shares, partials)
         return kernel.choose(result, None, *arrays, **constants).microseconds
 
-    splits = 1 if out.dtype is emmy.i32 else gemm.best_splits(microseconds, out, k, emmy.target(like=out))
+    # Rating shares takes seconds, so it is spared where a cluster's own split already fills the card.
+    target = emmy.target(like=out)
+    is_full = target.has("clusters") and whole.choose(out, None, *arrays, **constants).blocks >= _FULL * target.sms
+    splits = 1 if is_full or out.dtype is emmy.i32 else gemm.best_splits(microseconds, out, k, target)
     if splits > 1:
         partials = emmy.empty((splits, *out.shape), emmy.f32, like=out)
         for_shares(partials, None, *arrays, **constants)

@@ -187,6 +187,7 @@ def test_int8_inputs(group):
     assert_close(linear(x, weight, out_dtype=emmy.f32), product(x, weight), 1e-6)
 
 
+@pytest.mark.long
 def test_a_long_sum_is_shared_out():
     weight, x = stored("symmetric", 16, 8192), normal(1, 8192)
     with emmy.options(target="sm_89"):

@@ -8,13 +8,17 @@ import weakref
 
 import pytest
 import torch
+import transformers
+from assembler import assemble
 from small_models import build, logits_of, tokens
 from torch import nn
 
 import emmy
+from emmy.bench.harness.workloads import GEMMA
 from emmy.ops import QuantizedWeight
 from emmy.testing import assert_close, compare
 from emmy.torch import QuantizedLinear, accelerate, explain, quantize, report, restore
+from emmy.torch.quantized import chosen_layers
 
 FORMATS = ["int4", "fp8", *(pytest.param(name, marks=pytest.mark.long) for name in ("int8", "mxfp4", "nvfp4"))]
 
@@ -56,17 +60,18 @@ def in_pytorch(model):
 
 def rounded(x, weight):
     parts = []
-    for part in x.split(weight.block[1], -1):
+    for part in x.float().split(weight.block[1], -1):
         scale = part.abs().amax(-1, keepdim=True) / (448 if weight.kind == "fp8" else 127)
         parts.append(
             scale * ((part / scale).to(torch.float8_e4m3fn).float() if weight.kind == "fp8" else (part / scale).round())
         )
-    return torch.cat(parts, -1)
+    return torch.cat(parts, -1).to(x.dtype)
 
 
 def check_compiled(model, x, launches):
     """A last bit of an input can change its 8-bit code, so those results agree less closely."""
-    tolerance = 1e-2 if any(getattr(one, "_settings", "").count('inputs": true') for one in model.modules()) else 2e-3
+    weights = [one.quantized_weight for one in model.modules() if isinstance(one, QuantizedLinear)]
+    tolerance = 1e-2 if any(weight.quantize_inputs for weight in weights) else 2e-3
     exact = in_pytorch(model)(x.float())
     assert_close(model(x), exact, tolerance)
     torch._dynamo.reset()
@@ -104,6 +109,7 @@ class Halves(nn.Module):
         return (gate.sigmoid() * up)[-1:]
 
 
+@pytest.mark.long
 def test_halves_of_a_reordered_weight_with_two_levels_of_scales(place):
     torch.manual_seed(0)
 
@@ -141,12 +147,47 @@ def test_run_time_lengths(place):
 def test_a_whole_model_is_fused(place, launches, name, format):
     model, ids = accelerate(quantize(build(name, place=place), format)), tokens(1, 8, place)
     assert type(model.get_output_embeddings()) is nn.Linear
-    twin, pieces = in_pytorch(model), [6, 1, 1]
-    for ours, exact in zip(logits_of(model, ids, pieces), logits_of(twin, ids, pieces), strict=True):
-        assert compare(ours, exact).relative < (0.1 if format == "fp8" else 5e-3)
+    runs = (logits_of(one, ids, [6, 1, 1]) for one in (model, in_pytorch(model).half(), in_pytorch(model)))
+    ours, stock, exact = (torch.cat(logits, 1) for logits in runs)
+    assert compare(ours, exact).relative <= 2 * compare(stock, exact).relative
     summary = report(model)
     assert launches[:2] == [6, 1] and summary.left == {}
     assert "quantised linear layer" in summary.replaced.values()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("format", ["int4", "fp8"])
+def test_fused_kernels_on_each_device(device, format):
+    place = "cuda" if device == "cuda" else "cpu"
+    model, x = block(place, format), normal(5, 64, place=place)
+    torch._dynamo.reset()
+    assert_close(
+        torch.compile(model, backend="emmy")(x), in_pytorch(model)(x.float()), 1e-2 if format == "fp8" else 2e-3
+    )
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("target", ["sm_89", "sm_90a", "sm_120"])
+@pytest.mark.parametrize("length", [1, 2048])
+@pytest.mark.parametrize("format", ["int4", "fp8"])
+@torch.no_grad()
+def test_gemmas_fused_kernels_assemble_cleanly(format, length, target):
+    """A layer of each kind, at the 12B model's sizes."""
+    kinds = ["sliding_attention", "full_attention"]
+    with torch.device("meta"):
+        config = transformers.Gemma4UnifiedTextConfig(**GEMMA, num_hidden_layers=2, layer_types=kinds)
+        model = transformers.Gemma4UnifiedForCausalLM(config).half().eval()
+        ids = torch.zeros(1, length, dtype=torch.long)
+
+    def replace_layers():
+        for name, layer in chosen_layers(model, format, None).items():
+            model.set_submodule(name, QuantizedLinear(emmy.ops.quantize(layer.weight, format)))
+
+    with emmy.options(device="cpu", target=target):
+        emmy.compile(replace_layers)  # which launches nothing
+        graph = explain(model, ids, use_cache=False)
+    assert not graph.fallbacks and graph.source.count("= Sum(") == 3 + 2 + 2 + 2 + 1
+    assert {it.name: faults for it in graph.kernels if (faults := assemble(it.ptx).faults())} == {}
 
 
 def test_quantize_frees_each_weight_and_leaves_tied_ones():

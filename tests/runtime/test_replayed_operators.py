@@ -12,6 +12,7 @@ import emmy
 from emmy import ops
 from emmy.ops import products
 from emmy.ops.flash import operator
+from emmy.ops.weights import flatten
 
 torch = pytest.importorskip("torch")
 WARM = 6  # calls
@@ -89,6 +90,17 @@ def test_a_warm_call_launches_what_its_python_would(fake, gpu, case):
         assert gpu.ran == before or turn < WARM
         assert ours == launched(fake, function.__wrapped__, *arguments, **keywords)
         assert ours[0][0][2] == turn
+
+
+def test_a_quantised_weight_is_replayed_at_new_addresses(fake, gpu):
+    for turn in range(WARM + 1):
+        codes, scales = gpu.tensor(64, 128, dtype=torch.int8), gpu.tensor(64, 1, dtype=torch.float32)
+        weight = ops.QuantizedWeight("int8", codes, scales, (1, 128), quantize_inputs=True)
+        x, before = gpu.tensor(16, 128), gpu.ran
+        ours = launched(fake, ops.linear, x, weight)
+        assert gpu.ran == before or turn < WARM
+    assert len(ours[0]) == 2
+    assert ours == launched(fake, products.quantized_linear.__wrapped__, x, None, None, None, None, *flatten(weight))
 
 
 def test_out_is_returned_and_marked_as_written(gpu):

@@ -13,7 +13,7 @@ from emmy.graph.writing import terms
 from emmy.graph.writing.body import Array, Body, Parameters, short_name
 from emmy.graph.writing.kernel import Kernel, title_of
 from emmy.graph.writing.terms import Axis, Names, Term, indented
-from emmy.ops.codes import ARRAYS, Codes, sums_in_integers
+from emmy.ops.codes import ARRAYS, Codes, fixed_step, sums_in_integers
 
 _OWN_NAMES = "batch rows cols ks span starts tile quantized slot plan group start stop BM BN BK"
 
@@ -44,7 +44,9 @@ def write_products(group: Products, schedule: Schedule) -> Kernel:
         lines += [f"for batch, rows, {span} in emmy.grid({extents}, tile=(None, BM, BN)):", *indented(work)]
 
     products = [product for panel in group.panels for product in panel.products]
-    kernel = Kernel.of(title_of(products), parameters, [f"{name}=emmy.auto" for name in ("BM", "BN", "BK")], lines)
+    step = fixed_step(*products[0].attributes) if isinstance(products[0], QuantizedProduct) else None
+    constants = ["BM=emmy.auto", "BN=emmy.auto", f"BK={step or 'emmy.auto'}"]
+    kernel = Kernel.of(title_of(products), parameters, constants, lines)
     if first.ends is None:
         return kernel
     launch = f"by_groups({{kernel}}, {m})"
