@@ -62,11 +62,11 @@ def _generate(args: argparse.Namespace, prompt: str) -> None:
     from emmy.torch import load
     from emmy.torch.checkpoints.loading import DTYPES, read_tokenizer
 
-    tokenizer = read_tokenizer(args.model)
-    tokens = _encode(tokenizer, prompt, args.system, args.raw)
     options = {"accumulate": args.accumulate} if args.accumulate else {}
     try:
         model = load(args.model, dtype=DTYPES.get(args.dtype), quantize=args.quantize, group=args.group, **options)
+        tokenizer = read_tokenizer(args.model)
+        tokens = _encode(tokenizer, prompt, args.system, args.raw)
         most = _most_tokens(model, len(tokens), args.max_tokens)
         torch.seed() if args.seed is None else torch.manual_seed(args.seed)
         ids, streamer = torch.tensor([tokens], device=model.device), _streamer(tokenizer)

@@ -3,6 +3,7 @@
 import copy
 import json
 
+import gguf
 import numpy as np
 import pytest
 import safetensors.torch
@@ -148,8 +149,6 @@ def save_fine_grained_fp8(original, folder, block):
 
 def random_blocks(kind, shape, seed=0):
     """For the types that the gguf package reads but cannot write: any codes, under small f16 scales."""
-    import gguf
-
     values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
     random = np.random.default_rng(seed)
     blocks = random.integers(0, 256, (shape[0], shape[1] // values, size), np.uint8)
@@ -160,7 +159,6 @@ def random_blocks(kind, shape, seed=0):
 
 def save_gguf(original, path, architecture, kind_of, metadata=None, extra=None, tokenizer=None, **splitting):
     """Follows llama.cpp's converter. Returns a plain f32 model with the gguf package's dequantised weights."""
-    gguf = pytest.importorskip("gguf")
     config, plain, types = original.config, copy.deepcopy(original).float(), gguf.GGMLQuantizationType
     writer = gguf.GGUFWriter(path, architecture, **splitting)
     size = original.model.layers[-1].self_attn.head_dim
@@ -208,5 +206,6 @@ def add_vocabulary(writer, tokenizer):
     writer.add_token_list(tokens)
     writer.add_token_types([3 if token in tokenizer.get_added_vocab() else 1 for token in tokens])
     writer.add_token_merges([" ".join(pair) for pair in json.loads(tokenizer._tokenizer.to_str())["model"]["merges"]])
+    writer.add_bos_token_id(tokenizer.eos_token_id)
     writer.add_eos_token_id(tokenizer.eos_token_id)
     writer.add_chat_template(tokenizer.chat_template)

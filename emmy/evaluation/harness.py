@@ -28,9 +28,9 @@ class EmmyLM(HFLM):
         if device not in (None, "cpu", "cuda", "cuda:0"):
             raise EmmyError(f"--device is {device}. Use cuda or cpu, and CUDA_VISIBLE_DEVICES to choose a card.")
         loading = {name: arguments.pop(name) for name in _LOADING if name in arguments}
-        tokenizer, device = read_tokenizer(pretrained), device and device.removesuffix(":0")
+        device = device and device.removesuffix(":0")
         model = emmy.torch.load(pretrained, dtype=DTYPES[dtype], device=device, **loading)
-        super().__init__(model, backend="causal", tokenizer=tokenizer, **arguments)
+        super().__init__(model, backend="causal", tokenizer=read_tokenizer(pretrained), **arguments)
 
     def get_model_info(self) -> dict[str, Any]:
         """The harness saves this with the results, once it has them."""

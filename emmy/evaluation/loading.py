@@ -18,9 +18,9 @@ def load(name: str, dtype: str, on_gpu: bool, quantize: str | None = None, group
     if on_gpu and not torch.cuda.is_available():
         raise EmmyError(f"PyTorch {torch.__version__} sees no GPU. Install a CUDA build, or pass --device cpu.")
     if quantize or group or is_emmys_to_read(name):
-        tokenizer, model = read_tokenizer(name), read_model(name, DTYPES[dtype], quantize, group, progress=True)
+        model = read_model(name, DTYPES[dtype], quantize, group, progress=True)
         _require_causal(name, model)
-        return model, tokenizer
+        return model, read_tokenizer(name)
     transformers.logging.disable_progress_bar()
     with contextlib.suppress(OSError, ValueError):  # an adapter has no configuration, and other causes come up below
         _check_kind(name, transformers.AutoConfig.from_pretrained(name))

@@ -7,6 +7,7 @@ import json
 import shutil
 import subprocess
 import sys
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
@@ -259,6 +260,35 @@ def test_quantising_experts_while_loading(tmp_path, assert_same_answers):
                     matrix.copy_(emmy.ops.quantize(matrix, "int8").dequantize())
     assert len(quantized_layers(model)) == 2 * (4 + 4 * 2)
     assert_same_answers(model, original, False)
+
+
+def test_a_quantised_model_is_not_saved_as_if_it_were_plain(sound, tmp_path):
+    adopted = emmy.torch.accelerate(transformers.AutoModelForCausalLM.from_pretrained(sound / "ct"))
+    for model in (load(sound / "ct"), copy.deepcopy(adopted)):
+        with pytest.raises(emmy.EmmyError, match="cannot be saved"):
+            model.save_pretrained(tmp_path / "copy")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["W4A16_ASYM", "NVFP4A16", "MXFP4A16", "gptq", "Q4_K", "Q6_K", "int4"])
+def test_on_the_gpu(tmp_path, format):
+    original, how = llama(torch.float16, hidden_size=256), {}
+    if format == "gptq":
+        save_grouped(original, tmp_path, format, scattered=True)
+    elif format == "int4":
+        original.save_pretrained(tmp_path)
+        how = {"quantize": format}
+    elif format.startswith("Q"):
+        save_gguf(original, tmp_path / "model.gguf", "llama", lambda _: format)
+    else:
+        save_compressed(original, tmp_path, preset(format))
+    plain, on_cpu = original, load(tmp_path, **how)
+    plain.load_state_dict({key: attrgetter(key)(on_cpu) for key in plain.state_dict()})
+    with emmy.options(device="cuda"):
+        model, plain = load(tmp_path, **how), plain.cuda()
+        assert_same_weights(model, plain, 7 + format.startswith("Q"))
+        assert_as_accurate(model, plain, lambda one: logits_of(one, tokens(2, 8, "cuda"), (6, 1, 1)))
 
 
 def test_progress_is_shown(tmp_path, capsys):

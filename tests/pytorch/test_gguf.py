@@ -1,5 +1,6 @@
 """GGUF files give the gguf package's weights, exactly, in the model that they were converted from."""
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -12,8 +13,8 @@ import emmy.torch
 from emmy.evaluation.loading import on_pytorch
 from emmy.testing import compare
 from emmy.torch.checkpoints.gguf_blocks import READERS
+from emmy.torch.checkpoints.loading import read_tokenizer
 
-gguf = pytest.importorskip("gguf")
 SIZES = dict(
     vocab_size=VOCABULARY, hidden_size=64, intermediate_size=96, num_hidden_layers=2, num_attention_heads=4,
     num_key_value_heads=2, initializer_range=0.1,
@@ -136,6 +137,27 @@ def test_a_fault_is_named(tmp_path, how, damage, message):
     path.write_bytes((damage or (lambda data: data.replace(b"llama", architecture, 1)))(path.read_bytes()))
     with pytest.raises(emmy.EmmyError, match=message):
         load(path)
+
+
+@pytest.mark.parametrize(("architecture", "kind", "first"), [("gemma4", "gemma4", 9), ("llama", "llama", 11)])
+def test_the_tokenizer_has_the_files_special_tokens(tmp_path, architecture, kind, first):
+    writer = gguf.GGUFWriter(tmp_path / "m.gguf", architecture)
+    writer.add_tokenizer_model(kind)
+    writer.add_token_list(["<pad>", "<eos>", "<bos>", "<unk>", "<|turn>", "<turn|>", "▁", "a", "b", "ab", "▁a", "▁ab"])
+    writer.add_token_scores([-1.0] * 12)
+    writer.add_token_types([3] * 6 + [1] * 6)
+    writer.add_token_merges(["a b", "▁ a", "▁ ab"])
+    for name, index in {"pad": 0, "eos": 1, "bos": 2, "unk": 3}.items():
+        getattr(writer, f"add_{name}_token_id")(index)
+    writer.add_add_bos_token(True)
+    writer.add_add_space_prefix(kind == "llama")
+    writer.add_head_count_kv([2, 1])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    tokenizer = read_tokenizer(tmp_path)
+    assert tokenizer.encode("ab ab<turn|>") == [2, first, 11, 5] and tokenizer.eos_token_id == 1
+    assert tokenizer.decode([4, 9, 11, 5], skip_special_tokens=True) == "ab ab"
 
 
 def test_a_folder_of_several_files(tmp_path):

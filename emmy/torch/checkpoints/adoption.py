@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from emmy.errors import EmmyError, warn
 from emmy.ops import QuantizedWeight
+from emmy.torch.checkpoints.assembly import forbid_saving
 from emmy.torch.checkpoints.bits import for_products
 from emmy.torch.checkpoints.schemes import SCHEMES, Gptq, Scheme, scheme_of
 from emmy.torch.checkpoints.stored import about
@@ -40,6 +41,7 @@ def adopt(model: Any) -> None:
     if hasattr(model, "ct_decompress_hook"):  # with which compressed-tensors expands the model at its first call
         vars(model).pop("ct_decompress_hook").remove()
     model.hf_quantizer.remove_quantization_config(model)
+    forbid_saving(model)
 
 
 def _tensors(module: nn.Module) -> dict[str, Tensor]:

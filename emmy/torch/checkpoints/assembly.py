@@ -33,7 +33,8 @@ def empty_model(checkpoint: Checkpoint, dtype: torch.dtype | None, device: torch
         with torch.device("meta"):
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
     except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError, AssertionError) as error:
-        raise EmmyError(f"transformers cannot build a model of its configuration: {first_line(error)}") from error
+        reason = f"it does not know {error}" if isinstance(error, KeyError) else first_line(error)
+        raise EmmyError(f"transformers cannot build a model of its configuration: {reason}") from error
     for name, buffer in model.named_non_persistent_buffers():
         _set(model, name, torch.zeros_like(buffer, device="cpu") if buffer.is_meta else buffer)
     model.initialize_weights()
@@ -142,11 +143,22 @@ class Assembly:
             with about(layer):
                 module = experts.QuantizedExperts(self.model.get_submodule(layer), stacks, self.dtype)
             self.model.set_submodule(layer, module)
+        if self.linears or self.stacks:
+            forbid_saving(self.model)
         if self.expanded:
             warn(
                 f"{len(self.expanded)} quantised weights were expanded to {self.dtype}, as their layers may compute "
                 f"more than a product. The first is {self.expanded[0]}."
             )
+
+
+def forbid_saving(model: Any) -> None:
+    """transformers would write the layers' buffers under a plain configuration, and read back random weights."""
+    model.save_pretrained = _refuse_to_save
+
+
+def _refuse_to_save(*arguments: Any, **keywords: Any) -> None:
+    raise EmmyError("Emmy's quantised layers are in no checkpoint's format, and cannot be saved. Keep the original.")
 
 
 def _set(model: nn.Module, name: str, tensor: Tensor) -> None:

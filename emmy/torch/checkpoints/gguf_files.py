@@ -2,12 +2,14 @@
 
 import functools
 import re
+import struct
 from pathlib import Path
 from typing import Any
 
 import gguf
 import numpy as np
 import torch
+import transformers
 from torch import Tensor, nn
 
 from emmy.errors import EmmyError
@@ -20,7 +22,26 @@ _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 # The metadata names one token that ends a text, and often not the one that ends a chat's turn.
 _TURN_ENDS = frozenset({"<eos>", "<end_of_turn>", "<turn|>", "<|eot_id|>", "<|im_end|>", "<|endoftext|>"})
+_TYPES = gguf.GGUFValueType
 Tensors = dict[str, tuple[Path, Any]]
+
+
+class _Reader(gguf.GGUFReader):
+    """Takes an array in one piece. A mapped view of each element costs over a minute for Gemma's vocabulary."""
+
+    def _get_field_parts(self, start: int, raw_type: int) -> tuple[int, list[Any], list[int], list[Any]]:
+        if raw_type != _TYPES.ARRAY or self.byte_order != "I":
+            return super()._get_field_parts(start, raw_type)
+        data, end = memoryview(self.data), start + 12
+        kind, count = struct.unpack_from("<IQ", data, start)
+        if kind != _TYPES.STRING:
+            values = np.frombuffer(data, self.gguf_scalar_to_np[kind], count, end)
+            return 12 + values.nbytes, [values], [0], [_TYPES.ARRAY]
+        texts = []
+        for _ in range(count):
+            (length,) = struct.unpack_from("<Q", data, end)
+            texts.append(str(data[end + 8 : (end := end + 8 + length)], "utf-8", "replace"))
+        return end - start, [np.array(texts, object)], [0], [_TYPES.ARRAY]
 
 
 def open_checkpoint(source: Source) -> Checkpoint:
@@ -57,8 +78,8 @@ def _reader(path: Path) -> Any:
         if stream.read(4) != b"GGUF":
             raise EmmyError(f"{path} is not a GGUF file. Give one that is, or a checkpoint's folder.")
     try:
-        reader = gguf.GGUFReader(path)
-    except (ValueError, IndexError, KeyError) as error:
+        reader = _Reader(path)
+    except (ValueError, IndexError, KeyError, OverflowError, struct.error) as error:
         raise EmmyError(
             f"{path} is truncated, or too new for the gguf package ({first_line(error)}). {FETCH_AGAIN}"
         ) from None
@@ -67,19 +88,37 @@ def _reader(path: Path) -> Any:
     return reader
 
 
-def _special_tokens(fields: dict[str, Any]) -> dict[str, Any]:
-    def entry(name: str) -> Any:
-        return fields[key].contents() if (key := f"tokenizer.ggml.{name}") in fields else None
+def _entry(fields: dict[str, Any], name: str) -> Any:
+    return fields[key].contents() if (key := f"tokenizer.ggml.{name}") in fields else None
 
-    ends = [entry(f"{name}_token_id") for name in ("eos", "eot", "eom")]
-    for index, (token, kind) in enumerate(zip(entry("tokens") or (), entry("token_type") or (), strict=False)):
-        if token in _TURN_ENDS and kind == gguf.TokenType.CONTROL:
-            ends.append(index)
+
+def _control_tokens(fields: dict[str, Any]) -> dict[str, int]:
+    pairs = zip(_entry(fields, "tokens") or (), _entry(fields, "token_type") or (), strict=False)
+    return {token: index for index, (token, kind) in enumerate(pairs) if kind == gguf.TokenType.CONTROL}
+
+
+def _special_tokens(fields: dict[str, Any]) -> dict[str, Any]:
+    ends = [_entry(fields, f"{name}_token_id") for name in ("eos", "eot", "eom")]
+    ends += [index for token, index in _control_tokens(fields).items() if token in _TURN_ENDS]
     return {
-        "bos_token_id": entry("bos_token_id"),
+        "bos_token_id": _entry(fields, "bos_token_id"),
         "eos_token_id": [end for end in dict.fromkeys(ends) if end is not None] or None,
-        "pad_token_id": entry("padding_token_id"),
+        "pad_token_id": _entry(fields, "padding_token_id"),
     }
+
+
+def read_tokenizer(source: Source) -> Any:
+    """`AutoTokenizer` fails on Gemma 4's metadata, and some releases of transformers mix up the special tokens."""
+    fields, first = _reader(_parts(source)[0]).fields, _PART.sub(r"-00001-of-\1.gguf", source.gguf_file or "")
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(source.name, gguf_file=first)
+    tokens = _entry(fields, "tokens")
+    for ours, theirs in (("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding")):
+        index = _entry(fields, f"{theirs}_token_id")
+        setattr(tokenizer, f"{ours}_token", None if index is None else tokens[index])
+    tokenizer.add_tokens([*_control_tokens(fields)], special_tokens=True)
+    starts = _entry(fields, "add_bos_token")
+    tokenizer.add_bos_token = _entry(fields, "model") == "llama" if starts is None else starts
+    return tokenizer
 
 
 def _weights(tensors: Tensors, name: str, architecture: Architecture, model: nn.Module) -> dict[str, Stored]:

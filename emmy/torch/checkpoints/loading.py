@@ -11,7 +11,7 @@ import emmy
 from emmy.errors import EmmyError
 from emmy.torch.checkpoints import assembly, experts, files, shards
 from emmy.torch.checkpoints.schemes import SCHEMES
-from emmy.torch.checkpoints.stored import Checkpoint, about, first_line
+from emmy.torch.checkpoints.stored import about, first_line
 from emmy.torch.quantized import chosen_layers
 from emmy.torch.tensors import FLOATS
 
@@ -29,7 +29,7 @@ def read_model(name: Name, dtype: torch.dtype | None, format: str | None, group:
     if device.type == "cuda" and not torch.cuda.is_available():
         raise EmmyError(f'PyTorch {torch.__version__} sees no GPU. Install a CUDA build, or use the device "cpu".')
     source = files.locate(name)
-    checkpoint = _open(source)
+    checkpoint = (_gguf_files() if source.gguf_file else shards).open_checkpoint(source)
     with about(str(name)), torch.no_grad():
         model = assembly.empty_model(checkpoint, dtype, device)
         model.config.name_or_path = model.name_or_path = source.name
@@ -51,12 +51,11 @@ def is_emmys_to_read(name: Name) -> bool:
     return isinstance(settings, dict) and settings.get("quant_method") in tuple(SCHEMES)
 
 
-def _open(source: files.Source) -> Checkpoint:
-    if source.gguf_file is None:
-        return shards.open_checkpoint(source)
-    from emmy.torch.checkpoints import gguf_files  # the package takes a second to import
+def _gguf_files() -> Any:
+    """Only those who have such a file wait for the gguf package."""
+    from emmy.torch.checkpoints import gguf_files
 
-    return gguf_files.open_checkpoint(source)
+    return gguf_files
 
 
 def _chosen(model: Any, format: str, group: int | None) -> set[str]:
@@ -66,15 +65,17 @@ def _chosen(model: Any, format: str, group: int | None) -> set[str]:
 
 
 def read_tokenizer(name: Name) -> Any:
+    """Call `read_model` first, which says more of a damaged GGUF file or configuration."""
     source = files.locate(name)
-    how = {"gguf_file": source.gguf_file} if source.gguf_file else {}
-    if source.is_folder and not how:
-        for file in ("tokenizer_config.json", "tokenizer.json"):
-            if path := source.find(file):
-                files.read_json(path)
+    if source.is_folder and not source.gguf_file:
+        for path in filter(None, map(source.find, ("tokenizer_config.json", "tokenizer.json"))):
+            files.read_json(path)
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source.name, trust_remote_code=False, **how)
-    except (OSError, ValueError, KeyError, TypeError) as error:
+        if source.gguf_file:
+            tokenizer = _gguf_files().read_tokenizer(source)
+        else:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(source.name, trust_remote_code=False)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise EmmyError(f"{name} has no tokenizer that transformers can load: {first_line(error)}") from None
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one where the files are missing
         raise EmmyError(f"{name} has no tokenizer. Copy the model's tokenizer.json and tokenizer_config.json there.")
