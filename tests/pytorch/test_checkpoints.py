@@ -76,7 +76,7 @@ def assert_same_answers(request):
         with on_pytorch() if is_quick else contextlib.nullcontext():
             model = emmy.torch.restore(model) if is_quick else model
             assert_as_accurate(model, plain.to(model.dtype), lambda one: logits_of(one, tokens(2, 7), (6, 1)))
-        assert is_quick or set(emmy.torch.report(model).left) <= (set() if is_fused else {"forward"})
+        assert is_quick or (not emmy.torch.report(model).left) == is_fused
 
     return check
 

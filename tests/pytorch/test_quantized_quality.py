@@ -20,7 +20,9 @@ NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def compressed(name, **changes):
     def save(model, folder):
-        save_compressed(model, folder, preset(name, **changes))
+        plain = save_compressed(model, folder, preset(name, **changes))
+        if "FP4" in name:  # which it expands to bf16 in any model
+            return plain.float()
         # With compressed-tensors' own layers, which also round activations where the scheme does.
         return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
