@@ -445,6 +445,38 @@ def test_accelerate_takes_over_what_transformers_has_loaded(tmp_path, name, asse
         assert len(quantized_layers(model)) == 7
 
 
+def test_accelerate_takes_over_googles_kind_of_gemma(tmp_path, assert_same_answers):
+    plain = save_compressed(build("multimodal gemma", BF16), tmp_path, preset("W4A16", group_size=32))
+    model = emmy.torch.accelerate(transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+    assert_same_weights(model, plain, 20)
+    assert_same_answers(model, plain)
+
+
+def as_if_loaded(model, folder, layer_of):
+    """transformers loads these schemes only with a GPU or another library, so their layers are put in by hand."""
+    from transformers.quantizers import HfQuantizer
+
+    tensors = safetensors.torch.load_file(folder / "model.safetensors")
+    for name in [name for name, _ in model.named_modules() if name.endswith("proj")]:
+        own = {key.removeprefix(f"{name}."): one for key, one in tensors.items() if key.startswith(name)}
+        model.set_submodule(name, layer_of(name, own))
+    model.config.quantization_config = json.loads((folder / "config.json").read_text())["quantization_config"]
+    model.hf_quantizer = type("Quantizer", (), {"remove_quantization_config": HfQuantizer.remove_quantization_config})()
+    return model
+
+
+def test_accelerate_takes_over_transformers_fp8_layers(tmp_path):
+    from transformers.integrations.finegrained_fp8 import FP8Linear
+
+    def layer_of(name, tensors):
+        layer = FP8Linear(*tensors["weight"].shape[::-1], block_size=(128, 128))
+        layer.load_state_dict(tensors)
+        return layer
+
+    plain = save_fine_grained_fp8(model := llama(), tmp_path, [128, 128])
+    assert_same_weights(emmy.torch.accelerate(as_if_loaded(model, tmp_path, layer_of)), plain, 7)
+
+
 def test_accelerate_leaves_what_compressed_tensors_has_expanded(sound):
     model = transformers.AutoModelForCausalLM.from_pretrained(sound / "ct")
     with torch.no_grad():
@@ -469,16 +501,11 @@ class KernelsLayer(torch.nn.Module):
 
 @pytest.mark.parametrize("is_shuffled", [False, True])
 def test_accelerate_holds_gptq_layers_to_their_own_results(tmp_path, recwarn, is_shuffled):
-    from transformers.quantizers import HfQuantizer
+    def layer_of(name, tensors):
+        return KernelsLayer(plain.get_submodule(name), tensors, is_shuffled and "down" in name)
 
     plain = save_grouped(model := llama(torch.float16), tmp_path, "gptq")
-    tensors = safetensors.torch.load_file(tmp_path / "model.safetensors")
-    for name in [key.removesuffix(".qweight") for key in tensors if key.endswith(".qweight")]:
-        own = {part: tensors[f"{name}.{part}"] for part in ("qweight", "qzeros", "scales", "g_idx")}
-        model.set_submodule(name, KernelsLayer(plain.get_submodule(name), own, is_shuffled and "down" in name))
-    model.config.quantization_config = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
-    model.hf_quantizer = type("Quantizer", (), {"remove_quantization_config": HfQuantizer.remove_quantization_config})()
-    emmy.torch.accelerate(model)
+    emmy.torch.accelerate(as_if_loaded(model, tmp_path, layer_of))
     if is_shuffled:
         assert not quantized_layers(model) and "down_proj: its tensors are no longer" in str(recwarn.pop().message)
     else:

@@ -51,7 +51,9 @@ def _tensors(module: nn.Module) -> dict[str, Tensor]:
 
 
 def _is_quantized(module: nn.Module, scheme: Scheme) -> bool:
-    return any(name.endswith(scheme.marker.removeprefix("weight")) for name in _tensors(module))
+    tensors = _tensors(module)
+    stacks = [one for one in tensors.values() if one.ndim > 2]  # of experts, under names that vary
+    return scheme.marker in tensors or any(one.itemsize == 1 or not one.is_floating_point() for one in stacks)
 
 
 def _converted(name: str, module: Any, scheme: Scheme, dtype: torch.dtype) -> nn.Module:
