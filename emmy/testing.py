@@ -1,16 +1,23 @@
-"""The timer and the comparison with FP64 that the benchmarks use. Only the timer needs PyTorch and a GPU."""
+"""The timer and the comparison with FP64 that the benchmarks use. The timer needs a GPU.
+
+It and `check_gradients` need PyTorch.
+"""
 
 from __future__ import annotations
 
 import functools
+import inspect
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from emmy.errors import EmmyError
+from emmy.runtime.jit.gradients import vjp
+from emmy.runtime.jit.kernel import Kernel
 
-__all__ = ["Deviation", "assert_close", "cold_copies", "compare", "race"]
+__all__ = ["Deviation", "assert_close", "check_gradients", "cold_copies", "compare", "race"]
 
+_TOLERANCES = {"torch.float32": 2e-5, "torch.float16": 4e-3, "torch.bfloat16": 3e-2}
 Input = TypeVar("Input")
 Name = TypeVar("Name")
 
@@ -41,6 +48,69 @@ def assert_close(result: Any, exact: Any, tolerance: float) -> Deviation:
             f"against a tolerance of {tolerance:.1e}"
         )
     return error
+
+
+def check_gradients(
+    function: Callable[..., Any],
+    reference: Callable[..., Any],
+    /,
+    *arguments: Any,
+    tolerance: float | None = None,
+    **constants: Any,
+) -> dict[str, Deviation]:
+    """Holds the results and the gradients of `function` to those of a PyTorch `reference` in FP64, or raises.
+
+    `function` is a kernel, whose arguments end with its outputs, or any function that PyTorch can differentiate. The
+    reference takes the inputs and returns the results. Every float tensor among the inputs is checked. By default the
+    tolerance suits the narrowest float among the arguments.
+    """
+    import torch
+
+    def is_float(value: Any) -> bool:
+        return isinstance(value, torch.Tensor) and value.dtype in (torch.float16, torch.bfloat16, torch.float32)
+
+    def leaves(convert: Callable[[Any], Any]) -> list[Any]:
+        return [convert(it.detach()).requires_grad_() if is_float(it) else it for it in arguments[: len(names)]]
+
+    names = list(inspect.signature(reference).parameters)[: len(arguments)]
+    positions = [number for number, value in enumerate(arguments[: len(names)]) if is_float(value)]
+    if not positions:
+        raise EmmyError("no input is a float tensor, so there is no gradient to check. Pass PyTorch's tensors.")
+    exact = _results(reference(*(wide := leaves(torch.Tensor.double))))
+    if isinstance(function, Kernel):
+        names, outputs = [function._parameters.name(number) for number in range(len(names))], arguments[len(names) :]
+        function(*arguments, **constants)
+    else:
+        outputs = _results(function(*(own := leaves(torch.Tensor.clone)), **constants))
+    if len(outputs) != len(exact):
+        raise EmmyError(f"the reference gives {len(exact)} results for {len(outputs)} outputs. It must give each.")
+    random = torch.Generator().manual_seed(0)
+    seeds = {n: torch.randn(it.shape, generator=random).to(it) for n, it in enumerate(outputs) if is_float(it)}
+
+    def gradients(results: Sequence[Any], inputs: Sequence[Any]) -> Sequence[Any]:
+        total = sum((results[number] * seed).sum() for number, seed in seeds.items())
+        return torch.autograd.grad(total, [inputs[number] for number in positions], materialize_grads=True)
+
+    if isinstance(function, Kernel):
+        cotangents = {function._parameters.name(len(names) + number): seed for number, seed in seeds.items()}
+        found = vjp(function, *arguments, cotangents=cotangents, wrt=[names[n] for n in positions], **constants)
+    else:
+        found = gradients(outputs, own)
+    if tolerance is None:
+        tolerance = max(_TOLERANCES[str(it.dtype)] for it in (*arguments, *outputs) if is_float(it))
+    labels = [*(f"result {number}" for number in seeds), *(f"the gradient of `{names[n]}`" for n in positions)]
+    pairs = [*((outputs[n], exact[n]) for n in seeds), *zip(found, gradients(exact, wide), strict=True)]
+    errors = {}
+    for label, (result, wanted) in zip(labels, pairs, strict=True):
+        try:
+            errors[label] = assert_close(result.detach(), wanted.detach(), tolerance)
+        except AssertionError as error:
+            raise AssertionError(f"{label}: {error}") from None
+    return errors
+
+
+def _results(returned: Any) -> Sequence[Any]:
+    return returned if isinstance(returned, tuple | list) else [returned]
 
 
 def _in_fp64(array: Any) -> Any:

@@ -45,7 +45,7 @@ class Facts:
 
     def is_whole_span(self, start: Value, size: int, limit: Value) -> bool:
         """Whether start + size <= limit always holds."""
-        terms, constant = _linear((limit, 1), (start, -1))
+        terms, constant = linear_terms((limit, 1), (start, -1))
         if not terms and constant >= size:
             return True
         if self[start].high + size <= self[limit].low:
@@ -54,7 +54,7 @@ class Facts:
         if loop is None or limit not in minimum_terms(loop.stop):
             return False
         # The index is below `limit`, and a whole number of spans away from it.
-        terms, constant = _linear((limit, 1), (loop.start, -1))
+        terms, constant = linear_terms((limit, 1), (loop.start, -1))
         distance = math.gcd(constant, *(factor * self[value].multiple for value, factor in terms.items()))
         return distance % size == 0 and self.divides(size, loop.step)
 
@@ -182,7 +182,7 @@ def _terms(kind: str, root: Value) -> list[Value]:
     return [value for value in seen if not value.made_by(kind)]
 
 
-def _linear(*weighted: tuple[Value, int]) -> tuple[dict[Value, int], int]:
+def linear_terms(*weighted: tuple[Value, int]) -> tuple[dict[Value, int], int]:
     """A weighted sum of i64 values, multiplied out: each opaque value's factor, and a constant."""
     terms: dict[Value, int] = {}
     constant, pending, steps_left = 0, list(weighted), 64

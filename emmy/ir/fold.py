@@ -60,7 +60,7 @@ class FoldingBuilder(Builder):
 
     def elementwise(self, kind: str, operands: list[Value], dtype: DType) -> Value:
         function, constants = FUNCTIONS[kind], [operand.constant for operand in operands]
-        if None not in constants and not function.is_approximate:
+        if None not in constants and not (function.is_approximate or function.is_composed):
             carried = [np.asarray(operand.constant, operand.dtype.carrier) for operand in operands]
             folded = evaluate(kind, dtype, operands[0].dtype, carried).item()
             if folded == folded:  # a constant would not keep a NaN's bits

@@ -58,7 +58,7 @@ from emmy.lang.phrase_book import add_own_names
 from emmy.lang.scans import cummax, cumprod, flip, reduce, scan
 from emmy.lang.sorting import argsort, sort, topk
 from emmy.lang.spans import Span, span
-from emmy.lang.tangents import derivative
+from emmy.lang.tangents import derivative, stop_gradient
 from emmy.lang.tile import Tile, Variable
 
 __all__ = [
@@ -147,6 +147,7 @@ __all__ = [
     "sqrt",
     "stack",
     "static",
+    "stop_gradient",
     "store",
     "take_along_axis",
     "tan",

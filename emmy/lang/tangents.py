@@ -13,7 +13,7 @@ from emmy.ir.types import f32
 from emmy.lang import movement
 from emmy.lang.functions import broadcast_to, cos, elementwise, exp, floor, isnan, log, rsqrt, sin, where
 from emmy.lang.math import sigmoid, sign
-from emmy.lang.promotion import as_value
+from emmy.lang.promotion import as_value, widened
 from emmy.lang.tile import Tile, TileLike, operand
 from emmy.lang.tracer import current, error
 
@@ -59,9 +59,17 @@ PARTIALS: dict[str, Callable[..., tuple[TileLike, ...]]] = {
     "atan": lambda r, x: (1 / (1 + x * x),),
     "atan2": lambda r, y, x: (x / (x * x + y * y), -y / (x * x + y * y)),
 }
-_STEPS = ("floor", "round", "ffloordiv")
+STEPS = ("floor", "round", "ffloordiv", "stop_gradient")  # whose derivative is zero
 
 Slope = Tile | int  # an int stands for a constant tile, and spares the arithmetic
+
+
+@entry_point
+def stop_gradient(x: TileLike) -> Tile:
+    """`x` itself, with a gradient of zero."""
+    value = as_value(operand(x))
+    value = current().cast(value, widened(value.dtype)) if value.dtype.is_float else value
+    return Tile(current().apply("stop_gradient", value) if value.dtype.is_float else value)
 
 
 @entry_point
@@ -90,7 +98,7 @@ def _slope_after(op: Op, slopes: dict[Value, Slope]) -> Slope | None:
             "in the place of a branch and Python's `range` in that of a loop",
             op.location,
         )
-    if not op.result.dtype.is_float or op.kind in _STEPS:
+    if not op.result.dtype.is_float or op.kind in STEPS:
         return None
     if op.kind == "select":  # not a product, so that a NaN in the other arm stays there
         chosen = where(Tile(op.operands[0]), *(slopes.get(value, 0) for value in op.operands[1:]))

@@ -112,6 +112,7 @@ FUNCTIONS = {
     "fma": Function(3, frozenset({f32}), _fma, spreads_infinity=(0, 1, 2)),
     **dict.fromkeys(("exp", "expm1", "log", "log2", "log1p"), Function(1, _FLOATS, is_composed=True)),
     **dict.fromkeys(("sigmoid", "softplus", "tanh", "erf"), Function(1, _FLOATS, is_composed=True)),
+    "stop_gradient": Function(1, _FLOATS, is_composed=True),
     **dict.fromkeys(("sin", "cos", "tan", "asin", "acos", "atan"), Function(1, _FLOATS, is_composed=True)),
     **dict.fromkeys(("pow", "atan2", "ffloordiv", "fmod"), Function(2, _FLOATS, is_composed=True)),
 }

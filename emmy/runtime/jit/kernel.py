@@ -59,6 +59,7 @@ class Kernel:
         self.__name__ = "kernel"
         functools.update_wrapper(self, function, updated=())
         self.function, self.defaults = function, defaults
+        self._watched = function  # the trace lasts while what this reads stays the same
         self.report: Any = None  # of the latest call on "sim"
         self._parameters = Parameters(function, self.__name__)
         self._arity, self._positional = len(self._parameters.names), self._parameters.positional
@@ -122,6 +123,12 @@ class Kernel:
         """What the cost model makes of this call. It needs no GPU, and compiles nothing."""
         return self._ranked(*self._parameters.bind(given, constants), requested(self.defaults), 1)[0]
 
+    def _prepared(self, given: tuple[Any, ...], constants: dict[str, Any]) -> tuple[Call, list[Any]]:
+        """The call, traced and checked but not run, and its arguments that are not None."""
+        given, constants = self._parameters.bind(given, constants)
+        call = self._prepare(given, constants, {**requested(self.defaults), RECORDER: True})
+        return call, [value for value in given if value is not None]
+
     def _ranked(
         self, given: tuple[Any, ...], constants: dict[str, Any], requests: dict[str, Any], count: int
     ) -> list[Choice]:
@@ -138,7 +145,7 @@ class Kernel:
     def _current_guard(self) -> tuple[Guard, WarmCache]:
         guard, cache, passes = self._guarded
         if not (guard.holds() and passes.holds()):
-            old_keys, guard, passes = (guard.key, passes.key), Guard(self.function), PassWatch()
+            old_keys, guard, passes = (guard.key, passes.key), Guard(self._watched), PassWatch()
             cache = cache if (guard.key, passes.key) == old_keys else WarmCache()
             self._guarded = guard, cache, passes
         return guard, cache

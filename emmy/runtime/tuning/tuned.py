@@ -87,10 +87,20 @@ class TunedKernel(Kernel):
     @entry_point
     def compile(self, /, *given: Any, **constants: Any) -> CompiledKernel:
         """Compiles the known winner, or else the first configuration that fits. It runs nothing."""
+        kernel, given, constants = self._known_winner(given, constants)
+        return kernel.compile(*given, **constants)
+
+    def _prepared(self, given: tuple[Any, ...], constants: dict[str, Any]) -> tuple[Call, list[Any]]:
+        kernel, given, constants = self._known_winner(given, constants)
+        return kernel._prepared(given, constants)
+
+    def _known_winner(
+        self, given: tuple[Any, ...], constants: dict[str, Any]
+    ) -> tuple[Kernel, tuple[Any, ...], dict[str, Any]]:
         given, constants = self._parameters.bind(given, constants)
         with Block({RECORDER: True}):
             kernel, chosen = self._split(self._choose(given, constants)[0].winner)
-        return kernel.compile(*given, **chosen, **constants)
+        return kernel, given, dict(**chosen, **constants)
 
     def _is_option(self, name: str) -> bool:
         return name in TUNABLE_OPTIONS and name not in self._parameters.constants

@@ -5,4 +5,4 @@ The coefficients are weighted minimax fits, lowest power first.
 
 from emmy.passes.numerics.recipes import exponentials, remainders, trigonometry
 
-RECIPES = {**exponentials.RECIPES, **trigonometry.RECIPES, **remainders.RECIPES}
+RECIPES = {**exponentials.RECIPES, **trigonometry.RECIPES, **remainders.RECIPES, "stop_gradient": lambda x: x}
