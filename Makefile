@@ -65,7 +65,7 @@ $(VENV)/.nox: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet 'nox>=2025.5'
 	@touch $@
 
-# The tutorials time a GPU through PyTorch, and the last one needs transformers too.
+# The tutorials time a GPU through PyTorch, and one needs transformers too.
 $(VENV)/.tutorials: $(VENV)/.core | $(VENV)/.torch
 	$(BIN)/python -m pip install --quiet --editable '.[tutorials]' 'transformers>=5.17,<6'
 	@touch $@

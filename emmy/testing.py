@@ -77,6 +77,7 @@ def check_gradients(
     if not positions:
         raise EmmyError("no input is a float tensor, so there is no gradient to check. Pass PyTorch's tensors.")
     exact = _results(reference(*(wide := leaves(torch.Tensor.double))))
+    outputs: Sequence[Any]
     if isinstance(function, Kernel):
         names, outputs = [function._parameters.name(number) for number in range(len(names))], arguments[len(names) :]
         function(*arguments, **constants)

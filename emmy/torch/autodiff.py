@@ -68,16 +68,7 @@ def _by_reference(
 
 
 def refuse_derivatives(operator: Any, name: str) -> None:
-    """For an operator with no reference. It still runs with gradients on, and the error comes when one is asked for."""
-
-    def remember_inputs(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        ctx.likes = [
-            (value.shape, value.dtype) if isinstance(value, Tensor) and value.requires_grad else None
-            for value in inputs
-        ]
-
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return tuple(like and _no_gradient(gradients[0], *like, name) for like in ctx.likes)
+    """Those of `torch.func` and of forward mode, for an operator with no reference."""
 
     def refuse(*inputs: Any) -> None:
         raise emmy.EmmyError(
@@ -85,7 +76,6 @@ def refuse_derivatives(operator: Any, name: str) -> None:
             "with `setup_context`, and `jvp` or `backward`. If its inputs are constants, pass their `.detach()`."
         )
 
-    operator.register_autograd(backward, setup_context=remember_inputs)
     _divert(operator, lambda tensor: _has_tangent(tensor) or _is_tracked_by_func(tensor), refuse)
 
 
@@ -108,12 +98,3 @@ def _has_tangent(tensor: Tensor) -> bool:
 
 def _is_tracked_by_func(tensor: Tensor) -> bool:
     return tensor.requires_grad and torch.is_grad_enabled() and torch._C._functorch.is_gradtrackingtensor(tensor)
-
-
-# An operator itself, because torch.compile traces the backward pass along with the forward one, wanted or not.
-@torch.library.custom_op("emmy::no_gradient", mutates_args=())
-def _no_gradient(gradient: Tensor, shape: Sequence[int], dtype: torch.dtype, name: str) -> Tensor:
-    raise emmy.EmmyError(f"{name} has no gradient. To give it one, call its `.register_autograd`.")
-
-
-_no_gradient.register_fake(lambda gradient, shape, dtype, name: gradient.new_empty(shape, dtype=dtype))

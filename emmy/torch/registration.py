@@ -1,8 +1,9 @@
 """Makes `torch.library` custom operators of functions that launch kernels."""
 
 import inspect
+import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ def register(name: str, kernel: emmy.Kernel, outputs: Callable[..., Any], /, **c
 
     `outputs(*inputs)` is the shape function: it allocates the result, a tensor or a tuple of them. The operator runs
     `kernel(*inputs, *results, **constants)`. Annotate a scalar parameter of the kernel as `int`, `float` or `bool`.
+    Its backward pass is derived by `emmy.vjp`, unless you give it one with `.register_autograd`.
     """
     if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", name, re.ASCII)):
         raise emmy.EmmyError(f"{name!r} is not an operator's name. Give it a namespace, as in 'mine::scale'.")
@@ -40,7 +42,43 @@ def register(name: str, kernel: emmy.Kernel, outputs: Callable[..., Any], /, **c
     operator = torch.library.custom_op(name, run, mutates_args=(), schema=f"({arguments}) -> ({returned})")
     operator.register_fake(outputs)
     refuse_derivatives(operator, name)
+
+    def gradients(inputs: Sequence[Any], cotangents: Sequence[torch.Tensor | None], wanted: Sequence[bool]) -> Any:
+        results, names = outputs(*inputs), [parameter.name for parameter in parameters]
+        results = results if isinstance(results, tuple | list) else [results]
+        seeds, wrt = dict(zip(names[count:], cotangents, strict=True)), list(itertools.compress(names, wanted))
+        return list(emmy.vjp(kernel, *inputs, *results, cotangents=seeds, wrt=wrt, **constants))
+
+    _differentiate(operator, name, arguments, gradients)
     return operator
+
+
+def _differentiate(operator: Any, name: str, arguments: str, gradients: Callable[..., Any]) -> None:
+    """The backward pass is an operator too, so that torch.compile traces it without deriving or running anything."""
+    schema = f"({arguments}, Tensor?[] emmy_cotangents, bool[] emmy_wanted) -> Tensor[]"
+    derived = torch.library.custom_op(
+        f"{name}_emmy_vjp", lambda *given: gradients(given[:-2], *given[-2:]), mutates_args=(), schema=schema
+    )
+    derived.register_fake(lambda *given: [it.new_empty(it.shape) for it in itertools.compress(given, given[-1])])
+
+    def save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        ctx.save_for_backward(*(value if isinstance(value, torch.Tensor) else None for value in inputs))
+        ctx.others = [None if isinstance(value, torch.Tensor) else value for value in inputs]
+
+    def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise emmy.EmmyError(
+                f"the derived gradient of {name} has no gradient of its own. Leave out create_graph=True, or give the "
+                "operator a backward pass in PyTorch with its `.register_autograd`."
+            )
+        inputs = [
+            other if tensor is None else tensor for tensor, other in zip(ctx.saved_tensors, ctx.others, strict=True)
+        ]
+        seeds = [it if it is not None and it.is_floating_point() else None for it in cotangents]
+        found = iter(derived(*inputs, seeds, list(ctx.needs_input_grad)))
+        return tuple(next(found) if is_wanted else None for is_wanted in ctx.needs_input_grad)
+
+    operator.register_autograd(backward, setup_context=save)
 
 
 def _positional(function: Callable[..., Any]) -> list[inspect.Parameter]:

@@ -72,7 +72,7 @@ def matmul_gelu(a, b, bias, out, *, BM=64, BN=64, BK=32):
         out[rows, cols] = 0.5 * z * (1 + emmy.erf(z * 0.5**0.5))
 
 
-@pytest.mark.parametrize("accumulate", ["fp32", "hybrid"])
+@pytest.mark.parametrize("accumulate", ["fp32", pytest.param("hybrid", marks=pytest.mark.long)])
 def test_a_matmul_gets_two_products(device, accumulate):
     a, b, bias = (normal(*shape, dtype=torch.float16) / 3 for shape in ((70, 72), (72, 80), (80,)))
     with emmy.options(accumulate=accumulate):
@@ -106,7 +106,7 @@ def attention(q, k, v, out, *, stops=True, BM=64, BN=32):
         out[head, rows, :] = acc / total
 
 
-@pytest.mark.parametrize("stops", [True, False])
+@pytest.mark.parametrize("stops", [True, pytest.param(False, marks=pytest.mark.long)])
 def test_flash_attention(device, stops):
     q, k, v = (normal(2, 100, 32, dtype=torch.float16, seed=seed) for seed in range(3))
     reference = lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True)  # noqa: E731
@@ -212,11 +212,11 @@ ON_TILES = {
 
 
 @pytest.mark.parametrize("name", ON_TILES)
-def test_operations_on_tiles(device, name):
-    if device == "sim" and emmy.target().name != "sm_89":
-        pytest.skip("the targets differ in nothing that these use")
+@pytest.mark.parametrize("where", ["cpu", "sim", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_operations_on_tiles(where, name):
     (function, reference), x = ON_TILES[name], normal(6, 12)
-    check_gradients(on_a_tile, reference, x, reference(x).clone(), function=function)
+    with emmy.options(device=where):
+        check_gradients(on_a_tile, reference, x, reference(x).clone(), function=function)
 
 
 @emmy.kernel
@@ -229,17 +229,39 @@ def awkward(x, fill, out, top, total):
         with emmy.when(rows.start > 0):
             value *= value
         out[rows, emmy.span(cols.start, 4)] = value[:, :4]
-        top[rows] = x[rows, 0] * 3
+        with emmy.when(cols.start == 0):
+            top[rows] = x[rows, 0] * 3
         emmy.atomic_add(total, 0, value=value.sum(where=rows.valid[:, None] & cols.valid))
 
 
-def test_fills_branches_overwrites_repeats_and_atomic_sums(device):
+def test_fills_branches_overwrites_and_atomic_sums(device):
     def reference(x, fill):
         tile = torch.where(torch.arange(20) % 3 > 0, x, fill * 2)
         value = torch.cat([tile[:4], tile[4:] ** 2])
         return torch.where(torch.arange(20) % 8 < 4, value, tile * 5), x[:, 0] * 3, value.sum()[None]
 
     check_gradients(awkward, reference, normal(10, 20), normal(1), torch.empty(10, 20), torch.empty(10), torch.zeros(1))
+
+
+def test_a_store_that_every_step_repeats_counts_once():
+    @emmy.kernel
+    def repeats(x, out):
+        for _, row in emmy.grid((3, x.shape[0])):
+            out[row] = x[row] * x[row]
+
+    with emmy.options(device="cpu"):
+        check_gradients(repeats, lambda x: x * x, normal(4), torch.empty(4))
+
+
+def test_an_autotuned_kernel():
+    tuned = emmy.autotune(CHUNK=[16, 32])(linear_attention)
+    q = normal(1, 16, 16)
+    with emmy.options(device="cpu"):
+        found, wanted = (
+            emmy.vjp(it, q, q, q, normal(1), q.clone(), cotangents={"out": q}, wrt="v")
+            for it in (tuned, linear_attention)
+        )
+    assert torch.equal(found, wanted)
 
 
 def test_it_changes_no_array_and_takes_numpys():

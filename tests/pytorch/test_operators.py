@@ -95,15 +95,25 @@ def test_gradients_of_products(place, name, shapes):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_other_gradients_are_refused_when_asked_for(place, compiled):
-    def function(x):
-        return affine(x, 2.0, 0, None) + x
+def test_a_users_kernel_gets_its_gradient(place, compiled):
+    def function(x, other):
+        return affine(x, 2.0, 0, other) * x
 
+    inputs = [normal(place, 64).requires_grad_() for _ in range(2)]
+    run = torch.compile(function, fullgraph=True, backend="aot_eager") if compiled else function
+    emmy.testing.check_gradients(run, lambda x, other: (2 * x + other) * x, *inputs)
+    run(inputs[0], None).sum().backward()
+    assert_close(inputs[0].grad, 4 * inputs[0].detach(), 1e-6)
+    with pytest.raises(emmy.EmmyError, match="no gradient of its own"):
+        torch.autograd.grad(function(*inputs).sum(), inputs, create_graph=True)
+
+
+def test_a_users_own_backward_pass_wins(place):
+    own = emmy.torch.register("tests::own", affine_kernel, lambda x, a, b, other: torch.empty_like(x), TILE=64)
+    own.register_autograd(lambda ctx, grad: (grad * 7, None, None, None))
     x = normal(place, 64).requires_grad_()
-    result = (torch.compile(function, fullgraph=True, backend="aot_eager") if compiled else function)(x)
-    with pytest.raises(emmy.EmmyError, match="tests::affine has no gradient"):
-        result.sum().backward()
-    assert x.grad is None
+    own(x, 2.0, 0, None).sum().backward()
+    assert (x.grad == 7).all()
 
 
 @pytest.mark.parametrize("way", ["jvp", "dual", "grad"])

@@ -1,0 +1,31 @@
+"""A seeded batch of random kernels' gradients, and proof that a wrong rule is found."""
+
+import pytest
+
+pytest.importorskip("torch")
+
+from fuzz import gradients
+
+from emmy.lang import tangents
+from emmy.runtime.jit import gradients as derived
+
+
+@pytest.mark.parametrize(
+    "name, first, count", [("cpu", 0, 10), ("sim", 100, 2), pytest.param("cuda", 200, 200, marks=pytest.mark.gpu)]
+)
+def test_random_gradients(name, first, count):
+    verdicts, failed = gradients.campaign(range(first, first + 10 * count), name, count)
+    assert failed == {} and verdicts["passed"] == count
+
+
+def test_a_wrong_rule_is_found(monkeypatch):
+    monkeypatch.setitem(tangents.PARTIALS, "cast", lambda r, x: (1.25,))
+    monkeypatch.setattr(derived, "_derived", type(derived._derived)(16))
+    assert any("is off by" in error for error in gradients.campaign(range(8), "cpu")[1].values())
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name, first, count", [("cpu", 1000, 1000), ("sim", 5000, 300)])
+def test_a_long_campaign(name, first, count):
+    verdicts, failed = gradients.campaign(range(first, first + 4 * count), name, count)
+    assert failed == {} and verdicts["passed"] == count
