@@ -86,6 +86,28 @@ def test_masked_rows_and_left_padding(device, shape):
     assert not out[0, 0, 0].any() and np.isneginf(lse).sum() == 1
 
 
+HIDING = {
+    "causal": (70, dict(causal=True)),
+    "split decode": (1, dict(mask=np.arange(700) != 690)),
+    "packed heads": (11, dict(window=5, mask=np.where(np.arange(700) == 690, -np.inf, 0.5).astype(F32))),
+}
+
+
+@pytest.mark.parametrize("name", [*[*HIDING][:2], pytest.param("packed heads", marks=pytest.mark.long)])
+@pytest.mark.nosim
+def test_a_hidden_nan_stays_hidden_and_one_that_is_seen_shows(device, name):
+    queries, options = HIDING[name]
+    q, k, v = operands(queries=queries, keys=80 if name == "causal" else 700, dim=32)
+    wanted, wanted_lse = exact(q, k, v, **options)
+    k[:, :, -10], v[:, :, -10, 3], v[:, :, -10, 4] = k[:, :, -10] if name == "causal" else np.nan, np.nan, np.inf
+    assert np.isnan(attention(q, k, v, **options)[:, :, -min(11, queries)]).any()
+    out, lse = attention(q, k, v, **options, hide_nans=True, return_lse=True)
+    if name == "causal":
+        assert np.isnan(out[:, :, -10:, 3]).all() and np.isposinf(out[:, :, -10:, 4]).all()
+        out[:, :, -10:, 3:5] = wanted[:, :, -10:, 3:5]
+    assert_matches(out, lse, wanted, wanted_lse, F16)
+
+
 @both_ends
 @pytest.mark.parametrize(("dtype", "mask_dtype"), [(F16, F16), (BF16, BF16), (F16, F32)])
 def test_additive_masks_at_their_extremes(device, shape, dtype, mask_dtype):

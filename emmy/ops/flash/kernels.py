@@ -19,7 +19,6 @@ def attend(
     emmy.static((q.shape[3], k.shape[3], v.shape[3], out.shape[-1]))
     given, key_dims, value_dims = unflatten(options), emmy.span(0, plan.key_width), emmy.span(0, plan.value_width)
     splits = 1 if sums is None else bounded(sums.shape[0])
-    exponents = Exponents(given.scale if plan.fused else None)
     for section_index, rank, head_index, split, member in query_grid(q, k, splits, given, plan):
         batch, kv_head = divmod(bounded(section_index * given.section + head_index, 0), bounded(k.shape[1]))
         rows = ranked_rows(q, batch, kv_head * plan.group + member, rank, plan)
@@ -27,25 +26,40 @@ def attend(
         walk = KeyWalk(rows, q.shape[2], cache.length, given, plan)
 
         queries = q[*rows.at, key_dims]
-        acc = emmy.zeros((plan.rows, plan.value_width))
-        largest, total = emmy.full((plan.rows, 1), LOWEST, emmy.f32), emmy.zeros((plan.rows, 1))
+        softmax = Softmax(given, plan)
         for step in walk.steps(split, splits):
             keys, is_mixed = walk.block(step)
             scores = modified(emmy.mma(queries, cache.keys(keys).T), rows, keys, cache, given, plan)
-            scores = walk.hide(scores, keys, is_mixed)
-            new = emmy.maximum(largest, exponents.largest(scores))
-            weights, decay = exponents.weights(scores, new), exponents.exp(largest - new)
-            largest[...] = new
-            total[...] = emmy.fma(total, decay, weights.sum(1, keepdims=True))
-            acc *= decay
-            acc += dropped(weights, q, rows, keys, given).to(q.dtype) @ cache.values(keys)
+            weights = softmax.weigh(walk.hide(scores, keys, is_mixed))
+            softmax.acc += dropped(weights, q, rows, keys, given).to(q.dtype) @ cache.values(keys)
 
-        weighted = amplified(acc, given, cache.v_scale)
+        acc = amplified(softmax.acc, given, cache.v_scale)
         if sums is None:
-            _finish(out, lse, given.sinks, rows.at, value_dims, weighted, exponents.natural(largest[:, 0]), total[:, 0])
+            finish(out, lse, given.sinks, rows.at, value_dims, acc, softmax.natural_largest(), softmax.total[:, 0])
         else:
-            out[split, *rows.at, value_dims] = weighted
-            sums[split, *rows.at, 0], sums[split, *rows.at, 1] = largest[:, 0], total[:, 0]
+            out[split, *rows.at, value_dims] = acc
+            sums[split, *rows.at, 0], sums[split, *rows.at, 1] = softmax.largest[:, 0], softmax.total[:, 0]
+
+
+class Softmax:
+    """For each row, the largest score so far, the sum of the weights beside it, and that of the weighted values."""
+
+    def __init__(self, given: Given, plan: Plan) -> None:
+        self.exponents = Exponents(given.scale if plan.fused else None)
+        self.acc = emmy.zeros((plan.rows, plan.value_width))
+        self.largest, self.total = emmy.full((plan.rows, 1), LOWEST, emmy.f32), emmy.zeros((plan.rows, 1))
+
+    def weigh(self, scores: Tile) -> Tile:
+        """Takes in a block of scores, and gives the weights whose values the caller must add to `acc`."""
+        new = emmy.maximum(self.largest, self.exponents.largest(scores))
+        weights, decay = self.exponents.weights(scores, new), self.exponents.exp(self.largest - new)
+        self.largest[...] = new
+        self.total[...] = emmy.fma(self.total, decay, weights.sum(1, keepdims=True))
+        self.acc *= decay
+        return weights
+
+    def natural_largest(self) -> Tile:
+        return self.exponents.natural(self.largest[:, 0])
 
 
 def query_grid(q: Array, k: Array, splits: Tile | int, given: Given, plan: Plan) -> Any:
@@ -55,7 +69,7 @@ def query_grid(q: Array, k: Array, splits: Tile | int, given: Given, plan: Plan)
     return emmy.grid((bounded(heads) // section, row_blocks(q, plan), section, splits, plan.group // plan.packed))
 
 
-def _finish(
+def finish(
     out: Array, lse: Array | None, sinks: Array | None, at: tuple[Any, ...], dims: Span, acc: Tile, largest: Tile,
     total: Tile,
 ) -> None:  # fmt: skip
@@ -84,4 +98,4 @@ def combine(
         largest = maxima.max()
         weights = exponents.exp(maxima - largest)
         acc, total = (accs * weights[:, None]).sum(0), (totals * weights).sum()
-        _finish(out, lse, sinks, tuple(row), dims, acc, exponents.natural(largest), total)
+        finish(out, lse, sinks, tuple(row), dims, acc, exponents.natural(largest), total)

@@ -10,6 +10,7 @@ import emmy
 from emmy import View
 from emmy.ops.flash import kernels
 from emmy.ops.flash.blocks import Blocks, summarise
+from emmy.ops.flash.mending import mend
 from emmy.ops.flash.plan import Given, Plan
 from emmy.ops.flash.segments import reach_of
 from emmy.ops.flash.tiling import FEW_ROWS, Problem, Tiling, choose, combined_dims, has_few_rows, padded
@@ -155,6 +156,14 @@ def _mask_arrays(mask: View | None, blocks: Blocks | None, rows: int | None, ste
     if mask.dtype is not emmy.bool:
         return mask, order, None
     return None, order, bits[..., : 1 if repeats else queries].broadcast_to((batch, heads, *bits.shape[2:4], queries))
+
+
+def mend_nans(q: View, k: View, v: View, out: View, lse: View | None, scoring: Scoring) -> None:
+    """After `launch`."""
+    if 0 not in out.shape:
+        problem = problem_of(q.shape, k.shape, v.shape, q.dtype, scoring)
+        plan = plan_of(problem, tiling_for(problem, q, q.dtype), scoring)
+        mend(q, k, v, out, lse, *given_of(scoring, None, None, plan.keys, 1).flat(), plan=plan)
 
 
 _choose = functools.lru_cache(maxsize=4096)(choose)

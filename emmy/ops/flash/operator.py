@@ -11,7 +11,7 @@ from emmy import View
 from emmy.ops.arguments import extra_output, output, refuse_overlap, shaped
 from emmy.ops.flash import checks
 from emmy.ops.flash.gradients import launch_backward
-from emmy.ops.flash.launch import Scoring, blocks_for, launch
+from emmy.ops.flash.launch import Scoring, blocks_for, launch, mend_nans
 
 _OPTIONS = list(inspect.signature(checks.scoring_of).parameters)[2:]
 
@@ -41,6 +41,7 @@ def attention(
     k_scale: Any = None,
     v_scale: Any = None,
     lse: Any = None,
+    hide_nans: bool = False,
 ) -> Any:
     """softmax(scale · q @ k.T) @ v for [batch, heads, length, dim] arrays, where `k` and `v` may have fewer heads.
 
@@ -54,6 +55,7 @@ def attention(
     `page_table`, `k` and `v` are [pages, heads, page size, dim]. `sinks` has a score for each head that has no value.
     `dropout` needs a `seed`. `score_mod` also gets the arrays in `score_args`. `k_scale` and `v_scale` multiply the
     keys and the values, and are a number or one for each key head. `lse` is an array to write the log-sum-exp to.
+    `hide_nans` keeps every hidden NaN and Inf out of the result, at the price of one more kernel.
     """
     q, k, v = checks.operands(q, k, v, page_table is not None)
     scoring = checks.scoring_of(
@@ -65,10 +67,12 @@ def attention(
     inputs = [("q", q), ("k", k), ("v", v), *checks.arrays_in(scoring)]
     if out is not None:
         refuse_overlap("out", view, inputs)
-    sums = None
+    sums, is_mended = None, checks.flag("hide_nans", hide_nans)
     if checks.flag("return_lse", return_lse) or lse is not None:
         lse, sums = extra_output("lse", lse, q.shape[:3], emmy.f32, q, [*inputs, ("out", view)])
     launch(q, k, v, view, sums, scoring)
+    if is_mended:
+        mend_nans(q, k, v, view, sums, scoring)
     return (result, lse) if return_lse else result
 
 
