@@ -26,6 +26,9 @@ from emmy.torch.tensors import FLOATS, HALVES, autocast_dtype, fault
 _BYSTANDERS = frozenset({
     "cache_position", "deterministic", "labels", "logits_to_keep", "num_items_in_batch", "output_hidden_states",
     "output_router_logits", "position_ids", "return_dict", "sliding_window", "use_cache",
+    # Those of continuous batching. The model has already read its pages with them, unless it passes `cache` on too.
+    "cu_seq_lens_k", "cu_seq_lens_q", "logits_indices", "logits_processor_args", "max_length_k", "max_length_q",
+    "read_index", "write_index",
 })  # fmt: skip
 # From this many scores in a head, the keys that a window skips outweigh the wait for a look at the mask.
 _WORTH_A_LOOK = 1 << 20

@@ -30,11 +30,17 @@ def scaled_dot_product_attention(
         return stock(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
     scale = int(q.shape[-1]) ** -0.5 if scale is None else scale
     run = _with_gradients if operators.needs_gradients(q, k, v, mask) else _attention
-    if q.ndim == 4:
-        return run(q, k, v, mask, bool(is_causal), scale, list(order))
-    shape = *q.shape[:-1], v.shape[-1]
-    q, k, v = (x[(None,) * (4 - x.ndim)] for x in (q, k, v))
-    return run(q, k, v, mask, bool(is_causal), scale, [0, 1, 2, 3]).view(shape)
+    rank = max(q.ndim, k.ndim, v.ndim)
+    q, k, v = _with_four_axes(q, k, v)
+    out = run(q, k, v, mask, bool(is_causal), scale, list(order) if rank == 4 else [0, 1, 2, 3])
+    return out if rank == 4 else out.view(out.shape[4 - rank :])
+
+
+def _with_four_axes(*operands: Tensor) -> list[Tensor]:
+    """And with one batch."""
+    lifted = [x if x.ndim == 4 else x[(None,) * (4 - x.ndim)] for x in operands]
+    batch = next((x.shape[0] for x in lifted if x.shape[0] != 1), 1)
+    return [x if x.shape[0] == batch else x.expand(batch, -1, -1, -1) for x in lifted]
 
 
 def _with_gradients(
@@ -51,12 +57,15 @@ def _with_gradients(
 
 
 def _are_supported(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> bool:
-    if not (2 <= q.ndim == k.ndim == v.ndim <= 4 and q.dtype == k.dtype == v.dtype and q.dtype in FLOATS):
+    if not (2 <= q.ndim <= 4 and 2 <= k.ndim == v.ndim <= 4 and q.dtype == k.dtype == v.dtype and q.dtype in FLOATS):
         return False
     if any(x.is_nested or not 0 < int(x.shape[-1]) <= LARGEST_HEAD for x in (q, k, v)) or k.shape[:-1] != v.shape[:-1]:
         return False
     heads, own = (x.shape[-3] if x.ndim > 2 else 1 for x in (q, k))
-    return q.shape[:-3] == k.shape[:-3] and bool(heads == own or (own != 0 and (own == 1 or enable_gqa)))
+    batch, own_batch = (x.shape[0] if x.ndim == 4 else 1 for x in (q, k))
+    return bool(batch == own_batch or batch == 1 or own_batch == 1) and bool(
+        heads == own or (own != 0 and (own == 1 or enable_gqa))
+    )
 
 
 def _result(q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, scale: float, order: Sequence[int]) -> Tensor:

@@ -28,8 +28,10 @@ def bench(pretend_gpu, tmp_path, monkeypatch):
 
 
 def test_the_attention_set():
-    assert len(set(map(str, CASES))) == 16
-    assert [sum(map(row.covers, CASES)) for row in attention.COMPARISONS] == [4, 4, 2, 3, 1, 1, 3, 2, 2, 1, 3]
+    assert len(set(map(str, CASES))) == 21
+    counts = [sum(map(row.covers, CASES)) for row in attention.COMPARISONS]
+    assert counts == [4, 4, 2, 3, 1, 1, 3, 2, 2, 1, 3, 2, 4, 3, 1, 1]
+    assert all(case.heads == case.kv_heads for case in CASES if case.is_training)
 
 
 def test_every_column_checks_out_and_a_refusal_is_no_failure(bench, capsys):
@@ -41,6 +43,15 @@ def test_every_column_checks_out_and_a_refusal_is_no_failure(bench, capsys):
     ]
     assert all(0 < row["errors"]["Emmy"] <= 2 * row["errors"]["Flash"] for row in rows)
     assert re.search(r"The textbook kernel +Flash .* 1 of 1", capsys.readouterr().out)
+
+
+def test_training_segments_and_pages_check_out(bench, monkeypatch):
+    packed = Case(2, 2, 2, 16, 70, 70, document=30)
+    monkeypatch.setattr(attention, "CASES", [packed._replace(is_training=True), packed, Case(2, 2, 1, 16, 1, 40)])
+    status, rows = bench("--variants", "segments", "pages")
+    assert (status, [row["failures"] for row in rows]) == (0, [{}] * 3)
+    assert [set(row["errors"]) - {"Flash"} for row in rows] == [{"Emmy"}, {"Emmy", "segments"}, {"Emmy", "pages"}]
+    assert 0 < rows[0]["errors"]["Emmy"] <= 2 * rows[0]["errors"]["Flash"]
 
 
 def test_one_unwritten_row_is_not_timed(bench, monkeypatch):
@@ -59,7 +70,7 @@ def test_one_unwritten_row_is_not_timed(bench, monkeypatch):
 
 
 def test_the_summary_says_how_many_cases_it_has():
-    cases = [case for case in CASES if case.dim == 512 and case.causal]
+    cases = [case for case in CASES if case.dim == 512 and case.causal and not case.is_training]
     times = [{"Best": 8, "Emmy": 1}, {"Best": 2, "Emmy": 1}, {"Best": 1}]
     report = Report("attention", {}, {}, [], [], [Row(str(case), row) for case, row in zip(cases, times, strict=True)])
     assert re.search(r"Dim 512 prefill +Best +4.00× +2.00× +2 of 3$", attention.summary(report))

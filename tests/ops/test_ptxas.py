@@ -1,5 +1,8 @@
 """Every kind of library kernel assembles for every target, with nothing that would make it slow."""
 
+import functools
+
+import ml_dtypes
 import numpy as np
 import pytest
 from assembler import assemble
@@ -8,7 +11,7 @@ from samples import BF16, F16, F32
 import emmy
 from emmy.bench.harness.workloads import HIDDEN, gemm_set
 from emmy.hardware.targets import TARGETS
-from emmy.ops import attention, linear, matmul, rms_norm
+from emmy.ops import attention, attention_backward, linear, matmul, rms_norm, rms_norm_backward
 from emmy.ops.norms import LONGEST_IN_REGISTERS
 
 
@@ -94,3 +97,40 @@ def test_library_kernels_assemble_cleanly(family, target):
         distinct = {kernel.ptx: name for name, kernels in family() for kernel in kernels}
     assert distinct
     assert {name: faults for ptx, name in distinct.items() if (faults := assemble(ptx).faults())} == {}
+
+
+def backward(dim, **options):
+    q, kv, lse = blank(2, 16, 2048, dim), blank(2, 8, 2048, dim), blank(2, 16, 2048, dtype=F32)
+    return emmy.compile(attention_backward, q, q, kv, kv, q, lse, causal=True, **options)
+
+
+def paged_decode(dtype):
+    pages, table = blank(256, 8, 16, 128, dtype=dtype), blank(2, 128, dtype=np.int32)
+    return emmy.compile(attention, blank(2, 16, 1, 128), pages, pages, page_table=table, kv_lengths=table[:, 0])
+
+
+TRAINING_AND_SERVING = {
+    **{f"backward, dim {dim}": functools.partial(backward, dim) for dim in (64, 128, 192, 256, 512)},
+    "segments and sinks": lambda: attend(128, segment_ids=blank(2, 2048, dtype=np.int32), sinks=blank(16)),
+    "dropout": lambda: attend(64, dropout=0.1, seed=1),
+    "paged decode": functools.partial(paged_decode, F16),
+    "paged decode in FP8": functools.partial(paged_decode, ml_dtypes.float8_e4m3fn),
+    "a norm's gradients": lambda: emmy.compile(rms_norm_backward, *[blank(512, 4096, dtype=BF16)] * 2, blank(4096)),
+}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("target", ["sm_89", "sm_90a", "sm_120"])
+@pytest.mark.parametrize("name", TRAINING_AND_SERVING)
+def test_training_and_serving_assemble_cleanly(name, target):
+    with emmy.options(device="cpu", target=target):
+        kernels = TRAINING_AND_SERVING[name]()
+    assert kernels and [(kernel.name, faults) for kernel in kernels if (faults := assemble(kernel.ptx).faults())] == []
+
+
+def test_the_backward_pass_gets_a_producer_tma_and_wgmma():
+    with emmy.options(device="cpu", target="sm_90a"):
+        kernels = backward(128)[:2]
+    for kernel in kernels:
+        assert "filled by a producer warp" in kernel.explain() and not assemble(kernel.ptx).faults()
+        assert "wgmma" in kernel.ptx and "mma.sync" not in kernel.ptx.replace("wgmma", "")

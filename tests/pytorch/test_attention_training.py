@@ -70,30 +70,50 @@ def samples(place, dtype):
     return list(info.sample_inputs(place, dtype))
 
 
-def check_sample(sample):
-    """Dropout stays PyTorch's, whose draws differ between dtypes. So there its own result stands in for FP64's."""
-    mask, options = sample.kwargs.get("attn_mask"), {k: v for k, v in sample.kwargs.items() if k != "attn_mask"}
-    inputs = [sample.input, *sample.args, *([mask] if mask is not None and mask.is_floating_point() else [])]
+def by_the_fused_kernel(q, k, v, scale=None, **options):
+    """It takes only four axes and one head size. PyTorch's other path holds every score, and rounds nothing."""
+    q = q.expand(*k.shape[: k.ndim - q.ndim], *q.shape)
+    shape, width = (*q.shape[:-1], v.shape[-1]), max(q.shape[-1], v.shape[-1])
+    padded = (functional.pad(x, (0, width - x.shape[-1]))[(None,) * (4 - x.ndim)] for x in (q, k, v))
+    out = functional.scaled_dot_product_attention(*padded, scale=scale or q.shape[-1] ** -0.5, **options)
+    return out[..., : v.shape[-1]].reshape(shape)
 
-    def attend(q, k, v, mask=mask):
-        return functional.scaled_dot_product_attention(q, k, v, mask, **options)
 
-    def run(function, inputs):
+def results_of(sample):
+    """Emmy's, the fused kernel's and FP64's. Dropout stays PyTorch's, and must draw the eager call's numbers."""
+    inputs, options = [sample.input, *sample.args], sample.kwargs
+
+    def attend(q, k, v, options):
+        return functional.scaled_dot_product_attention(q, k, v, **options)
+
+    def run(function, inputs, options):
         torch.manual_seed(0)
-        return [function(*inputs), *with_gradients(function, *inputs)]
+        return [function(*inputs, options), *with_gradients(lambda *inputs: function(*inputs, options), *inputs)]
 
-    (fast, programs), stock = compiled(attend), run(attend, inputs)
-    assert_as_good(run(fast, inputs), stock, in_f64(stock) if options.get("dropout_p") else run(attend, in_f64(inputs)))
-    assert options.get("dropout_p") or (programs[0].has_attention and not fallbacks_of(programs))
+    def fused(q, k, v, options):
+        return by_the_fused_kernel(q, k, v, **options)
+
+    (fast, programs), drops = compiled(attend), options.get("dropout_p")
+    ours = run(fast, inputs, options)
+    assert drops or (programs[0].has_attention and not fallbacks_of(programs))
+    return ours, run(attend if drops else fused, inputs, options), run(attend, *in_f64([inputs, options]))
 
 
 def test_a_causal_sample_with_more_keys_than_queries(place):
     usable = (it for it in samples(place, torch.bfloat16) if it.kwargs.get("is_causal") and not it.kwargs["dropout_p"])
-    check_sample(next(it for it in usable if it.input.shape[-2] < it.args[0].shape[-2]))
+    assert_as_good(*results_of(next(it for it in usable if it.input.shape[-2] < it.args[0].shape[-2])))
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
 def test_every_sample(place, dtype):
-    for sample in samples(place, dtype):
-        check_sample(sample)
+    """A sample's rows are few and sharp, so that its error is one or two roundings' luck. All are judged together."""
+    usable = [it for it in samples(place, dtype) if place == "cpu" or not it.kwargs.get("dropout_p")]
+    for drops in {bool(it.kwargs.get("dropout_p")) for it in usable}:  # on a GPU, FP64 draws other numbers
+        found = [results_of(it) for it in usable if bool(it.kwargs.get("dropout_p")) == drops]
+        assert all(ours.shape == exact.shape for one in found for ours, exact in zip(one[0], one[2], strict=True))
+        assert_as_good(*([joined(one[side][n] for one in found) for n in range(5)] for side in range(3)))
+
+
+def joined(tensors):
+    return torch.cat([tensor.flatten() for tensor in tensors])

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from small_models import assert_as_accurate, build, logits_of, tokens
+from small_models import assert_as_accurate, build, cache_argument, logits_of, tokens
 from torch import nn
 from torch.nn.utils import parametrizations
 from torch.utils._pytree import tree_map_only
@@ -142,7 +142,7 @@ def test_generate_batch(name, changes):
     """transformers 5.17 pages a cache only if all its layers have one shape."""
     pytest.importorskip("psutil")
     prompts, results = [IDS[0].tolist(), IDS[1, :3].tolist()], []
-    for model in (accelerate(build(name, **changes)), build(name, **changes)):
+    for model in (accelerated := accelerate(build(name, **changes)), build(name, **changes)):
         outputs = model.generate_batch(
             prompts,
             transformers.GenerationConfig(max_new_tokens=3, do_sample=False, eos_token_id=-1),
@@ -151,6 +151,8 @@ def test_generate_batch(name, changes):
         )
         results.append([output.generated_tokens for output in outputs.values()])
     assert results[0] == results[1] and list(map(len, results[0])) == [3, 3]
+    if cache_argument(accelerated, None) == {"cache": None}:  # before that, it had attention functions of its own
+        assert "attention" in report(accelerated).replaced
 
 
 def test_a_model_that_shares_the_configuration_is_not_changed():

@@ -9,7 +9,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from emmy import testing
-from emmy.bench.attention.contenders import CASES, PEERS, Case, by_blocks, by_library, by_textbook, exact_rows, refuses
+from emmy.bench.attention.contenders import (
+    CASES,
+    PEERS,
+    Case,
+    by_blocks,
+    by_library,
+    by_pages,
+    by_segments,
+    by_textbook,
+    exact_gradients,
+    exact_rows,
+    refuses,
+    training_by_library,
+    training_by_peer,
+)
 from emmy.bench.harness import runner
 from emmy.bench.harness.measure import Contender, Reference, Setup
 from emmy.bench.harness.report import Report, summarize
@@ -29,17 +43,27 @@ class Variant(NamedTuple):
 
 
 def _plain(case: Case) -> bool:
-    return case.causal and case.window is None and case.document is None
+    return case.causal and case.window is None and case.document is None and not case.is_training
 
 
 def _long(case: Case, *dims: int) -> bool:
     return _plain(case) and case.keys > 512 and case.dim in dims
 
 
+def _packed(case: Case) -> bool:
+    return case.document is not None and not case.is_training
+
+
+def _trains(case: Case, *dims: int) -> bool:
+    return case.is_training and case.document is None and case.dim in dims
+
+
 VARIANTS = {
     "textbook": Variant(lambda case: _long(case, 128), by_textbook),
     "sm_120": Variant(lambda case: _long(case, 128, 256), functools.partial(by_library, options={"target": "sm_120"})),
-    "blocks": Variant(lambda case: case.document is not None, by_blocks),
+    "blocks": Variant(_packed, by_blocks),
+    "segments": Variant(_packed, by_segments),
+    "pages": Variant(lambda case: not case.causal, by_pages),
     "hybrid": Variant(lambda case: True, functools.partial(by_library, options={"accumulate": "hybrid"})),
 }
 
@@ -55,7 +79,7 @@ COMPARISONS = [
     Comparison("Long causal, dims 64 to 256", lambda case: _long(case, 64, 128, 256), "cuDNN"),
     Comparison("Long causal, dims 64 to 256", lambda case: _long(case, 64, 128, 256), "Flash"),
     Comparison("Window", lambda case: case.window is not None),
-    Comparison("Dim 512 prefill", lambda case: case.dim == 512 and case.causal),
+    Comparison("Dim 512 prefill", lambda case: case.dim == 512 and _plain(case)),
     Comparison("Dim 512 decode, batch 1", lambda case: case.dim == 512 and not case.causal and case.batch == 1),
     Comparison("Dim 512 decode, batch 16", lambda case: case.dim == 512 and not case.causal and case.batch > 1),
     Comparison("Dim 256 decode, and 512 tokens", lambda case: case.dim == 256 and case.queries <= 512),
@@ -63,6 +87,11 @@ COMPARISONS = [
     Comparison("Packed, from its blocks", VARIANTS["blocks"].runs, "Flex", "blocks"),
     Comparison("The textbook kernel", VARIANTS["textbook"].runs, "Flash", "textbook"),
     Comparison("The sm_120 schedule", VARIANTS["sm_120"].runs, "Flash", "sm_120"),
+    Comparison("Packed, from its segments", _packed, "Flex", "segments"),
+    Comparison("Decode from pages of 16", VARIANTS["pages"].runs, EMMY, "pages"),
+    Comparison("Training, dims 64 to 256", lambda case: _trains(case, 64, 128, 256), "cuDNN"),
+    Comparison("Training, dim 512", lambda case: _trains(case, 512)),
+    Comparison("Training, packed", lambda case: case.is_training and case.document is not None, "Flex"),
 ]
 
 
@@ -85,14 +114,24 @@ def define(args: argparse.Namespace) -> runner.Benchmark:
 
 def set_up(case: Case, dtype: str, peers: Sequence[str], variants: Sequence[str]) -> Setup:
     copies = _cold_operands(case, dtype)
+    timer = functools.partial(testing.race, calls=2 if case.queries >= LONG_CASE else 8)
+    if case.is_training:
+        return _set_up_training(case, dtype, peers, copies)._replace(timer=timer)
     out = copies[0][0].clone()
     rows = _checked_rows(case, out.device)
     reference = Reference(exact_rows(case, copies[0], rows), TOLERANCES[dtype], np.s_[:, :, rows])
     contenders = {name: peer for name in peers if not refuses(peer := PEERS[name](case, copies))}
     contenders[EMMY] = by_library(case, copies, out, {})
     contenders |= {name: VARIANTS[name].contender(case, copies, out) for name in variants if VARIANTS[name].runs(case)}
-    timer = functools.partial(testing.race, calls=2 if case.queries >= LONG_CASE else 8)
     return Setup(contenders, range(len(copies)), reference, out, timer=timer)
+
+
+def _set_up_training(case: Case, dtype: str, peers: Sequence[str], copies: Sequence[Any]) -> Setup:
+    """A gradient is rounded twice as often as the result, and gets twice its tolerance."""
+    grad = copies[0][2].flip(2, 3)
+    reference = Reference(exact_gradients(case, copies[0], grad), 2 * TOLERANCES[dtype], np.s_[:1, :1])
+    contenders = {name: peer for name in peers if not refuses(peer := training_by_peer(name, case, copies, grad))}
+    return Setup(contenders | {EMMY: training_by_library(case, copies, grad)}, range(len(copies)), reference)
 
 
 def _cold_operands(case: Case, dtype: str) -> list[list[Any]]:

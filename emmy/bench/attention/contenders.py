@@ -6,10 +6,13 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 import emmy
 from emmy import Array, Tile, testing
 from emmy.bench.harness.measure import Contender
 
+PAGE = 16  # keys
 Operands = Sequence[Any]  # q, k and v. A contender's input is the index of a copy of them.
 
 
@@ -22,6 +25,7 @@ class Case(NamedTuple):
     keys: int
     window: int | None = None
     document: int | None = None  # the length of each of those that are packed into a sequence
+    is_training: bool = False  # the backward pass follows the forward one, and the results are the three gradients
 
     @property
     def causal(self) -> bool:
@@ -29,6 +33,7 @@ class Case(NamedTuple):
 
     def __str__(self) -> str:
         kind = "decode" if not self.causal else "window" if self.window else "packed" if self.document else "causal"
+        kind = f"train {kind}" if self.is_training else kind
         return f"{kind} d{self.dim} b{self.batch} h{self.heads}/{self.kv_heads} n{self.keys}"
 
 
@@ -42,6 +47,8 @@ CASES = [
     *(Case(batch, 16, 1, 512, 1, 8192) for batch in (1, 16)),
     Case(1, 32, 8, 128, 8192, 8192, document=1000),
     Case(4, 16, 16, 64, 4096, 4096, document=300),
+    *(Case(2, 2048 // dim, 2048 // dim, dim, 4096, 4096, is_training=True) for dim in (64, 128, 256, 512)),
+    Case(1, 32, 32, 128, 8192, 8192, document=1100, is_training=True),
 ]
 
 
@@ -88,6 +95,52 @@ def by_blocks(case: Case, copies: Sequence[Operands], out: Any) -> Contender:
     return lambda copy: emmy.ops.attention(*copies[copy], causal=True, mask=mask, blocks=blocks, out=out)
 
 
+def by_segments(case: Case, copies: Sequence[Operands], out: Any) -> Contender:
+    ids = _segment_ids(case, out.device)
+    return lambda copy: emmy.ops.attention(*copies[copy], causal=True, segment_ids=ids, out=out)
+
+
+def by_pages(case: Case, copies: Sequence[Operands], out: Any) -> Contender:
+    """The keys and values are copied to pages in a random order, before the clock runs."""
+    torch, count = testing.torch_on_gpu(), emmy.cdiv(case.keys, PAGE)
+    order = torch.as_tensor(np.random.default_rng(0).permutation(case.batch * count), device=out.device)
+    table, lengths = order.argsort().view(case.batch, count).int(), order.new_full((case.batch,), case.keys).int()
+
+    def in_pages(x: Any) -> Any:
+        whole = torch.nn.functional.pad(x, (0, 0, 0, count * PAGE - case.keys))
+        return whole.unflatten(2, (count, PAGE)).transpose(1, 2).flatten(0, 1)[order].contiguous()
+
+    paged = [(q, in_pages(k), in_pages(v)) for q, k, v in copies]
+    return lambda copy: emmy.ops.attention(*paged[copy], page_table=table, kv_lengths=lengths, out=out)
+
+
+def training_by_library(case: Case, copies: Sequence[Operands], grad: Any) -> Contender:
+    options: dict[str, Any] = dict(causal=True, segment_ids=_segment_ids(case, grad.device) if case.document else None)
+
+    def call(copy: int) -> Any:
+        results = emmy.ops.attention(*copies[copy], **options, return_lse=True)
+        return emmy.ops.attention_backward(grad, *copies[copy], *results, **options)
+
+    return call
+
+
+def training_by_peer(name: str, case: Case, copies: Sequence[Operands], grad: Any) -> Contender:
+    """Each call makes its own leaves, since autograd works on the stream where they were first used."""
+    torch, leaves = testing.torch_on_gpu(), [copies[0]]
+    forward = PEERS[name](case, leaves)
+
+    def call(copy: int) -> Any:
+        with torch.enable_grad():
+            leaves[0] = [x.detach().requires_grad_() for x in copies[copy]]
+            return torch.autograd.grad(forward(0), leaves[0], grad)
+
+    return call
+
+
+def _segment_ids(case: Case, device: Any) -> Any:
+    return (testing.torch_on_gpu().arange(case.keys, device=device) // case.document).int().repeat(case.batch, 1)
+
+
 def _mask(case: Case, device: Any) -> Any:
     positions = testing.torch_on_gpu().arange(case.keys, device=device)
     return sees(case, positions[:, None], positions)
@@ -111,8 +164,9 @@ def by_flash(case: Case, copies: Sequence[Operands]) -> Contender:
 def by_efficient(case: Case, copies: Sequence[Operands]) -> Contender:
     """It has no grouped queries, so it gets a copy of the keys and values for each head, made before the clock runs."""
     group = case.heads // case.kv_heads
-    repeated = [(q, k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)) for q, k, v in copies]
-    return _by_back_end("EFFICIENT_ATTENTION", case._replace(kv_heads=case.heads), repeated)
+    if group > 1:
+        copies = [(q, k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)) for q, k, v in copies]
+    return _by_back_end("EFFICIENT_ATTENTION", case._replace(kv_heads=case.heads), copies)
 
 
 def by_flex(case: Case, copies: Sequence[Operands]) -> Contender:
@@ -179,3 +233,12 @@ def exact_rows(case: Case, operands: Operands, rows: Any) -> Any:
     weights = scores.masked_fill(~sees(case, rows[:, None], keys), -math.inf).softmax(-1)
     result = weights.reshape(case.batch, case.kv_heads, -1, case.keys) @ v.double()
     return result.reshape(case.batch, case.heads, len(rows), case.dim)
+
+
+def exact_gradients(case: Case, operands: Operands, grad: Any) -> tuple[Any, ...]:
+    """Those of the first sequence's first head, in FP64. No training case has grouped queries."""
+    torch, one_head = testing.torch_on_gpu(), case._replace(batch=1, heads=1, kv_heads=1)
+    with torch.enable_grad():
+        leaves = [x[:1, :1].double().requires_grad_() for x in operands]
+        out = exact_rows(one_head, leaves, torch.arange(case.queries, device=grad.device))
+        return torch.autograd.grad(out, leaves, grad[:1, :1].double())

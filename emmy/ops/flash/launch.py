@@ -105,7 +105,8 @@ def plan_of(problem: Problem, tiling: Tiling, scoring: Scoring) -> Plan:
         has_few_rows=tiling.packed,
         one_query=problem.queries == 1,
         causal=scoring.causal,
-        fused=only_scaled and 2.0**-100 < scoring.scale <= 1,
+        # In f32, the gradients would show the rounding of the log-sum-exp in powers of two.
+        fused=only_scaled and 2.0**-100 < scoring.scale <= 1 and problem.element_bytes == 2,
         score_mod=scoring.score_mod,
     )
 

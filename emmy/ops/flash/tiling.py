@@ -144,7 +144,7 @@ _BY_WARPGROUPS = (
 )
 _BY_WARPS = (
     _Row(64, 128, 8, 64, 64),
-    _Row(128, 64, 4, 32, 32),
+    _Row(128, 128, 8, 32, 16),
     _Row(256, 64, 8, 16, 16, is_joint=False),
     _Row(576, 16, 4, 16, 16, is_joint=False),
 )
