@@ -10,6 +10,7 @@ from emmy import Array, DType, Span, Tile
 
 Block = tuple[int | None, int | None]  # the rows and the k that share an entry. None is the whole axis.
 ARRAYS = ("codes", "scales", "zeros", "minimums", "outer_scales", "outer_minimums")
+_MOST_REGISTERS = 48 << 10  # of an SM's 64 Ki, for a sum and two steps of widened codes
 
 
 class Codes(NamedTuple):
@@ -109,6 +110,8 @@ class Sum:
     def add(self, ks: Span) -> None:
         x, weight, rows, cols = self.x, self.weight, self.rows, self.cols
         if not isinstance(x, Codes):
+            if cols.size * (rows.size + ks.size) > _MOST_REGISTERS:  # which also keeps `emmy.auto` from such a tile
+                raise emmy.EmmyError("this tile's sum and widened codes would spill registers. Use a smaller one.")
             left, right = x[rows, ks], weight.widened(cols, ks, x.dtype).T
             lacks_scale = weight.has_row_scales or weight.defers_outer  # so that f16 sums would often overflow
             self.acc += emmy.mma(left, right) if lacks_scale else left @ right

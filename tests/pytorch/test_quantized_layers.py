@@ -186,8 +186,10 @@ def test_gemmas_fused_kernels_assemble_cleanly(format, length, target):
     with emmy.options(device="cpu", target=target):
         emmy.compile(replace_layers)  # which launches nothing
         graph = explain(model, ids, use_cache=False)
-    assert not graph.fallbacks and graph.source.count("= Sum(") == 3 + 2 + 2 + 2 + 1
     assert {it.name: faults for it in graph.kernels if (faults := assemble(it.ptx).faults())} == {}
+    products = [it.name.removesuffix("_kernel") for it in graph.kernels if "_proj" in it.name]
+    assert not graph.fallbacks and len(products) == 2 * 4, products
+    assert products[:4] == ["q_proj_k_proj_v_proj", "o_proj", "gate_proj_up_proj", "down_proj"]
 
 
 def test_quantize_frees_each_weight_and_leaves_tied_ones():
