@@ -10,7 +10,8 @@ from emmy import Array, DType, Span, Tile
 
 Block = tuple[int | None, int | None]  # the rows and the k that share an entry. None is the whole axis.
 ARRAYS = ("codes", "scales", "zeros", "minimums", "outer_scales", "outer_minimums")
-_MOST_REGISTERS = 48 << 10  # of an SM's 64 Ki, for a sum and two steps of widened codes
+# Registers for the sums and two steps of widened codes: of an SM's 64 Ki, and of the two threads that hold an output.
+_MOST_REGISTERS, _MOST_FOR_AN_OUTPUT = 48 << 10, 2 * 168
 
 
 class Codes(NamedTuple):
@@ -102,15 +103,22 @@ class Codes(NamedTuple):
 class Sum:
     """One tile of x @ weight.T. A plain input widens the weight, and `Codes` meet its codes as they are."""
 
-    def __init__(self, x: Array | Codes, weight: Codes, rows: Span, cols: Span, *, in_integers: bool = False) -> None:
-        """`in_integers` keeps the sum exact. It is for integer codes with no scale that changes along K."""
+    def __init__(
+        self, x: Array | Codes, weight: Codes, rows: Span, cols: Span, *, in_integers: bool = False, sums: int = 1
+    ) -> None:
+        """`in_integers` keeps the sum exact. It is for integer codes with no scale that changes along K.
+
+        `sums` is how many the loop keeps at once.
+        """
+        self.sums = sums
         self.x, self.weight, self.rows, self.cols = x, weight, rows, cols
         self.acc = emmy.zeros((rows.size, cols.size), emmy.i32 if in_integers else emmy.f32)
 
     def add(self, ks: Span) -> None:
         x, weight, rows, cols = self.x, self.weight, self.rows, self.cols
         if not isinstance(x, Codes):
-            if cols.size * (rows.size + ks.size) > _MOST_REGISTERS:  # which also keeps `emmy.auto` from such a tile
+            held = self.sums * rows.size + ks.size
+            if held > _MOST_FOR_AN_OUTPUT or cols.size * held > _MOST_REGISTERS:  # `emmy.auto` then takes another tile
                 raise emmy.EmmyError("this tile's sum and widened codes would spill registers. Use a smaller one.")
             left, right = x[rows, ks], weight.widened(cols, ks, x.dtype).T
             lacks_scale = weight.has_row_scales or weight.defers_outer  # so that f16 sums would often overflow

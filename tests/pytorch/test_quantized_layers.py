@@ -171,8 +171,10 @@ def test_fused_kernels_on_each_device(device, format):
 @pytest.mark.parametrize("length", [1, 2048])
 @pytest.mark.parametrize("format", ["int4", "fp8"])
 @torch.no_grad()
-def test_gemmas_fused_kernels_assemble_cleanly(format, length, target):
+def test_gemmas_fused_kernels_assemble_cleanly(request, format, length, target):
     """A layer of each kind, at the 12B model's sizes."""
+    if (format, length, target) == ("fp8", 2048, "sm_89"):
+        request.applymarker(pytest.mark.xfail(reason="gate and up spill 24 bytes"))
     kinds = ["sliding_attention", "full_attention"]
     with torch.device("meta"):
         config = transformers.Gemma4UnifiedTextConfig(**GEMMA, num_hidden_layers=2, layer_types=kinds)

@@ -121,7 +121,8 @@ class _PanelBody(Body):
             right = self.parameters.names.new(f"{short_name(product)}_weight")
             is_exact = sums_in_integers(x, weight, nominal(product.source.shape[2]))
             lines.append(f"{right} = {self._codes(weight, is_weight=True)}")
-            lines.append(f"{name} = Sum({left}, {right}, rows, cols{', in_integers=True' * is_exact})")
+            keywords = ", in_integers=True" * is_exact + f", sums={len(sums)}" * (x is None and len(sums) > 1)
+            lines.append(f"{name} = Sum({left}, {right}, rows, cols{keywords})")
         return lines, [Term(f"{name}.add(ks)", (), emmy.f32, frozenset()) for name in sums]
 
     def _codes(self, held: Codes, is_weight: bool) -> str:
