@@ -114,7 +114,22 @@ def quantize(model: Model, format: str, *, group: int | None = None) -> Model:
         for parent, key in places:
             if parent._modules[key] is layer:
                 setattr(parent, key, new)
+    for module in model.modules():  # but for a model of peft, which saves only its adapters
+        is_pretrained = any(base.__name__ == "PreTrainedModel" for base in type(module).__mro__)
+        if is_pretrained and any(isinstance(it, QuantizedLinear) for it in module.modules()):
+            forbid_saving(module)
     return model
+
+
+def forbid_saving(model: Any) -> None:
+    """transformers would write the layers' buffers under a plain configuration, and read back random weights."""
+    model.save_pretrained = _refuse_to_save
+
+
+def _refuse_to_save(*arguments: Any, **keywords: Any) -> None:
+    raise emmy.EmmyError(
+        "Emmy's quantised layers are in no checkpoint's format, and cannot be saved. Keep the original."
+    )
 
 
 def chosen_layers(model: nn.Module, format: str, group: int | None) -> dict[str, Any]:

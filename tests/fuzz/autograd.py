@@ -46,7 +46,7 @@ def _slice(op, x):
 
 
 def _dot(op, x, y, acc, *scales):
-    if scales:
+    if scales or op.accumulate == "hybrid":  # whose roundings would move a later cast or comparison
         raise Unjudged
     return acc + x[:, slice(*op.k_range)] @ y[slice(*op.k_range)]
 
@@ -104,6 +104,13 @@ class Run:
         tensor = None
         if (dtype.is_float and op.kind != "bitcast" and not from_integer) or carries_bits:
             operands = [self.tensor(it) for it in op.operands]
+            if (
+                op.kind in ("fmin", "fmax")
+                and op.operands[0] is not op.operands[1]
+                and flows
+                and torch.eq(*operands).any()
+            ):
+                raise Unjudged  # either may take a tie's gradient
             meaning = _MEANINGS.get(op.kind)
             tensor = (
                 meaning(op, *operands) if meaning else (_ELEMENTWISE.get(op.kind) or getattr(torch, op.kind))(*operands)

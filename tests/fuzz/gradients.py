@@ -21,7 +21,7 @@ from emmy.selftest.arrays import read
 _ROUNDING = {"f32": 2.0**-15, "f16": 2.0**-8, "bf16": 2.0**-5}  # some units in the last place, for a whole pass
 _REFUSALS = "overwritten in place|old values|has no gradient|has no bound|only the data bound|bits have none"
 _TOO_LARGE = "bytes of shared memory|too large for the card|passes the limit"
-_KEPT_OPTIONS = ("target", "transport", "f32_products")
+_KEPT_OPTIONS = ("target", "transport")  # the reference sums products as FP32 does
 
 
 def _real_valued(array, seed):
@@ -68,12 +68,10 @@ def judge(case, device):
         return "no one answer"
     total = sum((run.tensor(parameters[n]) * torch.tensor(it._elements(it.initial))).sum() for n, it in seeds.items())
     exact = torch.autograd.grad(total, [run.leaves[parameters[n]] for n in inputs], materialize_grads=True)
-    if not (total.isfinite() and np.isfinite(run.largest_gradient) and run.largest_gradient < 2**14):
+    if not (all(it.isfinite().all() for it in (total, *exact)) and run.largest_gradient < 2**14):
         return "not finite"
     dtypes = {value.dtype.name for op in trace.program.body.walk() for value in op.results} & {*FLOATS}
-    dtypes |= {"bf16" for dot in trace.program.ops(Dot) if dot.x.dtype.format} | {
-        "f16" for _ in options.keys() & {"f32_products"}
-    }
+    dtypes |= {"bf16" for dot in trace.program.ops(Dot) if dot.x.dtype.format}
     for n, result, wanted in zip(inputs, found, map(torch.Tensor.numpy, exact), strict=True):
         scale = max(run.largest_gradient, abs(wanted).max(initial=0))
         error = abs(result - wanted).max(initial=0)

@@ -541,6 +541,7 @@ class _Writer(Expressions):
 
     def atomic(self, x=None):
         x = x or self.tile(self.shape(), self.any_dtype())
+        x = self.cast(x, "i32") if x.dtype == "bool" else x
         if self.chance(0.5):  # no position repeats, so the old values are defined
             x, array, axes = self.output(x)
             name, keywords = self.pick(*_commuting(x.dtype), "exchange", "cas"), self.mask(x.shape, 0.3)

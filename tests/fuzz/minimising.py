@@ -48,7 +48,11 @@ def _drop_unread(function):
         is_named = isinstance(line, ast.Assign) and isinstance(line.targets[0], ast.Name)
         return is_named and line.targets[0].id not in read and "atomic_" not in ast.unparse(line)
 
-    blocks = [node for node in ast.walk(function) if any(map(is_unread, getattr(node, "body", ())))]
+    blocks = [
+        node
+        for node in ast.walk(function)
+        if isinstance(node, ast.stmt) and any(map(is_unread, getattr(node, "body", ())))
+    ]
     for block in blocks:
         block.body = [line for line in block.body if not is_unread(line)]
     return bool(blocks)

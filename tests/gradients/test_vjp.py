@@ -253,6 +253,20 @@ def test_a_store_that_every_step_repeats_counts_once():
         check_gradients(repeats, lambda x: x * x, normal(4), torch.empty(4))
 
 
+def test_a_transpose_in_front_of_a_loop():
+    @emmy.kernel
+    def both(x, y, out):
+        for _ in emmy.grid(1):
+            tile = x[...]
+            turned, acc = tile.T, emmy.var(tile)
+            for step in emmy.range(y.shape[0]):
+                acc += y[step, :, :] @ turned
+            out[...] = acc
+
+    with emmy.options(device="cpu"):
+        check_gradients(both, lambda x, y: x + y.sum(0) @ x.T, normal(8, 8), normal(2, 8, 8), torch.empty(8, 8))
+
+
 def test_an_autotuned_kernel():
     tuned = emmy.autotune(CHUNK=[16, 32])(linear_attention)
     q = normal(1, 16, 16)

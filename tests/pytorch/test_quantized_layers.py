@@ -248,3 +248,11 @@ def test_a_refusal_changes_nothing():
     assert type(model.gate) is nn.Linear
     with pytest.raises(emmy.EmmyError, match="takes rows of 64"):
         block("cpu").gate(normal(3, 32))
+
+
+def test_saving_as_a_checkpoint_is_refused(tmp_path):
+    with emmy.options(device="cpu"):
+        model = quantize(build("llama", torch.float16, "cpu"), "int8")
+    with pytest.raises(emmy.EmmyError, match="cannot be saved"):
+        model.save_pretrained(tmp_path)
+    assert list(tmp_path.iterdir()) == []

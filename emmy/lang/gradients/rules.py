@@ -38,6 +38,7 @@ class Gradients(dict[Value, Tile]):
 
     def __init__(self, active: set[Value], primals: dict[Value, Value]) -> None:
         self.active, self.primals = active, primals
+        self.region = Region()  # the one that is being swept. It hands on gradients only for the values that it reads.
 
     def primal(self, value: Value) -> Tile:
         return Tile(self.primals[value])
@@ -192,7 +193,7 @@ def _dot(op: Dot, grad: Tile, found: Gradients) -> None:
         if not _is_loaded(other):  # its padding may be NaN, where the gradient is zero
             factor = where((grad != 0).any(side, keepdims=True), factor, 0)
         left, right = (factor.T, grad.to(dtype)) if side else (grad.to(dtype), factor.T)
-        if is_whole and (turn := own.made_by(Transpose)) and turn.axes == (1, 0):
+        if is_whole and (turn := own.made_by(Transpose)) and turn.axes == (1, 0) and turn in found.region.ops:
             own, left, right = turn.source, right.T, left.T
         start = found.of(own) if is_whole else zeros((left.shape[0], right.shape[1]))
         product = Dot(accumulate="fp32", k_range=(0, left.shape[1]))

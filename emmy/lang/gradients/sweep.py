@@ -107,6 +107,7 @@ class Sweep:
         return copy
 
     def sweep(self, region: Region, found: Gradients) -> None:
+        found.region = region
         for op in region.ops:
             self.writer.line, copy = op.location, self.repeat(op)
             if isinstance(op, For) and isinstance(copy, For) and is_active(op, self.plan.active):

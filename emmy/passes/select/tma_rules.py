@@ -7,6 +7,7 @@ from emmy.hardware.targets import Target
 from emmy.ir.access import Access, Index
 from emmy.ir.facts import Facts
 from emmy.ir.machine import CopyInstruction
+from emmy.ir.scalar import to_bits
 
 
 def block_refusal(access: Access) -> str | None:
@@ -39,7 +40,7 @@ def _outer_lengths(access: Access) -> list[int]:
 def load_refusal(access: Access, written_groups: set[int]) -> str | None:
     if access.array.type.alias_group in written_groups:
         return "the kernel writes this memory"
-    if repr(access.value.constant) not in ("0", "0.0", "False"):
+    if access.value.constant is None or to_bits(access.value.dtype, access.value.constant):
         return "its fill is not zero"
     if not access.shape:
         return "it has no span"

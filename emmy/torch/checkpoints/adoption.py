@@ -7,11 +7,10 @@ from torch import Tensor, nn
 
 from emmy.errors import EmmyError, warn
 from emmy.ops import QuantizedWeight
-from emmy.torch.checkpoints.assembly import forbid_saving
 from emmy.torch.checkpoints.bits import for_products
 from emmy.torch.checkpoints.schemes import SCHEMES, Gptq, Scheme, scheme_of
 from emmy.torch.checkpoints.stored import about
-from emmy.torch.quantized import QuantizedLinear
+from emmy.torch.quantized import QuantizedLinear, forbid_saving
 
 _PROBE_TOLERANCE = 0.02  # five times bf16's rounding. A zero point that is off by one makes about 0.3.
 

@@ -15,7 +15,7 @@ from emmy.errors import EmmyError, warn
 from emmy.ops import QuantizedWeight
 from emmy.torch.checkpoints import experts, naming
 from emmy.torch.checkpoints.stored import Checkpoint, about, first_line
-from emmy.torch.quantized import QuantizedLinear
+from emmy.torch.quantized import QuantizedLinear, forbid_saving
 
 Quantizer = Callable[[Tensor], QuantizedWeight]
 
@@ -150,15 +150,6 @@ class Assembly:
                 f"{len(self.expanded)} quantised weights were expanded to {self.dtype}, as their layers may compute "
                 f"more than a product. The first is {self.expanded[0]}."
             )
-
-
-def forbid_saving(model: Any) -> None:
-    """transformers would write the layers' buffers under a plain configuration, and read back random weights."""
-    model.save_pretrained = _refuse_to_save
-
-
-def _refuse_to_save(*arguments: Any, **keywords: Any) -> None:
-    raise EmmyError("Emmy's quantised layers are in no checkpoint's format, and cannot be saved. Keep the original.")
 
 
 def _set(model: nn.Module, name: str, tensor: Tensor) -> None:
