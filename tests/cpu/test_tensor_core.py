@@ -206,7 +206,7 @@ def test_the_oldest_x86_64_gives_the_same_bits(monkeypatch, dtype, accumulate):
 def test_arm64_code_is_vectorised_and_needs_no_helper_routine(dtype, accumulate):
     row = warp_product(TARGETS["sm_90a"], dtype.name, f16 if accumulate == "fp16" else f32)
     module = binding.parse_assembly(
-        tensor_core_llvm.generate(Arithmetic(dtype, row.sums, row.arithmetic, row.k, False))
+        tensor_core_llvm.generate(Arithmetic(row.factors, row.sums, row.arithmetic, row.k, False))
     )
     assembly = machine("aarch64-unknown-linux-gnu", "generic").emit_assembly(module)
     assert ".4s" in assembly and "\tbl\t" not in assembly
