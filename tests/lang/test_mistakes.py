@@ -325,7 +325,7 @@ def test_a_slip_gets_a_suggestion(written, meant):
         getattr(emmy, written)
 
 
-@pytest.mark.parametrize("name", ["sinh", "erfc", "isin", "log10", "exp10", "f64", "i4", "spun", "atomic_mul", "trim"])
+@pytest.mark.parametrize("name", ["sinh", "erfc", "isin", "log10", "exp10", "f64", "i2", "spun", "atomic_mul", "trim"])
 def test_another_word_gets_no_suggestion(name):
     with pytest.raises(emmy.EmmyError) as caught:
         getattr(emmy, name)

@@ -133,7 +133,7 @@ def test_tensors_give_a_tensor(place):
         (normal(2, 3), normal(4, 2), r"shape \(2, 3\)"),
         (normal(2, 2, 3), normal(3, 3, 2), "do not broadcast"),
         (normal(2, 3), normal(3, 2, dtype=F32), "`b` is f32"),
-        (np.ones((2, 2), np.int32), np.ones((2, 2), np.int32), "f16, bf16 and f32"),
+        (np.ones((2, 2), np.int32), np.ones((2, 2), np.int32), "f16, bf16, f32, FP8 and i8"),
         (np.ones((2, 2)), normal(2, 2), "`a` has dtype float64"),
         (normal(2, 2), [[1.0]], "`b` is a list"),
     ],

@@ -136,10 +136,8 @@ def test_it_fails_without_promotion(claim):
 def test_it_fails_on_a_tensor_core_that_keeps_fewer_bits(monkeypatch, claim):
     true_multiply = tensor_core.multiply
 
-    def coarse(x, y, acc, row, promote_every):
-        return true_multiply(
-            x, y, acc, replace(row, arithmetic=replace(row.arithmetic, fraction_bits=8)), promote_every
-        )
+    def coarse(x, y, acc, row, *more):
+        return true_multiply(x, y, acc, replace(row, arithmetic=replace(row.arithmetic, fraction_bits=8)), *more)
 
     monkeypatch.setattr(tensor_core, "multiply", coarse)
     with pytest.raises(AssertionError):
