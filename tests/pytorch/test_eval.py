@@ -197,7 +197,7 @@ def test_a_model_stays_fused_in_pieces(folder, tmp_path, monkeypatch, launches, 
 
     (tmp_path / "book.txt").write_text(" ".join(f"w{token}" for token in drawn(25)[0].tokens))
     model, rows, judge = build(name), [], scoring._judge
-    monkeypatch.setattr(loading, "load", lambda *_, on_gpu: (model, transformers.AutoTokenizer.from_pretrained(folder)))
+    monkeypatch.setattr(loading, "load", lambda *_: (model, transformers.AutoTokenizer.from_pretrained(folder)))
     monkeypatch.setattr(scoring, "_judge", lambda logits, wanted: rows.append(logits.shape[1]) or judge(logits, wanted))
     whole = measured()
     monkeypatch.setattr(scoring, "MOST_LOGITS", 12 * VOCABULARY)

@@ -217,8 +217,10 @@ def test_copies_and_exports(name):
     model = pair(name)[0]
     twin = pickle.loads(pickle.dumps(model))
     assert attention_calls(lambda: logits(twin)) and torch.equal(logits(twin), logits(model))
-    exported = torch.export.export(model, (IDS,), {"use_cache": False})
-    assert {"emmy.linear.default", "emmy.attention.default"} <= {str(node.target) for node in exported.graph.nodes}
+    for has_gradients, attention in ((True, "emmy.attention_and_lse.default"), (False, "emmy.attention.default")):
+        with torch.set_grad_enabled(has_gradients):
+            exported = torch.export.export(model, (IDS,), {"use_cache": False})
+        assert {"emmy.linear.default", attention} <= {str(node.target) for node in exported.graph.nodes}
     assert_close(exported.module()(IDS, use_cache=False).logits, model(IDS).logits, 2e-3)
 
 

@@ -127,7 +127,8 @@ def test_explain_opens_with_the_time_the_roofline_and_what_binds(h100):
 
 def products_of_bytes(a, b, c):
     for _ in emmy.grid(1):
-        c[0:64, 0:64] = a[0:64, 0:64].to(emmy.i8) @ b[0:64, 0:64].to(emmy.i8)  # here
+        x, y = a[0:64, 0:64].to(emmy.i8), b[0:64, 0:64].to(emmy.i8)
+        c[0:64, 0:64] = x.to(emmy.f32) @ y.to(emmy.f32)  # here
 
 
 def down_the_columns(a, b, c):
@@ -171,7 +172,7 @@ def one_block(a, b, c):
 @pytest.mark.parametrize(
     ("function", "words"),
     [
-        (products_of_bytes, ".to(emmy.f16)"),
+        (products_of_bytes, "leave out the conversion"),
         (down_the_columns, "contiguous axis"),
         (filled_with_ones, "a fill of zero"),
         (chasing, "each step waits for `a`"),

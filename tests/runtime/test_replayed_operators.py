@@ -13,6 +13,7 @@ from emmy import ops
 from emmy.ops import products
 from emmy.ops.flash import operator
 from emmy.ops.weights import flatten
+from emmy.runtime.jit import confirming
 
 torch = pytest.importorskip("torch")
 WARM = 6  # calls
@@ -92,7 +93,8 @@ def test_a_warm_call_launches_what_its_python_would(fake, gpu, case):
         assert ours[0][0][2] == turn
 
 
-def test_a_quantised_weight_is_replayed_at_new_addresses(fake, gpu):
+def test_a_quantised_weight_is_replayed_at_new_addresses(fake, gpu, monkeypatch):
+    monkeypatch.setattr(confirming, "_fault", lambda *_: None)  # the fake card runs no kernel
     for turn in range(WARM + 1):
         codes, scales = gpu.tensor(64, 128, dtype=torch.int8), gpu.tensor(64, 1, dtype=torch.float32)
         weight = ops.QuantizedWeight("int8", codes, scales, (1, 128), quantize_inputs=True)
