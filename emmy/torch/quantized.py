@@ -115,8 +115,7 @@ def quantize(model: Model, format: str, *, group: int | None = None) -> Model:
             if parent._modules[key] is layer:
                 setattr(parent, key, new)
     for module in model.modules():  # but for a model of peft, which saves only its adapters
-        is_pretrained = any(base.__name__ == "PreTrainedModel" for base in type(module).__mro__)
-        if is_pretrained and any(isinstance(it, QuantizedLinear) for it in module.modules()):
+        if _is_pretrained(module) and any(isinstance(it, QuantizedLinear) for it in module.modules()):
             forbid_saving(module)
     return model
 

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Collection
 from typing import NamedTuple
 
-from emmy.ir.core import Value
+from emmy.ir.core import Region, Value
 from emmy.ir.facts import minimum_terms
 from emmy.ir.ops import Dot, For, Grid, Load, Loop, Store, Write
 from emmy.ir.program import Program
@@ -94,8 +94,10 @@ class Plan:
         """It pays for products. The host must know a bound, and steps that run apart cannot share a workspace."""
         sources = self.ownership.sources
         is_bounded = not sources(loop.start) and any(DATA not in sources(term) for term in minimum_terms(loop.stop))
-        overwrites = any(op.array in self.overwritten for op in loop.body.find(Write))
-        return loop.holds(Dot) and is_bounded and not (loop.body.find(Loop) or overwrites)
+        return loop.holds(Dot) and is_bounded and not (loop.body.find(Loop) or self.overwrites(loop.body))
+
+    def overwrites(self, region: Region) -> bool:
+        return any(op.array in self.overwritten for op in region.find(Write))
 
 
 def _sink_into_grid(program: Program, grid: Grid, inputs: Collection[Value]) -> None:

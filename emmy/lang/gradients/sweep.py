@@ -120,9 +120,7 @@ class Sweep:
             if isinstance(op, Write):
                 self._undo_write(op, found)
             elif isinstance(op, For | If):
-                if is_active(op, self.plan.active) or any(
-                    it.array in self.plan.overwritten for it in Region(ops=[op]).find(Write)
-                ):
+                if is_active(op, self.plan.active) or self.plan.overwrites(Region(ops=[op])):
                     self._undo_loop(op, found) if isinstance(op, For) else self._undo_branch(op, found)
             elif op.results and op.results[0] in found:
                 self._undo_load(op, found) if isinstance(op, Load) else RULES[type(op)](op, found[op.result], found)
@@ -187,8 +185,7 @@ class Sweep:
         start, stop, stride = map(self.primal, op.controls)
         is_exchanged = any(exchange.loop is op for exchange in self.plan.exchanges)
         scaled = {it: gains for it, gains in variables.items() if gains and is_exchanged}
-        overwrites = any(it.array in self.plan.overwritten for it in op.body.find(Write))
-        is_in_order = all(gains == [] for gains in variables.values()) and not overwrites
+        is_in_order = all(gains == [] for gains in variables.values()) and not self.plan.overwrites(op.body)
         count = cdiv(maximum(stop, start) - start, stride)
         for carried, gains in variables.items() if is_exchanged else ():
             self.keep(seed_tape(carried, gains), found.of(carried.result))
