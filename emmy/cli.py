@@ -38,6 +38,7 @@ BENCHMARKS = {
     "examples": ("emmy.bench.examples.command", "Time the examples beside the best that PyTorch offers."),
     "first-try": ("emmy.bench.first_try.command", "Time kernels as a newcomer first writes them, beside PyTorch."),
     "low-precision": ("emmy.bench.low_precision.command", "Time FP8, INT8 and int4 products, and a quantised model."),
+    "gradients": ("emmy.bench.gradients.command", "Time derived backward passes beside torch.compile's."),
     "error": ("emmy.bench.error", "Measure each accumulation mode's error against FP64 as K grows."),
     "soak": ("emmy.bench.soak.command", "Check for memory leaks, and for results that differ from run to run."),
     "compile": ("emmy.bench.compile_time", "Measure how compile time and memory grow with a kernel's size."),

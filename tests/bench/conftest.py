@@ -50,7 +50,7 @@ class PretendCuda:
     def synchronize(self, *_):
         pass
 
-    empty_cache = current_device = Stream = synchronize
+    empty_cache = current_device = current_stream = Stream = synchronize
 
 
 class InProcessWorker:

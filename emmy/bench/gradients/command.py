@@ -1,0 +1,78 @@
+"""Time the derived backward passes of plain forward kernels, beside torch.compile's."""
+
+import argparse
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+import emmy
+from emmy import testing
+from emmy.bench.gradients.cases import CASES, ROW_CASES, Layer
+from emmy.bench.harness import runner
+from emmy.bench.harness.examples import Case
+from emmy.bench.harness.measure import Contender, Reference, Setup
+from emmy.bench.harness.report import Report, summarize
+from emmy.bench.harness.tensors import TOLERANCES, normal
+
+PEER, EMMY = "Peer", "Emmy"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--no-compile", action="store_true", help="leave the peer eager, which starts much sooner")
+    runner.add_arguments(parser, timeout=600)
+
+
+def run(args: argparse.Namespace) -> int:
+    return runner.run(define, args)
+
+
+def define(args: argparse.Namespace) -> runner.Benchmark:
+    cases = {case.name: functools.partial(set_up, case, not args.no_compile) for case in CASES}
+    settings = {"torch.compile": "left out" if args.no_compile else "included"}
+    return runner.Benchmark("gradients", cases, [PEER, EMMY], [PEER], settings, _footer)
+
+
+def set_up(case: Case, is_compiled: bool) -> Setup:
+    """A gradient is rounded twice as often as the result, and gets twice its tolerance."""
+    from torch._functorch import config
+
+    torch, layer = testing.torch_on_gpu(), case.build(*case.sizes)
+    arrays, wrt = layer.inputs.values(), [name for name in layer.inputs if name not in layer.fixed]
+    out = layer.function(*arrays)
+    grad = normal(*out.shape, seed=len(arrays)).to(out.dtype)
+    part: Any = np.s_[-1:] if layer.is_batched else ...
+    wide = [x[part].double() if x.is_floating_point() else x[part] for x in arrays]
+    exact = _backward(layer, layer.function, wide, grad[part].double())(None)
+
+    config.donated_buffer = False  # or the backward pass could run only once
+    peer = layer.peer or (torch.compile(layer.function, dynamic=False) if is_compiled else layer.function)
+    contenders = {
+        PEER: _backward(layer, peer, [*arrays], grad),
+        EMMY: lambda _: emmy.vjp(layer.kernel, *arrays, out, cotangents={"out": grad}, wrt=wrt),
+    }
+    timer = functools.partial(testing.race, calls=2)
+    return Setup(contenders, [None], Reference(exact, 2 * TOLERANCES["bf16"], part), timer=timer)
+
+
+def _backward(layer: Layer, function: Callable[..., Any], arrays: Sequence[Any], grad: Any) -> Contender:
+    """PyTorch runs a backward pass on its forward pass's stream, so each stream has a forward pass of its own."""
+    torch = testing.torch_on_gpu()
+
+    @functools.cache
+    def forward(stream: object) -> tuple[Any, list[Any]]:
+        named = zip(layer.inputs, arrays, strict=True)
+        leaves = [x.detach().requires_grad_(name not in layer.fixed) for name, x in named]
+        return function(*leaves), [x for x in leaves if x.requires_grad]
+
+    return lambda _: torch.autograd.grad(*forward(torch.cuda.current_stream()), grad, retain_graph=True)
+
+
+def _footer(report: Report) -> str:
+    names = {case.name for case in ROW_CASES}
+    known = {row.case: it for row in report.rows if row.case in names and (it := report.speedup(row, EMMY))}
+    if not known:
+        return ""
+    mean, worst, case, count = summarize(known)
+    return f"\nKernels of rows: geometric mean {mean:.2f}× over {count} cases, worst {worst:.2f}× ({case})"
