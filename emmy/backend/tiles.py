@@ -5,6 +5,7 @@ from functools import reduce
 from itertools import pairwise
 
 from emmy.backend.conversions import convert
+from emmy.backend.division import FEWEST_SHARERS, divide_by_few
 from emmy.backend.state import Lowering, Rules
 from emmy.backend.thread import LARGEST_OFFSET, split_offset
 from emmy.ir.core import Value
@@ -26,6 +27,10 @@ def _elementwise(b: Lowering, op: Elementwise) -> list[list[Value]]:
         pairs = zip(*(b.pack(b.registers(value, layout)) for value in op.operands), strict=True)
         words = [b.paired(op.kind, dtype, *pair) for pair in pairs]
         return [b.unpack(words, dtype, layout.registers)]
+    if op.kind == "div" and dtype is f32 and not b.schedule.has_products:  # which leave no registers for two paths
+        dividends, divisors = (b.registers(value, layout) for value in op.operands)
+        if len(dividends) >= FEWEST_SHARERS * len(set(divisors)):
+            return [divide_by_few(b, dividends, divisors)]
     columns = zip(*(b.registers(value, layout) for value in op.operands), strict=True)
     if op.kind in ("udiv", "urem") and dtype is i64 and layout.registers <= _FEW_REGISTERS:
         return [[b.divmod(b.apply("max", x, 0), b.apply("max", y, 1))[op.kind == "urem"] for x, y in columns]]
