@@ -93,7 +93,8 @@ class _Expansion(Builder):
                 body.results.append(self.apply("add", following, step))
         if self.copies == 1:
             return self.op(For(), [second, stop, step, *state], types, [body]).results
-        bounds = [second, self.apply("sub", self.apply("max", stop, second), step), self.apply("add", step, step)]
+        stride = self.const(2 * step.constant, step.dtype) if step.constant else self.apply("add", step, step)
+        bounds = [second, self.apply("sub", self.apply("max", stop, second), step), stride]
         *state, last = self.op(For(), [*bounds, *state, second], [*types, start.type], [body]).results
         with self.inside(Region()) as odd_step:
             odd_step.results = self.step(last, state)

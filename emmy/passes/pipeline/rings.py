@@ -32,7 +32,10 @@ def form_rings(program: Program, context: Context) -> None:
     for region in list(program.body.regions()):
         loop, is_crowded = loops.get(region), _is_crowded(region, context.target.shared_bytes)
         last_readers: dict[Ring, Op] = {}
-        for streams in _groups(region, _gather_early_copies(program, region) if loop and not is_crowded else []):
+        together = []
+        if loop and not is_crowded:
+            together = [_gather_early_copies(program, region), *_gather_for_threads(program, region)]
+        for streams in _groups(region, together):
             ring = _new_ring(program, region, loop is not None, is_crowded, streams, f"ring{len(served)}")
             free = [old for old in served if loop is not None and _is_idle_in(loop, served[old])]
             if is_crowded:
@@ -76,14 +79,31 @@ def _gather_early_copies(program: Program, body: Region) -> list[Stream]:
     return streams
 
 
-def _groups(region: Region, together: list[Stream]) -> list[list[Stream]]:
+def _gather_for_threads(program: Program, body: Region) -> list[list[Stream]]:
+    """Brings together the TMA loads that only threads read, between two products. Each slot's release costs a fence."""
+    groups: list[list[Stream]] = [[]]
+    for op in list(body.ops):
+        if op.holds(Dot, Loop) or op.has_effects:
+            groups.append([])
+        if not (isinstance(op, Stream) and op.instruction.has_tensor_map):
+            continue
+        addresses = address_slice(program, body, op.operands)
+        if addresses is not None and all(isinstance(it, FromShared) for it in _readers(body, op.result)):
+            if groups[-1]:
+                place = body.ops.index(groups[-1][-1]) + 1
+                body.ops = list(dict.fromkeys([*body.ops[:place], *addresses, op, *body.ops[place:]]))
+            groups[-1].append(op)
+    return [group for group in groups if len(group) > 1]
+
+
+def _groups(region: Region, together: list[list[Stream]]) -> list[list[Stream]]:
     """Loads that one operation is the first to need share a slot, and so one wait."""
     groups: dict[tuple[CopyInstruction, Op | None], list[Stream]] = defaultdict(list)
     for op in region.ops:
-        if isinstance(op, Stream) and op not in together:
+        if isinstance(op, Stream) and not any(op in group for group in together):
             readers = (reader for reader in _readers(region, op.result) if not isinstance(reader, Transpose | Patch))
             groups[op.instruction, next(readers, None)].append(op)
-    return [streams for streams in (together, *groups.values()) if streams]
+    return [streams for streams in (*together, *groups.values()) if streams]
 
 
 def address_slice(program: Program, body: Region, needed: list[Value]) -> list[Op] | None:

@@ -23,8 +23,10 @@ from emmy.ir.ops import (
     FoldRegisters,
     For,
     If,
+    Load,
     Loop,
     Patch,
+    Rearrange,
     Reduce,
     RingRelease,
     RingWait,
@@ -84,7 +86,7 @@ def choose_stages(program: Program, loop: For) -> Stages:
         late.add(dots[-1])
     elif not has_arithmetic(late):
         raise Refusal("its arithmetic needs the products before the last")
-    late = _with_own_operands(body, late)
+    late = _with_own_operands(body, late if dots[-1] in late else _with_side_arithmetic(body, late))
     # The waits go first: each ends a basic block, and so keeps ptxas from mixing the rest into the product before.
     in_order = sorted((op for op in body.ops if op in late), key=lambda op: not isinstance(op, Fill | RingWait))
     stages = Stages(loop, [op for op in body.ops if op not in late], in_order, owned)
@@ -119,6 +121,21 @@ def _with_own_operands(body: Region, ops: Collection[Op]) -> set[Op]:
             found.update({op, *patches})
     rings = [op.ring for op in found if isinstance(op, RingWait)]
     return found.union(op for op in body.ops if isinstance(op, Fill | RingRelease) and op.ring in rings)
+
+
+def _with_side_arithmetic(body: Region, late: set[Op]) -> set[Op]:
+    """Adds the arithmetic between loads and these, so that a load has a whole step in which to arrive."""
+    found, loaded = set(late), {op.result for op in body.own(Load)}
+    movable = []
+    for op in body.ops:
+        is_free = isinstance(op, Elementwise) or (isinstance(op, Rearrange) and op.renaming is not None)
+        if is_free and not loaded.isdisjoint(op.operands):
+            loaded.add(op.result)
+            movable.append(op)
+    for op in reversed(movable):
+        if op.result not in body.results and all(it in found for it in body.ops if op.result in it.inputs()):
+            found.add(op)
+    return found
 
 
 def _is_shared(value: Value) -> bool:
