@@ -30,26 +30,22 @@ class Boxes:
             return b.scalar(start, i32)
         return b.cast(b.clamp(b.scalar(start, i64), -far, far), i32)
 
-    def map(self, rows: int, width: int) -> Value:
+    def map(self, rows: int, width: int, is_trimmed: bool = False) -> Value:
         array = self.access.array
         outer = [1 if (axis := self.op.spans[it]) is None else self.op.shape[axis] for it in self.axes[1:]]
         box = [array.dtype.count_in(width), *([rows, *outer[1:]] if len(self.op.shape) == 2 else outer)]
         assert self.op.extents is not None
         extents = [self.op.extents[axis] for axis in self.axes]
-        return self.b.parameter(
-            "tensor_map",
-            array,
-            i64,
-            None,
-            TensorMap(
-                self.axes, extents, box, width * (width > 16), isinstance(self.op, AsyncLoad) and self.op.to_tf32
-            ),
-        )
+        to_tf32 = isinstance(self.op, AsyncLoad) and self.op.to_tf32
+        described = TensorMap(self.axes, extents, box, width * (width > 16), to_tf32, is_trimmed)
+        return self.b.parameter("tensor_map", array, i64, None, described)
 
     def at(self, row: Value | int, column: Value | int) -> list[Value]:
         return [*map(self.b.add, self.origin, (column, row)), *self.origin[2:]]
 
     def room(self, axis: int) -> Value:
         """How far the map reaches past the origin."""
-        b = self.b
-        return b.apply("sub", b.cast(b.apply("max", self.ends[axis], 0), i32), self.origin[axis])
+        return self.b.apply("sub", self.end(axis), self.origin[axis])
+
+    def end(self, axis: int) -> Value:
+        return self.b.cast(self.b.apply("max", self.ends[axis], 0), i32)

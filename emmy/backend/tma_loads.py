@@ -1,7 +1,7 @@
 """Lowers TMA loads.
 
-An H100 fetches a row about four times as fast as it fills one that lies outside the map. So where much of a tile
-hangs over its array's edge in every step, the rest comes in strips, followed by a plain copy of zeros.
+An H100 fetches a row about four times as fast as it fills one that lies outside the map. So where a tile hangs over
+its array's edge in every step, the rest comes as a box of just that height, followed by a plain copy of zeros.
 """
 
 from typing import Literal
@@ -10,12 +10,11 @@ from emmy.backend.boxes import Boxes
 from emmy.backend.cluster import cluster_place, peer_mask
 from emmy.backend.shared_memory import SharedTile
 from emmy.backend.state import Lowering
+from emmy.hardware.copies import FEWEST_TRIMMED_ROWS, MOST_FILLED_ROWS
 from emmy.ir.core import Value
 from emmy.ir.ops import Copy
 from emmy.ir.ops.thread import BulkLoad, TmaLoad, Zeros
 from emmy.ir.types import SharedType, bool_, i32, i64
-
-_STRIPS = 4  # for a tile; each costs the producer about as long as filling a dozen rows
 
 
 def load_by_tma(b: Lowering, copies: list[Copy], tiles: list[SharedTile], barrier: Value) -> None:
@@ -47,17 +46,14 @@ class _Load:
     def __init__(self, b: Lowering, op: Copy, tile: SharedTile, barrier: Value) -> None:
         self.b, self.boxes, self.tile, self.barrier, self.location = b, Boxes(b, op), tile, barrier, op.location
         self.first, self.rows = _share(b, op, tile.type)
-        self.strip = min(
-            op.instruction.most_rows or self.rows, self.rows // (8 * _STRIPS) * 8
-        )  # whole swizzle patterns
-        # Warps that also compute have no registers for a second path, and their slower products hide the delay.
         is_matrix = len(op.shape) == 2
-        steady = op.steady if b.in_producer and self.strip and is_matrix else ()
+        self.height = (is_matrix and op.instruction.box_rows(self.rows)) or self.rows
+        # Warps that also compute have no registers for a second path, and their slower products hide the delay.
+        steady = op.steady if b.in_producer and is_matrix and self.rows == self.height >= FEWEST_TRIMMED_ROWS else ()
         self.steady_columns, self.steady_rows = (bool(steady) and self.boxes.axes[n] in steady for n in range(2))
         self.receivers = [peer_mask(b, op.multicast)] if op.multicast else []
         # On sm_120 .shared::cluster silently calls into the driver. On sm_90a it is the form that old drivers know.
         self.space: Literal["cta", "cluster"] = "cluster" if b.target.has("multicast") else "cta"
-        self.height = (is_matrix and op.instruction.box_rows(self.rows)) or self.rows
 
     def whole(self, panel: int) -> list[Value]:
         for row in range(0, self.rows, self.height):
@@ -65,12 +61,16 @@ class _Load:
         return []
 
     def at_edge(self, panel: int) -> list[Value]:
-        return self.b.branch(self.is_mostly_inside(panel), lambda: self.whole(panel), lambda: self._in_strips(panel))
+        return self.b.branch(self.is_mostly_inside(panel), lambda: self.whole(panel), lambda: self._trimmed(panel))
 
     def is_mostly_inside(self, panel: int) -> Value:
-        b = self.b
-        columns = self._begins_inside(panel)
-        return b.all(columns, b.apply("lt", (_STRIPS - 1) * self.strip, self._room())) if self.steady_rows else columns
+        """Or its rows are not those that the trimmed box has, as it starts at no multiple of its height."""
+        b, columns = self.b, self._begins_inside(panel)
+        if not self.steady_rows:
+            return columns
+        room, left_over = self._room(), b.apply("urem", self.boxes.end(1), self.rows)
+        is_nearly_whole = b.apply("le", self.rows - MOST_FILLED_ROWS, room)
+        return b.all(columns, b.apply("lt", 0, room), b.apply("or", is_nearly_whole, b.apply("ne", room, left_over)))
 
     def _begins_inside(self, panel: int) -> Value:
         if not self.steady_columns:
@@ -80,12 +80,12 @@ class _Load:
     def _room(self) -> Value:
         return self.b.apply("sub", self.boxes.room(1), self.first)
 
-    def _in_strips(self, panel: int) -> list[Value]:
+    def _trimmed(self, panel: int) -> list[Value]:
         b, width, end = self.b, self.tile.type.width, self.b.const(0, i32)
         if self.steady_rows:
-            rows = b.apply("select", self._begins_inside(panel), b.apply("max", self._room(), 0), 0)
-            end = b.mul(b.apply("udiv", b.add(rows, self.strip - 1), self.strip), self.strip)
-            b.loop(0, end, self.strip, [], lambda row, _: self._box(panel, row, self.strip))
+            end = b.apply("select", self._begins_inside(panel), b.apply("max", self._room(), 0), 0)
+            with b.when(b.apply("lt", 0, end)):
+                self._box(panel, 0, self.rows, is_trimmed=True)
         zeros = b.emit(Zeros(bytes=self.rows * width), (), [i64])[0]
         size = b.mul(b.apply("sub", self.rows, end), width)
         b.emit(
@@ -99,8 +99,9 @@ class _Load:
         start = b.add(self.tile.base, b.mul(b.add(self.first, row), type.width))
         return b.add(start, self.tile.offset + panel * type.panel_bytes)
 
-    def _box(self, panel: int, row: Value | int, height: int) -> list[Value]:
+    def _box(self, panel: int, row: int, height: int, is_trimmed: bool = False) -> list[Value]:
         b, type = self.b, self.tile.type
         coordinates = self.boxes.at(b.add(self.first, row), panel * type.panel_columns)
-        operands = [self._address(panel, row), self.boxes.map(height, type.width), self.barrier, *coordinates]
+        tensor_map = self.boxes.map(height, type.width, is_trimmed)
+        operands = [self._address(panel, row), tensor_map, self.barrier, *coordinates]
         return b.emit(TmaLoad(space=self.space, multicast=bool(self.receivers)), [*operands, *self.receivers])

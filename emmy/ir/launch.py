@@ -35,6 +35,11 @@ class TensorMap:
     box: list[int]
     swizzle: int  # 0, 32, 64 or 128 bytes
     to_tf32: bool = False  # it rounds f32 elements as it loads them
+    is_trimmed: bool = False  # its box has only the rows that whole boxes leave over
+
+    def box_for(self, lengths: Sequence[int]) -> list[int]:
+        left_over = self.is_trimmed and max(lengths[1], 0) % self.box[1]
+        return [self.box[0], left_over, *self.box[2:]] if left_over else self.box
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ def bench(pretend_gpu, monkeypatch, tmp_path):
         left, right = (it.double() * products._expanded(scale, it.shape) for it, scale in ((a, a_scale), (b, b_scale)))
         return (left @ right).to(out_dtype)
 
-    monkeypatch.setitem(workloads.PROJECTIONS, "down", (128, 256))
+    monkeypatch.setitem(workloads.PROJECTIONS, "down", (128, 512))
     monkeypatch.setattr(emmy.testing.torch_on_gpu(), "_scaled_mm", scaled_mm)
     monkeypatch.setattr(emmy.testing, "race", lambda contenders, *_: dict.fromkeys(contenders, 1.0))
 

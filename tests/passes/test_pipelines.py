@@ -108,21 +108,22 @@ def test_loops_that_follow_each_other_share_one_ring(device):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize(("m", "n"), [(136, 8), (48, 200), (96, 88)])
-def test_the_part_of_a_tile_outside_its_array_is_zero(device, transposed, m, n):
+@pytest.mark.parametrize(("m", "n"), [(136, 8), (48, 200), (113, 88)])
+@pytest.mark.parametrize(("first", "cluster"), [(0, None), (8, None), (0, (2, 2))])
+def test_the_part_of_a_tile_outside_its_array_is_zero(device, transposed, m, n, first, cluster):
     """The results are stored whole, so this sees rows that a matmul would drop. Each slot has held data before."""
 
-    @emmy.kernel(stages=2)
+    @emmy.kernel(stages=2, cluster=cluster)
     def padded(a, b, c):
         for rows, cols in emmy.grid(c.shape, tile=(128, 128)):
             acc = emmy.zeros((128, 128))
             for ks in emmy.tiles(a.shape[1], 64):
-                acc += a[rows, ks] @ b[ks, cols]
+                acc += a[emmy.span(rows.start + first, 128), ks] @ b[ks, cols]
             c[rows, cols] = acc
 
     a, b, c = small_integers(m, 152), small_integers(152, n, seed=1), np.full((256, 256), np.nan, np.float32)
     padded(*((np.asfortranarray(x) if transposed else x) for x in (a, b)), c)
-    np.testing.assert_array_equal(c, np.pad(exact(a, b), [(0, 256 - m), (0, 256 - n)]))
+    np.testing.assert_array_equal(c, np.pad(exact(a[first:], b), [(0, 256 - m + first), (0, 256 - n)]))
 
 
 @pytest.mark.parametrize("outer", [range, emmy.range])

@@ -54,7 +54,8 @@ def fp8(scaling: str, case: Gemm) -> Setup:
         a_scale, b_scale = _scales(case.m, 1, seed=2), _scales(1, case.n, seed=3)
     else:  # laid out as cuBLAS requires
         a_scale = _scales(groups, case.m, seed=2).T
-        b_scale = _scales(case.n // BLOCK, groups + -groups % 4, seed=3)[:, :groups].T
+        padded = _scales(case.n // BLOCK, groups + -groups % 4, seed=3).T
+        b_scale = padded[:groups]
     exact = exact_product(
         *(it.double() * _expanded(scale, it.shape) for it, scale in ((a, a_scale), (weights[0], b_scale)))
     )
@@ -62,6 +63,12 @@ def fp8(scaling: str, case: Gemm) -> Setup:
         PEER: lambda b: torch._scaled_mm(a, b, a_scale, b_scale, out_dtype=torch.bfloat16),
         EMMY: lambda b: emmy.ops.scaled_matmul(a, b, a_scale, b_scale, out_dtype=torch.bfloat16),
     }
+    if scaling == "blocks" and groups % 4:  # only the newer way into the same kernels takes the padding
+        functional = torch.nn.functional
+        kinds = functional.ScalingType
+        contenders[PEER] = lambda b: functional.scaled_mm(
+            a, b, a_scale, kinds.BlockWise1x128, padded, kinds.BlockWise128x128
+        )
     return Setup(contenders, weights, Reference(exact, TOLERANCES["bf16"]))
 
 

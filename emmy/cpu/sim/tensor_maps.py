@@ -29,11 +29,11 @@ class BoundMap:
 
     def __init__(self, description: TensorMap, array: Array, formula_arguments: Sequence[Any]) -> None:
         self.array = array
-        self.box = description.box
+        self._extents = [evaluate_formula(extent, formula_arguments) for extent in description.extents]
+        self.box = description.box_for(self._extents)
         self.swizzle, self.to_tf32 = description.swizzle, description.to_tf32
         self.itemsize = array.view.itemsize
         self.box_bytes = math.prod(self.box) * self.itemsize
-        self._extents = [evaluate_formula(extent, formula_arguments) for extent in description.extents]
         unmapped = [axis for axis in range(array.view.ndim) if axis not in description.axes]
         self._view = array.view.view(f"u{self.itemsize}").transpose(unmapped + description.axes[::-1])
         self._unmapped = (0,) * len(unmapped)

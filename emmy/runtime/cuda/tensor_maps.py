@@ -79,4 +79,4 @@ def encoder_for(
         # Nothing is reached through the stride of an axis of length 1, so a dense array's stands in for it.
         dense = min(-(-pitches[-1] * inner_length // _PITCH_UNIT) * _PITCH_UNIT, _MAX_PITCH)
         pitches.append(strides[axis] * dtype.bytes if shape[axis] > 1 and 0 not in shape else dense)
-    return _encoder(card, dtype, lengths, tuple(pitches[1:]), tuple(spec.box), spec.swizzle, spec.to_tf32)
+    return _encoder(card, dtype, lengths, tuple(pitches[1:]), tuple(spec.box_for(lengths)), spec.swizzle, spec.to_tf32)
