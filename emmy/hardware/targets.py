@@ -65,8 +65,8 @@ CAPABILITIES = {
     "multicast": "one TMA load fills the shared memory of several blocks in a cluster",
 }
 _WITHOUT_FALLBACK = frozenset({"tma", "wgmma"})
-# No card has confirmed the CPU's model of these. Each card tries them before it uses them, and can do without.
-UNCONFIRMED = frozenset({"fp8_conversions", "int8_products", "fp8_mma", "fp8_wgmma", "block_scales"})
+# No RTX card has confirmed the CPU's model of these. Each card tries them before it uses them, and can do without.
+UNCONFIRMED = frozenset({"fp8_conversions", "int8_products", "fp8_mma", "block_scales"})
 
 _AMPERE_CORE = TensorCore(products=8, fraction_bits=24, lowest_exponent_f32=-132, lowest_exponent_f16=-20)
 _HOPPER_CORE = TensorCore(products=16, fraction_bits=25, lowest_exponent_f32=-133, lowest_exponent_f16=-21)

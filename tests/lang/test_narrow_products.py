@@ -2,6 +2,7 @@
 
 import math
 from fractions import Fraction
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -101,6 +102,18 @@ def test_fp8_has_the_cpus_bits_within_the_bound(device, left, right, constants, 
         found = as_on_the_cpu(lambda: product(a, b, **constants))
         assert (np.abs(found - exact(a, b)) <= error_bound(a, b)).all()
     assert np.abs(found - exact(a, b)).max() < 0.01 * np.abs(found).max()
+
+
+@pytest.mark.parametrize("pair", ["e4m3_e4m3", "e4m3_e5m2", "e5m2_e4m3", "e5m2_e5m2", "i8_i8", "u8_i8"])
+@pytest.mark.parametrize("name", ["cpu", "sim"])
+def test_the_bits_that_an_h100s_wgmma_gave(name, pair):
+    """Half of the rows have any finite codes, and half are normal. It is `matmul` with K = 256."""
+    dtypes = dict(e4m3=E4M3, e5m2=E5M2, i8=np.int8, u8=np.uint8)
+    with np.load(Path(__file__).parents[1] / "data" / "narrow_h100.npz") as capture:
+        a, b = (capture[f"{pair}_{side}"].view(dtypes[it]) for side, it in zip("ab", pair.split("_"), strict=True))
+        expected = capture[f"{pair}_d"]
+    with emmy.options(device=name, target="sm_90a"):
+        assert product(a, b.T, expected.dtype, BN=16).tobytes() == expected.tobytes()
 
 
 def test_fp8_across_k(device):

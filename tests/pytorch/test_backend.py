@@ -128,7 +128,7 @@ def test_the_backward_pass(place, name):
         for it, run in ((model, fast), (stock, stock), (exact, exact))
     ]
     assert_as_good(*found)
-    assert not fallbacks_of(programs) and "emmy.ops.attention_backward(" in programs[1].source
+    assert not fallbacks_of(programs) and any("emmy.ops.attention_backward(" in it.source for it in programs)
 
 
 def derivative(function, x):

@@ -15,7 +15,6 @@ INSTRUCTIONS = {
     "fp8_conversions": [r"cvt\.rn\.f16x2\.e4m3x2", r"satfinite\.e4m3x2", r"satfinite\.e5m2x2"],
     "int8_products": [r"s32\.s8\.s8", r"mma\.sync\S*s32\.u8\.s8"],
     "fp8_mma": [r"f32\.e4m3\.e4m3\.f32", r"f16\.e5m2\.e4m3\.f16"],
-    "fp8_wgmma": [r"wgmma\S*e4m3\.e4m3", r"wgmma\S*e5m2\.e4m3"],
     "block_scales": [rf"kind::{kind}\." for kind in ("mxf8f6f4", "mxf4", "mxf4nvf4")],
 }
 

@@ -152,6 +152,5 @@ _TRIALS: dict[str, Callable[[np.random.Generator], Iterator[Trial]]] = {
     "fp8_conversions": _conversions,
     "int8_products": _integers,
     "fp8_mma": functools.partial(_fp8, modes=("fp32", "hybrid")),
-    "fp8_wgmma": _fp8,
     "block_scales": _block_scales,
 }

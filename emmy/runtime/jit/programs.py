@@ -110,7 +110,7 @@ class Variant:
             if is_fp8 and op.kind in ("dot", "cast"):
                 used.add("fp8_conversions")
             if isinstance(op, Dot) and (is_fp8 or op.scales):
-                used |= {"block_scales"} if op.scales else {"fp8_mma", "fp8_wgmma", "block_scales"}
+                used |= {"block_scales"} if op.scales else {"fp8_mma", "block_scales"}
             elif isinstance(op, Dot) and op.x.dtype.is_integer:
                 used.add("int8_products")
         return self.settings.target.capabilities & UNCONFIRMED & used
