@@ -88,6 +88,17 @@ def test_exchanged_products_stream_and_sum_in_f32():
     assert workspace(found) == a.nbytes
 
 
+def test_open_tiles_are_chosen_for_the_backward_kernels():
+    def microseconds(**tiles):
+        found = explained(matmul_gelu, a, a, a[0], torch.empty_like(a), wrt=("a", "b"), **tiles)
+        return sum(float(re.search(r"about ([\d,.]+) µs", it)[1].replace(",", "")) for it in found)
+
+    a, tiles = torch.empty(4096, 4096, dtype=torch.float16), dict.fromkeys(("BM", "BN", "BK"), emmy.auto)
+    with emmy.options(target="sm_90a"):
+        forward = matmul_gelu.choose(a, a, a[0], torch.empty_like(a), **tiles)
+        assert microseconds(**tiles) < 0.7 * microseconds(**forward.constants)
+
+
 @emmy.kernel
 def attention(q, k, v, out, *, stops=True, BM=64, BN=32):
     for head, rows in emmy.grid(q.shape[:2], tile=(None, BM)):

@@ -50,9 +50,9 @@ def padded_batch(place):
 
 @pytest.mark.parametrize("way", ["accelerate", "back end"])
 @pytest.mark.parametrize("kind", ["full", "LoRA"])
-def test_autocast_and_checkpoints(place, backward_calls, monkeypatch, way, kind):
-    # Or Dynamo would leave transformers' checkpointed layers to eager mode, under any back end.
-    monkeypatch.setattr(torch._dynamo.config, "skip_fwd_side_effects_in_bwd_under_checkpoint", True)
+# Or Dynamo would leave transformers' checkpointed layers to eager mode, under any back end.
+@torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+def test_autocast_and_checkpoints(place, backward_calls, way, kind):
     stock = build("llama", torch.float32, place).train()
     stock.gradient_checkpointing_enable()
     stock = with_lora(stock) if kind == "LoRA" else stock

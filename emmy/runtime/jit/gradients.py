@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from emmy import lang
 from emmy.errors import EmmyError, entry_point
 from emmy.ir.core import Value
 from emmy.ir.ops import For
-from emmy.ir.types import DType, bf16, f16, f32
+from emmy.ir.types import bf16, f16, f32
 from emmy.lang import Array
 from emmy.lang.gradients.kernels import Part, backward_kernels
 from emmy.lang.gradients.memory import Need
@@ -29,6 +29,7 @@ from emmy.runtime.memo import Memo
 
 _INHERITED = ("device", "target", "accumulate", "promote_every", "f32_products", "transport", "cache_dir")
 _BLOCKS_FOR_EACH_SM = 2
+_EQUAL_SIZES = 128, 64
 _MOST_PARTIAL_SUMS = 1 << 26  # elements, of one load's shares
 _RUN, _SUMMED_RUN, _LAYERS_AT_ONCE = 4096, 256, 16
 
@@ -64,14 +65,49 @@ def vjp(
     results = {position: empty(call.arguments[position].shape, like=call.arguments[position]) for position in inputs}
     defaults = {name: value for name, value in forward.defaults.items() if name in _INHERITED}
     if call.has_work and call.trace.program.grid:
-        dtypes = {position: seed.dtype for position, seed in seeds.items()}
-        key = call.trace.variant, frozenset(inputs), frozenset(dtypes.items()), frozenset(defaults.items())
-        backward = _derived.get(key) or _derived.remember(key, _Backward(call.trace.variant, inputs, dtypes, defaults))
-        backward.run(call, values, seeds, {position: view(it) for position, it in results.items()})
+        job = _Job(values, seeds, {position: view(it) for position, it in results.items()}, defaults)
+        if call.choice and call.choice.constants and job.backward(call).plan.exchanges:
+            call = _with_best_tiles(call, job, lambda tiles: forward._prepared(given, constants | tiles)[0])
+        for launched, arguments in job.backward(call).launches(call, job):
+            launched(*arguments)
     else:
         for result in results.values():
             kernel(_clear, **defaults)(_flat(view(result)))
     return results[inputs[0]] if isinstance(wrt, str) else tuple(results[position] for position in inputs)
+
+
+class _Job(NamedTuple):
+    """What one call of `vjp` has beside the forward call. Cotangents and results go by their parameters' positions."""
+
+    values: Sequence[Any]
+    seeds: Mapping[int, View]
+    results: Mapping[int, View]
+    defaults: dict[str, Any]
+
+    def key(self, call: Call) -> Hashable:
+        dtypes = frozenset((position, seed.dtype) for position, seed in self.seeds.items())
+        return call.trace.variant, frozenset(self.results), dtypes, frozenset(self.defaults.items())
+
+    def backward(self, call: Call) -> _Backward:
+        key = self.key(call)
+        return _derived.get(key) or _derived.remember(key, _Backward(call.trace.variant, self))
+
+
+def _with_best_tiles(call: Call, job: _Job, prepare: Callable[[dict[str, int]], Call]) -> Call:
+    """An exchange of loops makes a step's depth a side of the sum, so the forward call's own sizes seldom suit it."""
+
+    def microseconds(tiles: dict[str, int]) -> float:
+        try:
+            other = prepare(tiles)
+            launches = job.backward(other).launches(other, job)
+            return sum(it.choose(*arguments).microseconds for it, arguments in launches if isinstance(it, _Derived))
+        except EmmyError:
+            return math.inf
+
+    assert call.choice is not None
+    own, key = call.choice.constants, (job.key(call), *facts_of(call.arguments))
+    candidates = [own, *(dict.fromkeys(own, size) for size in _EQUAL_SIZES)]
+    return prepare(_best_tiles.get(key) or _best_tiles.remember(key, min(candidates, key=microseconds)))
 
 
 def _position(call: Call, name: str, role: str, is_written: bool) -> int:
@@ -111,23 +147,22 @@ class _Derived(Kernel):
 
 
 class _Backward:
-    def __init__(
-        self, variant: Variant, inputs: Sequence[int], dtypes: Mapping[int, DType], defaults: dict[str, Any]
-    ) -> None:
+    def __init__(self, variant: Variant, job: _Job) -> None:
         from emmy.passes import Context, simplify
 
         program = variant.traced.clone()
         simplify(program, Context(variant.settings))  # which merges equal loads
         self.parameters = parameters = program.parameters
-        outputs = {parameters[position]: dtype for position, dtype in dtypes.items()}
-        self.plan = plan = Plan(program, [parameters[position] for position in inputs], outputs)
+        outputs, defaults = {parameters[position]: seed.dtype for position, seed in job.seeds.items()}, job.defaults
+        self.plan = plan = Plan(program, [parameters[position] for position in job.results], outputs)
         needs = {it: Need("cotangent", it, f32 if it in plan.overwritten else dtype) for it, dtype in outputs.items()}
         self.kernels = [_Derived(part, defaults) for part in backward_kernels(plan, needs)]
         self.clear, self.copy, self.sum_layers = (kernel(it, **defaults) for it in (_clear, _copy, _sum_layers))
         self.layouts: Memo[Hashable, _Layout] = Memo(256)
 
-    def run(self, call: Call, values: Sequence[Any], seeds: Mapping[int, View], results: Mapping[int, View]) -> None:
-        facts, parameters = facts_of(call.arguments), self.parameters
+    def launches(self, call: Call, job: _Job) -> Iterator[tuple[Kernel, Sequence[Any]]]:
+        """In order, with their arguments."""
+        facts, parameters, (values, seeds, results, _) = facts_of(call.arguments), self.parameters, job
         key = *facts, call.options.target.sms
         layout = self.layouts.get(key) or self.layouts.remember(key, _Layout(self, facts, call.options.target.sms))
         like = next(it for it in call.arguments if isinstance(it, View))
@@ -139,18 +174,19 @@ class _Backward:
         }
         for position, seed in seeds.items():
             if parameters[position] in self.plan.overwritten:  # the backward pass uses it up
-                self.copy(seed[None], (seed := view(empty(seed.shape, f32, like=like)))[None])
+                yield self.copy, (seed[None], (seed := view(empty(seed.shape, f32, like=like)))[None])
             held["cotangent", parameters[position]] = seed
         for position, result in results.items():
             layers = layout.layers.get(array := parameters[position])
             held["gradient", array] = view(empty((layers, *result.shape), f32, like=like)) if layers else result
             if layers or array not in layout.filled:
-                self.clear(_flat(held["gradient", array]))
+                yield self.clear, [_flat(held["gradient", array])]
         for derived in self.kernels:
-            derived(*(held[need.kind, need.of] for need in derived.part.needs))
+            yield derived, [held[need.kind, need.of] for need in derived.part.needs]
         for position, result in results.items():
             if layers := layout.layers.get(parameters[position]):
-                self.sum_layers(held["gradient", parameters[position]].reshape(layers, result.size), _flat(result))
+                partial_sums = held["gradient", parameters[position]].reshape(layers, result.size)
+                yield self.sum_layers, (partial_sums, _flat(result))
 
 
 class _Layout:
@@ -205,3 +241,4 @@ def _sum_layers(layers: Array, out: Array) -> None:
 
 
 _derived: Memo[Hashable, _Backward] = Memo(128)
+_best_tiles: Memo[Hashable, dict[str, int]] = Memo(1024)
