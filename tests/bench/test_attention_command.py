@@ -30,7 +30,7 @@ def bench(pretend_gpu, tmp_path, monkeypatch):
 def test_the_attention_set():
     assert len(set(map(str, CASES))) == 21
     counts = [sum(map(row.covers, CASES)) for row in attention.COMPARISONS]
-    assert counts == [4, 4, 2, 3, 1, 1, 3, 2, 2, 1, 3, 2, 4, 3, 1, 1]
+    assert counts == [4, 4, 2, 3, 1, 1, 3, 2, 2, 1, 3, 2, 4, 3, 1, 1, 0]
     assert all(case.heads == case.kv_heads for case in CASES if case.is_training)
 
 
@@ -52,6 +52,14 @@ def test_training_segments_and_pages_check_out(bench, monkeypatch):
     assert (status, [row["failures"] for row in rows]) == (0, [{}] * 3)
     assert [set(row["errors"]) - {"Flash"} for row in rows] == [{"Emmy"}, {"Emmy", "segments"}, {"Emmy", "pages"}]
     assert 0 < rows[0]["errors"]["Emmy"] <= 2 * rows[0]["errors"]["Flash"]
+
+
+def test_a_backward_pass_alone_and_an_encoder_check_out(bench, monkeypatch):
+    backward = Case(1, 2, 2, 16, 70, 70, is_training=True, is_backward_alone=True)
+    monkeypatch.setattr(attention, "MODEL_CASES", [backward, Case(2, 2, 2, 40, 50, 50, model="ViT", sees_all=True)])
+    status, rows = bench("--set", "models")
+    assert (status, [row["failures"] for row in rows]) == (0, [{}] * 2)
+    assert all(0 < row["errors"]["Emmy"] <= 2 * row["errors"]["Flash"] for row in rows)
 
 
 def test_one_unwritten_row_is_not_timed(bench, monkeypatch):

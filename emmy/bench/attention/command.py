@@ -11,6 +11,7 @@ import numpy as np
 from emmy import testing
 from emmy.bench.attention.contenders import (
     CASES,
+    MODEL_CASES,
     PEERS,
     Case,
     by_blocks,
@@ -43,7 +44,7 @@ class Variant(NamedTuple):
 
 
 def _plain(case: Case) -> bool:
-    return case.causal and case.window is None and case.document is None and not case.is_training
+    return case.causal and not (case.window or case.document or case.is_training or case.model)
 
 
 def _long(case: Case, *dims: int) -> bool:
@@ -63,7 +64,7 @@ VARIANTS = {
     "sm_120": Variant(lambda case: _long(case, 128, 256), functools.partial(by_library, options={"target": "sm_120"})),
     "blocks": Variant(_packed, by_blocks),
     "segments": Variant(_packed, by_segments),
-    "pages": Variant(lambda case: not case.causal, by_pages),
+    "pages": Variant(lambda case: case.queries == 1, by_pages),
     "hybrid": Variant(lambda case: True, functools.partial(by_library, options={"accumulate": "hybrid"})),
 }
 
@@ -89,13 +90,15 @@ COMPARISONS = [
     Comparison("The sm_120 schedule", VARIANTS["sm_120"].runs, "Flash", "sm_120"),
     Comparison("Packed, from its segments", _packed, "Flex", "segments"),
     Comparison("Decode from pages of 16", VARIANTS["pages"].runs, EMMY, "pages"),
-    Comparison("Training, dims 64 to 256", lambda case: _trains(case, 64, 128, 256), "cuDNN"),
-    Comparison("Training, dim 512", lambda case: _trains(case, 512)),
+    Comparison("Backward, dims 64 to 256", lambda case: _trains(case, 64, 128, 256), "cuDNN"),
+    Comparison("Backward, dim 512", lambda case: _trains(case, 512)),
     Comparison("Training, packed", lambda case: case.is_training and case.document is not None, "Flex"),
+    Comparison("Models' shapes", lambda case: case.model is not None),
 ]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--set", choices=("main", "models"), default="main", help="or the shapes of real models")
     parser.add_argument("--dtype", choices=("f16", "bf16"), default="f16")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=["Flash", "cuDNN", "Efficient"])
     parser.add_argument("--variants", nargs="*", choices=VARIANTS, default=["textbook", "sm_120"])
@@ -107,7 +110,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def define(args: argparse.Namespace) -> runner.Benchmark:
-    cases = {str(case): functools.partial(set_up, case, args.dtype, args.peers, args.variants) for case in CASES}
+    listed = MODEL_CASES if args.set == "models" else CASES
+    cases = {str(case): functools.partial(set_up, case, args.dtype, args.peers, args.variants) for case in listed}
     columns = [BEST, *args.peers, EMMY, *args.variants]
     return runner.Benchmark("attention", cases, columns, args.peers, {"dtype": args.dtype}, _footer)
 
@@ -128,7 +132,7 @@ def set_up(case: Case, dtype: str, peers: Sequence[str], variants: Sequence[str]
 
 def _set_up_training(case: Case, dtype: str, peers: Sequence[str], copies: Sequence[Any]) -> Setup:
     """A gradient is rounded twice as often as the result, and gets twice its tolerance."""
-    grad = copies[0][2].flip(2, 3)
+    grad, copies = copies[0][2].flip(2, 3), copies[:1] if case.is_backward_alone else copies
     reference = Reference(exact_gradients(case, copies[0], grad), 2 * TOLERANCES[dtype], np.s_[:1, :1])
     contenders = {name: peer for name in peers if not refuses(peer := training_by_peer(name, case, copies, grad))}
     return Setup(contenders | {EMMY: training_by_library(case, copies, grad)}, range(len(copies)), reference)
@@ -171,7 +175,7 @@ def errors_table(report: Report) -> str:
 def summary(report: Report) -> str:
     lines = [f"{'Speed-up':32}{'over':8}{'geometric mean':>14}{'worst':>9}{'cases':>9}"]
     for title, covers, peer, contender in COMPARISONS:
-        covered = [str(case) for case in CASES if covers(case)]
+        covered = [str(case) for case in (*CASES, *MODEL_CASES) if covers(case)]
         times = {row.case: row.microseconds for row in report.rows if row.case in covered}
         if speedups := {case: row[peer] / row[contender] for case, row in times.items() if {peer, contender} <= {*row}}:
             mean, worst, _, count = summarize(speedups)

@@ -10,6 +10,7 @@ import numpy as np
 
 import emmy
 from emmy import Array, Tile, testing
+from emmy.bench.harness.autograd import backward_of
 from emmy.bench.harness.measure import Contender
 
 PAGE = 16  # keys
@@ -26,14 +27,17 @@ class Case(NamedTuple):
     window: int | None = None
     document: int | None = None  # the length of each of those that are packed into a sequence
     is_training: bool = False  # the backward pass follows the forward one, and the results are the three gradients
+    is_backward_alone: bool = False  # of a training case, only that is timed
+    model: str | None = None  # whose shape it is
+    sees_all: bool = False
 
     @property
     def causal(self) -> bool:
-        return self.queries > 1
+        return self.queries > 1 and not self.sees_all
 
     def __str__(self) -> str:
         kind = "decode" if not self.causal else "window" if self.window else "packed" if self.document else "causal"
-        kind = f"train {kind}" if self.is_training else kind
+        kind = "backward" if self.is_backward_alone else f"train {kind}" if self.is_training else self.model or kind
         return f"{kind} d{self.dim} b{self.batch} h{self.heads}/{self.kv_heads} n{self.keys}"
 
 
@@ -47,8 +51,28 @@ CASES = [
     *(Case(batch, 16, 1, 512, 1, 8192) for batch in (1, 16)),
     Case(1, 32, 8, 128, 8192, 8192, document=1000),
     Case(4, 16, 16, 64, 4096, 4096, document=300),
-    *(Case(2, 2048 // dim, 2048 // dim, dim, 4096, 4096, is_training=True) for dim in (64, 128, 256, 512)),
+    *(
+        Case(2, 2048 // dim, 2048 // dim, dim, 4096, 4096, is_training=True, is_backward_alone=True)
+        for dim in (64, 128, 256, 512)
+    ),
     Case(1, 32, 32, 128, 8192, 8192, document=1100, is_training=True),
+]
+_ENCODERS = {  # batch, heads, dim and length
+    "ViT": (64, 16, 64, 197),
+    "SigLIP": (16, 16, 72, 729),
+    "BERT": (32, 12, 64, 512),
+    "Whisper": (4, 20, 64, 1500),
+    "Flux": (1, 24, 128, 4608),
+    "SD1.5": (2, 8, 40, 4096),
+    "SDXL": (2, 10, 64, 4096),
+}
+MODEL_CASES = [
+    *(Case(b, h, h, dim, n, n, model=name, sees_all=True) for name, (b, h, dim, n) in _ENCODERS.items()),
+    Case(8, 12, 12, 64, 1024, 1024, model="GPT-2"),
+    Case(1, 32, 8, 128, 2048, 2048, model="Llama"),
+    Case(1, 28, 4, 128, 4096, 4096, model="Qwen"),
+    Case(1, 32, 32, 96, 4096, 4096, model="Phi"),
+    Case(1, 16, 16, 192, 4096, 4096, model="DeepSeek"),
 ]
 
 
@@ -117,11 +141,11 @@ def by_pages(case: Case, copies: Sequence[Operands], out: Any) -> Contender:
 def training_by_library(case: Case, copies: Sequence[Operands], grad: Any) -> Contender:
     options: dict[str, Any] = dict(causal=True, segment_ids=_segment_ids(case, grad.device) if case.document else None)
 
-    def call(copy: int) -> Any:
-        results = emmy.ops.attention(*copies[copy], **options, return_lse=True)
-        return emmy.ops.attention_backward(grad, *copies[copy], *results, **options)
+    def forward(copy: int) -> Any:
+        return emmy.ops.attention(*copies[copy], **options, return_lse=True)
 
-    return call
+    results = functools.cache(forward) if case.is_backward_alone else forward
+    return lambda copy: emmy.ops.attention_backward(grad, *copies[copy], *results(copy), **options)
 
 
 def training_by_peer(name: str, case: Case, copies: Sequence[Operands], grad: Any) -> Contender:
@@ -129,12 +153,15 @@ def training_by_peer(name: str, case: Case, copies: Sequence[Operands], grad: An
     torch, leaves = testing.torch_on_gpu(), [copies[0]]
     forward = PEERS[name](case, leaves)
 
+    def attend(*operands: Any) -> Any:
+        leaves[0] = operands
+        return forward(0)
+
     def call(copy: int) -> Any:
         with torch.enable_grad():
-            leaves[0] = [x.detach().requires_grad_() for x in copies[copy]]
-            return torch.autograd.grad(forward(0), leaves[0], grad)
+            return torch.autograd.grad(attend(*(x.detach().requires_grad_() for x in copies[copy])), leaves[0], grad)
 
-    return call
+    return backward_of(attend, copies[0], grad) if case.is_backward_alone else call
 
 
 def _segment_ids(case: Case, device: Any) -> Any:
@@ -218,7 +245,7 @@ def refuses(contender: Contender) -> bool:
 
 
 def sees(case: Case, query: Any, key: Any) -> Any:
-    distance = query + (case.keys - case.queries) - key
+    distance = (query + (case.keys - case.queries) - key) * (not case.sees_all)
     if case.document:
         return (distance >= 0) & (query // case.document == key // case.document)
     return (distance >= 0) & (distance < case.window) if case.window else distance >= 0

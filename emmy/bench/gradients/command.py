@@ -2,17 +2,17 @@
 
 import argparse
 import functools
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 import emmy
 from emmy import testing
-from emmy.bench.gradients.cases import CASES, ROW_CASES, Layer
+from emmy.bench.gradients.cases import CASES, ROW_CASES
 from emmy.bench.harness import runner
+from emmy.bench.harness.autograd import backward_of
 from emmy.bench.harness.examples import Case
-from emmy.bench.harness.measure import Contender, Reference, Setup
+from emmy.bench.harness.measure import Reference, Setup
 from emmy.bench.harness.report import Report, summarize
 from emmy.bench.harness.tensors import TOLERANCES, normal
 
@@ -36,37 +36,22 @@ def define(args: argparse.Namespace) -> runner.Benchmark:
 
 def set_up(case: Case, is_compiled: bool) -> Setup:
     """A gradient is rounded twice as often as the result, and gets twice its tolerance."""
-    from torch._functorch import config
-
     torch, layer = testing.torch_on_gpu(), case.build(*case.sizes)
     arrays, wrt = layer.inputs.values(), [name for name in layer.inputs if name not in layer.fixed]
     out = layer.function(*arrays)
     grad = normal(*out.shape, seed=len(arrays)).to(out.dtype)
     part: Any = np.s_[-1:] if layer.is_batched else ...
     wide = [x[part].double() if x.is_floating_point() else x[part] for x in arrays]
-    exact = _backward(layer, layer.function, wide, grad[part].double())(None)
+    fixed = [number for number, name in enumerate(layer.inputs) if name in layer.fixed]
+    exact = backward_of(layer.function, wide, grad[part].double(), fixed)(None)
 
-    config.donated_buffer = False  # or the backward pass could run only once
     peer = layer.peer or (torch.compile(layer.function, dynamic=False) if is_compiled else layer.function)
     contenders = {
-        PEER: _backward(layer, peer, [*arrays], grad),
+        PEER: backward_of(peer, [*arrays], grad, fixed),
         EMMY: lambda _: emmy.vjp(layer.kernel, *arrays, out, cotangents={"out": grad}, wrt=wrt),
     }
     timer = functools.partial(testing.race, calls=2)
     return Setup(contenders, [None], Reference(exact, 2 * TOLERANCES["bf16"], part), timer=timer)
-
-
-def _backward(layer: Layer, function: Callable[..., Any], arrays: Sequence[Any], grad: Any) -> Contender:
-    """PyTorch runs a backward pass on its forward pass's stream, so each stream has a forward pass of its own."""
-    torch = testing.torch_on_gpu()
-
-    @functools.cache
-    def forward(stream: object) -> tuple[Any, list[Any]]:
-        named = zip(layer.inputs, arrays, strict=True)
-        leaves = [x.detach().requires_grad_(name not in layer.fixed) for name, x in named]
-        return function(*leaves), [x for x in leaves if x.requires_grad]
-
-    return lambda _: torch.autograd.grad(*forward(torch.cuda.current_stream()), grad, retain_graph=True)
 
 
 def _footer(report: Report) -> str:
