@@ -17,7 +17,6 @@ from emmy.ir.ops.thread import (
     CpAsyncWait,
     MbarrierArrive,
     MbarrierArriveRemote,
-    MbarrierExpect,
     MbarrierInit,
     MbarrierWait,
     ProxyFence,
@@ -85,10 +84,7 @@ def _fill(b: Lowering, op: Fill) -> None:
         if ring.instruction.has_mbarrier and not op.first_use:
             b.emit(MbarrierWait(), [_empty(b, ring, slot), phase])
         if ring.instruction.has_tensor_map:
-            # A box counts in full even where it hangs over the array, and so do the parts that other blocks send.
-            expected = sum(type.dtype.bytes_for(type.shape[0] * type.shape[1]) for type in ring.tiles)
-            b.emit(MbarrierExpect(bytes=expected), [_full(b, ring, slot)])
-            load_by_tma(b, copies, _tiles(b, ring, slot), _full(b, ring, slot))
+            load_by_tma(b, op, _tiles(b, ring, slot), _full(b, ring, slot))
         else:
             copy_asynchronously(b, copies, _tiles(b, ring, slot))
             if ring.instruction.has_mbarrier:

@@ -1,7 +1,8 @@
 """Lowers TMA loads.
 
 An H100 fetches a row about four times as fast as it fills one that lies outside the map. So where a tile hangs over
-its array's edge in every step, the rest comes as a box of just that height, followed by a plain copy of zeros.
+its array's edge in every step, the rest comes as a box of just that height, followed by a plain copy of zeros. Those
+stay in a slot for the rest of the loop.
 """
 
 from typing import Literal
@@ -12,23 +13,38 @@ from emmy.backend.shared_memory import SharedTile
 from emmy.backend.state import Lowering
 from emmy.hardware.copies import FEWEST_TRIMMED_ROWS, MOST_FILLED_ROWS
 from emmy.ir.core import Value
-from emmy.ir.ops import Copy
-from emmy.ir.ops.thread import BulkLoad, TmaLoad, Zeros
+from emmy.ir.ops import Copy, Fill, For
+from emmy.ir.ops.thread import BulkLoad, MbarrierExpect, TmaLoad, Zeros
 from emmy.ir.types import SharedType, bool_, i32, i64
 
 
-def load_by_tma(b: Lowering, copies: list[Copy], tiles: list[SharedTile], barrier: Value) -> None:
-    loads = [_Load(b, copy, tile, barrier) for copy, tile in zip(copies, tiles, strict=True)]
+def load_by_tma(b: Lowering, fill: Fill, tiles: list[SharedTile], barrier: Value) -> None:
+    loads = [
+        _Load(b, copy, tile, barrier, _has_its_zeros(b, fill, copy))
+        for copy, tile in zip(fill.copies, tiles, strict=True)
+    ]
+    # A box counts in full even where it hangs over the array, and so do the parts that other blocks send.
+    expected = sum(type.dtype.bytes_for(type.shape[0] * type.shape[1]) for type in fill.ring.tiles)
+    panels = [(load, panel) for load in loads for panel in range(load.tile.type.panels)]
+    spared = b.add(b.const(0, i32), *(load.spared(panel) for load, panel in panels))
+    b.emit(MbarrierExpect(bytes=expected), [barrier, *[spared] * (spared.constant != 0)])
+    for load, panel in panels:
+        load.fetch(panel)
+    is_done = b.all(*(b.apply("not", load.needs_zeros(load.tile.type.panels - 1)) for load in loads))
+    b.branch(is_done, lambda: [], lambda: [value for load, panel in panels for value in load.copy_zeros(panel)], rare=1)
 
-    def fetch(at_edge: bool) -> list[Value]:
-        for load in loads:
-            b.location = load.location
-            for panel in range(load.tile.type.panels):
-                (load.at_edge if at_edge else load.whole)(panel)
-        return []
 
-    inside = b.all(*(load.is_mostly_inside(load.tile.type.panels - 1) for load in loads))
-    b.branch(inside, lambda: fetch(False), lambda: fetch(True), rare=1)
+def _has_its_zeros(b: Lowering, fill: Fill, copy: Copy) -> Value:
+    """Whether the same loop filled this slot last, and cut the tile off in the same place."""
+    loop = next((it for it in b.program.ops(For) if fill in it.body.ops), None)
+    if loop is None or copy.multicast or [it for it in loop.body.find(Fill) if it.ring is fill.ring] != [fill]:
+        return b.const(False, bool_)
+    changing = {*loop.body.arguments, *(value for op in loop.body.walk() for value in op.results)}
+    indices = copy.access.indices
+    if not changing.isdisjoint([*(it.limit for it in indices), *(indices[axis].start for axis in copy.steady)]):
+        return b.const(False, bool_)
+    taken = b.apply("sub", b.scalar(loop.index, i64), b.scalar(loop.start, i64))
+    return b.apply("le", b.mul(b.scalar(loop.step, i64), fill.ring.stages), taken)
 
 
 def _share(b: Lowering, op: Copy, type: SharedType) -> tuple[Value, int]:
@@ -43,7 +59,8 @@ def _share(b: Lowering, op: Copy, type: SharedType) -> tuple[Value, int]:
 class _Load:
     """One block's share of a tile, a panel at a time. Rows count from the share's first."""
 
-    def __init__(self, b: Lowering, op: Copy, tile: SharedTile, barrier: Value) -> None:
+    def __init__(self, b: Lowering, op: Copy, tile: SharedTile, barrier: Value, has_zeros: Value) -> None:
+        self.has_zeros = has_zeros
         self.b, self.boxes, self.tile, self.barrier, self.location = b, Boxes(b, op), tile, barrier, op.location
         self.first, self.rows = _share(b, op, tile.type)
         is_matrix = len(op.shape) == 2
@@ -55,53 +72,58 @@ class _Load:
         # On sm_120 .shared::cluster silently calls into the driver. On sm_90a it is the form that old drivers know.
         self.space: Literal["cta", "cluster"] = "cluster" if b.target.has("multicast") else "cta"
 
-    def whole(self, panel: int) -> list[Value]:
+    def fetch(self, panel: int) -> None:
+        """With no branch, each of which would cost the producer's one thread about as much as a box."""
+        b, type = self.b, self.tile.type
+        b.location, tensor_map = self.location, self.boxes.map(self.height, type.width)
+        if self.steady_rows:
+            trimmed = self.boxes.map(self.height, type.width, is_trimmed=True)
+            tensor_map = b.apply("select", self._is_cut(), trimmed, tensor_map)
         for row in range(0, self.rows, self.height):
-            self._box(panel, row, self.height)
+            coordinates = self.boxes.at(b.add(self.first, row), panel * type.panel_columns)
+            operands = [self._address(panel, row), tensor_map, self.barrier, *coordinates, *self.receivers]
+            has_rows = b.apply("lt", 0, self._fetched_rows(panel))
+            b.emit(TmaLoad(space=self.space, multicast=bool(self.receivers)), operands, guard=has_rows)
+
+    def needs_zeros(self, panel: int) -> Value:
+        return self.b.all(self.b.apply("lt", 0, self._zero_bytes(panel)), self.b.apply("not", self.has_zeros))
+
+    def spared(self, panel: int) -> Value:
+        """The bytes of zeros that are there already."""
+        return self.b.apply("select", self.has_zeros, self._zero_bytes(panel), 0)
+
+    def copy_zeros(self, panel: int) -> list[Value]:
+        b, needed = self.b, self.needs_zeros(panel)
+        if needed.constant is not False:
+            zeros = b.emit(Zeros(bytes=self.rows * self.tile.type.width), (), [i64])[0]
+            operands = [self._address(panel, self._fetched_rows(panel)), zeros, self.barrier, self._zero_bytes(panel)]
+            b.location, copy = self.location, BulkLoad(space=self.space, multicast=bool(self.receivers))
+            b.emit(copy, [*operands, *self.receivers], guard=needed)
         return []
 
-    def at_edge(self, panel: int) -> list[Value]:
-        return self.b.branch(self.is_mostly_inside(panel), lambda: self.whole(panel), lambda: self._trimmed(panel))
-
-    def is_mostly_inside(self, panel: int) -> Value:
-        """Or its rows are not those that the trimmed box has, as it starts at no multiple of its height."""
-        b, columns = self.b, self._begins_inside(panel)
-        if not self.steady_rows:
-            return columns
-        room, left_over = self._room(), b.apply("urem", self.boxes.end(1), self.rows)
-        is_nearly_whole = b.apply("le", self.rows - MOST_FILLED_ROWS, room)
-        return b.all(columns, b.apply("lt", 0, room), b.apply("or", is_nearly_whole, b.apply("ne", room, left_over)))
-
-    def _begins_inside(self, panel: int) -> Value:
-        if not self.steady_columns:
-            return self.b.const(True, bool_)
-        return self.b.apply("lt", panel * self.tile.type.panel_columns, self.boxes.room(0))
+    def _is_cut(self) -> Value:
+        """Whether it has no rows, or just those of the trimmed box: it starts at a multiple of its own height."""
+        b, room = self.b, self._room()
+        # Zeros that are copied in every step cost nearly as much as rows that TMA fills.
+        most = MOST_FILLED_ROWS if self.has_zeros.constant is None else self.rows // 4
+        fits = b.apply("eq", room, b.apply("urem", self.boxes.end(1), self.rows))
+        return b.apply("or", b.apply("le", room, 0), b.all(fits, b.apply("lt", room, self.rows - most)))
 
     def _room(self) -> Value:
         return self.b.apply("sub", self.boxes.room(1), self.first)
 
-    def _trimmed(self, panel: int) -> list[Value]:
-        b, width, end = self.b, self.tile.type.width, self.b.const(0, i32)
+    def _fetched_rows(self, panel: int) -> Value:
+        b, rows = self.b, self.b.const(self.rows, i32)
         if self.steady_rows:
-            end = b.apply("select", self._begins_inside(panel), b.apply("max", self._room(), 0), 0)
-            with b.when(b.apply("lt", 0, end)):
-                self._box(panel, 0, self.rows, is_trimmed=True)
-        zeros = b.emit(Zeros(bytes=self.rows * width), (), [i64])[0]
-        size = b.mul(b.apply("sub", self.rows, end), width)
-        b.emit(
-            BulkLoad(space=self.space, multicast=bool(self.receivers)),
-            [self._address(panel, end), zeros, self.barrier, size, *self.receivers],
-        )
-        return []
+            rows = b.apply("select", self._is_cut(), b.apply("max", self._room(), 0), rows)
+        if self.steady_columns:
+            rows = b.apply("select", b.apply("lt", panel * self.tile.type.panel_columns, self.boxes.room(0)), rows, 0)
+        return rows
+
+    def _zero_bytes(self, panel: int) -> Value:
+        return self.b.mul(self.b.apply("sub", self.rows, self._fetched_rows(panel)), self.tile.type.width)
 
     def _address(self, panel: int, row: Value | int) -> Value:
         b, type = self.b, self.tile.type
         start = b.add(self.tile.base, b.mul(b.add(self.first, row), type.width))
         return b.add(start, self.tile.offset + panel * type.panel_bytes)
-
-    def _box(self, panel: int, row: int, height: int, is_trimmed: bool = False) -> list[Value]:
-        b, type = self.b, self.tile.type
-        coordinates = self.boxes.at(b.add(self.first, row), panel * type.panel_columns)
-        tensor_map = self.boxes.map(height, type.width, is_trimmed)
-        operands = [self._address(panel, row), tensor_map, self.barrier, *coordinates]
-        return b.emit(TmaLoad(space=self.space, multicast=bool(self.receivers)), [*operands, *self.receivers])

@@ -6,7 +6,7 @@ from emmy.ir.types import Memory
 _GLOBAL, _SHARED = Memory.GLOBAL, Memory.SHARED
 
 # TMA is slow to fill rows outside its map. From this height a box is trimmed, unless it lacks no more rows than this.
-FEWEST_TRIMMED_ROWS, MOST_FILLED_ROWS = 32, 6
+FEWEST_TRIMMED_ROWS, MOST_FILLED_ROWS = 32, 3
 
 CP_ASYNC = CopyInstruction("cp.async", _GLOBAL, _SHARED, alignment=4, completion="groups")
 CP_ASYNC_BY_PRODUCER = CopyInstruction("cp.async", _GLOBAL, _SHARED, 4, "mbarrier", needs="warp_roles")

@@ -3,13 +3,16 @@
 import math
 from fractions import Fraction
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import emmy
 from emmy import e2m1, i32
+from emmy.hardware.targets import TARGETS
 from emmy.numerics import error_bound
+from emmy.runtime.jit.devices import forget_resolved
 
 ml = pytest.importorskip("ml_dtypes")
 E4M3, E5M2, E8M0 = ml.float8_e4m3fn, ml.float8_e5m2, ml.float8_e8m0fnu
@@ -63,8 +66,12 @@ def as_on_the_cpu(run):
     found, options = run(), emmy.current_options()
     if options.card and options.card.target.tensor_core != options.target.tensor_core:
         return found  # another card's schedule widens, and so has this card's 16-bit arithmetic
-    with emmy.options(device="cpu"):
-        np.testing.assert_array_equal(found, run())
+    # On a card that lacks the target's instructions, its schedule widens, and so must the CPU.
+    with mock.patch.dict(TARGETS, {options.target.name: options.target}), emmy.options(device="cpu"):
+        forget_resolved()
+        expected = run()
+    forget_resolved()
+    np.testing.assert_array_equal(found, expected)
     return found
 
 

@@ -121,7 +121,7 @@ def test_the_part_of_a_tile_outside_its_array_is_zero(device, transposed, m, n, 
                 acc += a[emmy.span(rows.start + first, 128), ks] @ b[ks, cols]
             c[rows, cols] = acc
 
-    a, b, c = small_integers(m, 152), small_integers(152, n, seed=1), np.full((256, 256), np.nan, np.float32)
+    a, b, c = small_integers(m, 216), small_integers(216, n, seed=1), np.full((256, 256), np.nan, np.float32)
     padded(*((np.asfortranarray(x) if transposed else x) for x in (a, b)), c)
     np.testing.assert_array_equal(c, np.pad(exact(a[first:], b), [(0, 256 - m + first), (0, 256 - n)]))
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from emmy.hardware.copies import FEWEST_TRIMMED_ROWS
 from emmy.hardware.registers import REGISTER_FILE
 from emmy.hardware.targets import Target
 from emmy.ir.layout import LANES
@@ -18,37 +19,41 @@ from emmy.ir.schedule import shared_tiles
 from emmy.passes.cost.sizes import Sizes
 from emmy.passes.cost.workload import Number, Phase, Product, Transfer, Workload
 
-LAUNCH = 2100.0  # until the first tile has its first operands
-CLUSTER = 558.0  # more, for a cluster to start
-DRAM_SHARE = 0.854  # of the bus's rate
-L2_BYTES = 114.0  # a clock, for each SM of the card
-SM_BYTES = 73.2  # the most that one SM can draw in a clock
-SLOT_BYTES = 31.1  # at which one slot of a ring fills
+LAUNCH = 2090.0  # until the first tile has its first operands
+CLUSTER = 572.0  # more, for a cluster to start
+DRAM_SHARE = 0.863  # of the bus's rate
+L2_BYTES = 86.5  # a clock, for each SM of the card
+SM_BYTES = 73.6  # the most that one SM can draw in a clock
+SLOT_BYTES = 36.5  # at which one slot of a ring fills
 SHARED_BYTES = 128.0
+FILLING = 0.303  # what a byte that is copied into shared memory takes of its time, beside one that is read
 LATENCY = 850.0  # of global memory under load
-BOX, STEP = 43.4, 30.0  # to issue one TMA box; to go round a ring once
+BOX, STEP = 31.0, 22.4  # to issue one TMA box; to go round a ring once
 BARRIER = 40.0
-THROTTLED = 0.169  # the share of reading shared memory that shows, since it costs power and so clock
-L2_POWER = 0.0528  # the share of L2's time that shows for the same reason
-TILE, OUTPUT_BYTES = 945.0, 30.6  # a tile's end, in which the tensor cores rest
+THROTTLED = 0.0965  # the share of reading shared memory that shows, since it costs power and so clock
+L2_POWER = 0.0582  # the share of L2's time that shows for the same reason
+TILE, OUTPUT_BYTES = 946.0, 30.8  # a tile's end, in which the tensor cores rest
 BLOCK = 10.0  # to start one, which no other block hides
-RAGGED_OUTPUT_BYTES = 5.94  # where rows end inside a sector
-APART = 0.0503  # what L2 serves more where neighbours are the blocks of a split, which share no operand
-EDGE = 5.16  # what a row outside its array costs TMA, in fetched rows
-NARROW = 0.678  # what the unused part of a cache line costs TMA
-OFF_LINE = 0.362  # what TMA pays more for rows that do not start on a cache line
-ALONE = 43.1  # for each step of a single warpgroup, whose gaps no other fills
+RAGGED_OUTPUT_BYTES = 5.82  # where rows end inside a sector
+APART = 0.0214  # what L2 serves more where neighbours are the blocks of a split, which share no operand
+EDGE, ZEROS = 5.16, 1.0  # what a row outside its array costs, in fetched rows: if TMA fills it, or it is trimmed
+NARROW = 0.657  # what the unused part of a cache line costs TMA
+OFF_LINE = 0.37  # what TMA pays more for rows that do not start on a cache line
+ALONE = 36.5  # for each step of a single warpgroup, whose gaps no other fills
 TWO_SLOTS = 0.03  # of each step, in a ring with no slot to spare
-MULTICAST = 63.3  # more latency, as a slot fills only once the whole cluster has left it
-COLD = 2.01  # what L2 serves more for the array that makes up all of the bytes
-ASTRAY = 1.2  # more again if clusters do not share it, since they scatter its readers over the card
-MEETING, REMOTE_BYTES = 170.0, 15.3  # to meet each other block of a split, and to hand over sums
+MULTICAST = 63.1  # more latency, as a slot fills only once the whole cluster has left it
+COLD = 1.98  # what L2 serves more for the array that makes up all of the bytes
+NEAR = 1.8
+NEAR2 = 1.46
+ASTRAY = 1.19  # more again if clusters do not share it, since they scatter its readers over the card
+MEETING, REMOTE_BYTES = 221.0, 15.3  # to meet each other block of a split, and to hand over sums
 MMA_SYNC_SHARE = 0.6  # of the rate that wgmma reaches
 FMA_FLOPS = 200.0
 EXPOSED, EXPOSED_IF_SMALL = 0.13, 0.5  # of reading and issuing, where the warps that multiply do that too
 BESIDE_PRODUCTS = 0.5  # the share of other arithmetic that products do not hide
 SPILL = 8.0  # issue slots for each register, in each step
-OVERLAP = 4.26  # limits combine as this norm: two that are equal cost about a fifth more than either
+OVERLAP = 3.91  # limits combine as this norm: two that are equal cost about a fifth more than either
+IN_A_STEP = 7.89  # the same for the units of one SM
 ISSUE_SLOTS = 128  # of one SM in a clock
 _WARPS_TO_FILL, _LINE_BYTES, _SECTOR_BYTES = 8, 128, 32
 _AHEAD_BYTES = 128  # in each thread, of the loads that run ahead
@@ -104,7 +109,9 @@ def time_of(workload: Workload, sizes: Sizes, arrangement: Arrangement, target: 
     counts, runs = _counts(workload, sizes, split), []
     for phase, count in zip(workload.phases, counts, strict=True):
         runs.append(tiles * count)
-        own = _Phase(workload, phase, target, issue_rate, math.prod(cluster))
+        # Arithmetic that feeds a product in the same step is a chain in each warp, which only other warps can hide.
+        rate = np.minimum(issue_rate, ISSUE_SLOTS * warps / _WARPS_TO_FILL) if phase.products else issue_rate
+        own = _Phase(workload, phase, target, rate, math.prod(cluster))
         for name, clocks in own.parts.items():
             parts[name] = parts[name] + runs[-1] * clocks
         waiting, flops = waiting + count * own.waiting, flops + count * own.at_peak
@@ -123,11 +130,18 @@ def time_of(workload: Workload, sizes: Sizes, arrangement: Arrangement, target: 
             else:
                 lines = 1 + NARROW * (_LINE_BYTES / _box_bytes(it) - 1) * it.is_streamed
                 lines = lines * (1 + OFF_LINE * it.is_streamed * (sizes.row_bytes.get(it.array, 0) % _LINE_BYTES > 0))
-                fetched = fetched + lines * (size + EDGE * count * it.bytes * (1 - inside) * it.is_streamed)
+                outside = np.where(it.bytes >= FEWEST_TRIMMED_ROWS * it.row_bytes, ZEROS, EDGE)
+                fetched = fetched + lines * (size + outside * count * it.bytes * (1 - inside) * it.is_streamed)
                 cold = (COLD + ASTRAY * ((together > 1) & (peers == 1))) * (
                     sizes.array_bytes.get(it.array, 0) / all_bytes
                 ) ** 2
-                traffic = traffic + lines * (1 + cold) * blocks * size / peers
+                is_near = it.is_streamed and len(it.axes) > 1 and not it.axes[-2]
+                near = (
+                    np.where((together == 1) * (covered[-2] > 1), NEAR, np.where(cluster[-2] == 1, NEAR2, 1))
+                    if is_near
+                    else 1
+                )
+                traffic = traffic + lines * (1 + cold) * blocks * size / (peers * near)
 
     dram_rate = DRAM_SHARE * target.dram_bytes_per_second / target.clock_hz
     dram = sum(np.minimum(size, sizes.array_bytes.get(array, 0)) for array, size in touched.items()) / dram_rate
@@ -142,7 +156,7 @@ def time_of(workload: Workload, sizes: Sizes, arrangement: Arrangement, target: 
     clocks = (
         LAUNCH
         + CLUSTER * ((together > 1) | is_stream_k)
-        + _combined([np.maximum(tiles * busy + power, latency), port, l2, dram])
+        + _combined([np.maximum(tiles * busy + power, latency), port, l2, dram], OVERLAP)
         + exposed
     )
     limits = {**parts, "DRAM": dram, "L2": l2, "each SM's path to memory": port}
@@ -191,20 +205,21 @@ class _Phase:
         multiply, read = (sum(column) for column in zip((0, 0), *costs, strict=True))
         self.at_peak = sum(2 * it.m * it.n * it.k / (it.flops_per_clock or FMA_FLOPS) for it in phase.products)
         streams = [it for it in phase.transfers if it.is_streamed]
+        shared = read + FILLING * sum(it.bytes for it in streams) / SHARED_BYTES
         spills = SPILL * workload.spilt * (workload.threads or 0)
         arithmetic = (phase.arithmetic + spills) / issue_rate
         issue = STEP + BOX * sum(it.row_bytes / _box_bytes(it) for it in streams) if streams else 0
         self.parts = {
             "tensor cores": multiply,
-            "shared memory": read,
+            "shared memory": shared,
             "arithmetic": arithmetic,
             "issuing copies": issue,
         }
         if not phase.products:
             self.busy = arithmetic + issue
         elif workload.has_producer and target.has("wgmma") and not workload.sums_in_f16:
-            self.busy = _combined([multiply, read, issue, arithmetic]) + THROTTLED * read + BESIDE_PRODUCTS * arithmetic
-            self.busy = self.busy + ALONE * (workload.threads == 4 * LANES)
+            self.busy = _combined([multiply, shared, issue, arithmetic], IN_A_STEP) + THROTTLED * read
+            self.busy = self.busy + BESIDE_PRODUCTS * arithmetic + ALONE * (workload.threads == 4 * LANES)
         else:
             is_large = sum(it.m * it.n for it in phase.products) >= 128 * 128
             own = read + issue * (not workload.has_producer)
@@ -215,9 +230,9 @@ class _Phase:
         if streams:
             filling = LATENCY + MULTICAST * (peers > 1) + sum(it.bytes for it in streams) / SLOT_BYTES
             ahead = np.maximum(stages_of(workload, target) - 1, 0.5)
-            self.waiting = (
-                self.waiting + np.maximum(0, filling / ahead - self.busy) + TWO_SLOTS * self.busy * (ahead <= 1)
-            )
+            beside = LATENCY * any(it.is_early and not it.is_streamed for it in loads)  # these run one step ahead
+            late = np.maximum(0, np.maximum(filling / ahead, beside) - self.busy)
+            self.waiting = self.waiting + late + TWO_SLOTS * self.busy * (ahead <= 1)
         elif any(it.is_early for it in loads):
             in_flight = _AHEAD_BYTES * (workload.threads or LANES * _WARPS_TO_FILL)
             steps = np.clip(in_flight / (1 + sum(it.bytes for it in loads)), 1, 8)
@@ -249,5 +264,5 @@ def _product(product: Product, target: Target, is_scheduled: bool) -> tuple[Numb
     return 2 * padded * n * k / np.where(rate, rate, FMA_FLOPS), rows * k * product.bits / 8 / SHARED_BYTES
 
 
-def _combined(limits: Iterable[Number]) -> Number:
-    return sum(np.asarray(limit, float) ** OVERLAP for limit in limits) ** (1 / OVERLAP)
+def _combined(limits: Iterable[Number], norm: float) -> Number:
+    return sum(np.asarray(limit, float) ** norm for limit in limits) ** (1 / norm)

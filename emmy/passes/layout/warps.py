@@ -1,12 +1,14 @@
 """How many warps compute, and how they share each accumulator."""
 
+import math
+
 from emmy.errors import EmmyError
 from emmy.hardware.products import warpgroup_product
 from emmy.hardware.registers import REGISTER_FILE, SPARE_REGISTERS, fits_instruction, launch_registers
 from emmy.hardware.targets import Target
 from emmy.ir.layout import LANES, WarpTiling, power_of_two_above
 from emmy.ir.machine import ProductInstruction
-from emmy.ir.ops import Concat, ControlFlow, Dot, Elementwise, FromShared, Move, Rearrange, Reduce
+from emmy.ir.ops import Concat, ControlFlow, Dot, Elementwise, FromShared, Move, Rearrange, Reduce, Write
 from emmy.ir.program import Program
 from emmy.ir.schedule import Role, Schedule
 from emmy.ir.types import Memory, bf16, f16, f32
@@ -28,7 +30,8 @@ def choose_warps(program: Program, context: Context) -> None:
     tiles = [value for op in program.body.walk() for value in op.results if value.type.memory is Memory.REGISTERS]
     largest = max(tiles, key=lambda value: value.type.size, default=None)
     size = largest.type.size if largest else 1
-    warps = wanted or (_for_products(program, dots) if dots else warps_for_elements(size))
+    stored = max((math.prod(op.shape) for op in program.ops(Write)), default=1)  # a scalar may fill a whole span
+    warps = wanted or (_for_products(program, dots) if dots else warps_for_elements(max(size, stored)))
     while not wanted and size > LARGEST_TILE * LANES * warps and warps <= FULL_WARPS:
         warps *= 2
     while not wanted and warps < FULL_WARPS and _spills(program, warps):

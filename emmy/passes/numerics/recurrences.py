@@ -47,7 +47,7 @@ def _fold(carried: Carried, users: Users) -> Recurrence | None:
             if (nested := _fold(inner, users)) is None:
                 return None
             value, combine, made = inner.result, nested.combine, list(nested.terms)
-        elif isinstance(op, Dot) and value is op.acc:
+        elif (isinstance(op, Dot) and value is op.acc) or (op.kind == "fma" and value is op.operands[2]):
             value, combine, made = op.result, "add", [op]
         elif op.kind in ("add", "max", "min") or (op.kind == "sub" and value is op.operands[0]):
             made = [_bare(other).op for other in op.operands if other is not value]

@@ -8,7 +8,7 @@ from emmy.hardware.registers import SPARE_REGISTERS
 from emmy.ir.builder import Builder
 from emmy.ir.core import Region, Value
 from emmy.ir.dead_code import remove_dead_code, slice_of
-from emmy.ir.ops import Dot, Fill, For, Load, Loop, RingRelease, Roles
+from emmy.ir.ops import Dot, Fill, For, Load, Loop, Roles
 from emmy.ir.program import Program
 from emmy.passes.context import Context
 from emmy.passes.layout.registers import compute_registers, is_within_warps, peak_pressure, words_of
@@ -92,18 +92,12 @@ class _Groups:
         with build.inside(Region(Value(value.type) for value in (loop.start, *initial))) as body:
             index, *state = body.arguments
             following = build.apply("add", index, self.steps * self.stride)
-            loaded, state = iter(state[count + 1 :]), state[:count]
-            with build.inside(Region()) as early:
-                ahead, first = self.start_loads(following), len(body.ops)
+            loaded, state, ahead = iter(state[count + 1 :]), state[:count], self.start_loads(following)
             for mapping in self.indices(index):
                 mapping |= dict(zip(loop.body.arguments[1:], state, strict=True))
                 mapping |= {load.result: next(loaded) for load in self.loads}
                 body.ops += [op.clone(mapping) for op in loop.body.ops if op not in self.loads]
                 state = [mapping.get(value, value) for value in loop.body.results]
-            # The fence in such a release would wait for them.
-            fences = [n + 1 for n, op in enumerate(body.ops) if isinstance(op, RingRelease) and op.read_by_threads]
-            place = max(fences, default=first)
-            body.ops[place:place] = early.ops
             body.results = [*state, following, *ahead]
         bounds = [loop.start, self.stop, build.const(self.steps * self.stride, loop.start.dtype)]
         main = build.op(For(), [*bounds, *initial], [value.type for value in initial], [body])

@@ -6,7 +6,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -46,9 +46,21 @@ class Step:
         return self.call.key, self.call.lengths, self.mask is not None and (self.mask.dtype, self.mask.device)
 
 
+class HeadStart(NamedTuple):
+    """A step that was replayed before the host had looked at its call."""
+
+    run: Run
+    tensors: list[Any]  # the mask last
+    results: list[Any]
+
+
 class Run:
-    def __init__(self, step: Step, find: Callable[..., Pass], setting: Hashable) -> None:
-        """`find` gives the pass for a call. `setting` stands for all else that the CUDA graph depends on."""
+    def __init__(self, step: Step, find: Callable[..., Pass], setting: Hashable, losses: list[object]) -> None:
+        """`find` gives the pass for a call. `setting` stands for all else that the CUDA graph depends on.
+
+        `losses` stays empty while the model's memory is where the graph will look for it.
+        """
+        self._losses = losses
         cache, device = step.cache, step.cache.layers[0].keys.device
         self._setting, self._taken, self._first = (setting, step.key), 0, step.seen
         self._room = min(max(step.seen // 8, FEWEST_STEPS), MOST_STEPS) if step.tokens == 1 else step.tokens
@@ -65,6 +77,7 @@ class Run:
         found = find(*self._described(step))
         self._pass: Any = weakref.ref(found)  # a cache that outlives its model must not keep the weights
         self._inputs = [torch.empty_like(tensor) for tensor in step.call.tensors]
+        self._forms = list(map(_form, self._inputs))
         self._slots: list[Tensor] = []
         for layer, start in zip(cache.layers, self._starts, strict=True):
             keys, values = (_with_room(held, self._room) for held in (layer.keys, layer.values))
@@ -72,6 +85,7 @@ class Run:
             caches.show(layer, keys, values, start, step.seen)  # frees the old ones
         self._shown = _tensors_of(cache)
         self._graph: Any = None
+        self._stream: Any = None  # that it replays on
         self._results: list[Any] = []  # where the graph leaves them
 
     def _described(self, step: Step) -> tuple[Call, Callable[[list[Tensor]], Any]]:
@@ -102,20 +116,34 @@ class Run:
         has_room = step.seen == self._first + self._taken and self._taken + step.tokens <= self._room
         return is_untouched and has_room and (setting, step.key) == self._setting and self.recorded is not None
 
-    def take(self, step: Step, holds: Callable[[], bool]) -> Any:
+    def start(self, arguments: dict[str, Any]) -> HeadStart | None:
+        """For a call that looks like the next step, as the GPU is idle. If it is not, only a spare slot is written."""
+        if self._graph is None or self._losses or self._taken >= self._room or self.recorded is None:
+            return None
+        tensors = [value for name, value in arguments.items() if type(value) is Tensor and name != MASK]
+        mask, seen = arguments.get(MASK), self._first + self._taken
+        if (
+            torch.is_grad_enabled()
+            or list(map(_form, tensors)) != self._forms
+            or (mask is not None and (type(mask) is not Tensor or mask.shape != (len(self._mask), seen + 1)))
+            or torch.is_inference_mode_enabled() != self._mask.is_inference()
+            or torch.cuda.current_stream(self._mask.device) != self._stream
+        ):
+            return None
+        self._stage(tensors, mask, seen, seen + 1)
+        return HeadStart(self, [*tensors, mask], self._replay())
+
+    def take(self, step: Step, holds: Callable[[], bool], early: HeadStart | None) -> Any:
         """The model's output; or None, with the cache as it was, if the model has changed since it was recorded.
 
         Asking takes the host a good part of a step, so a graph is already running by then.
         """
         recorded, end = self._pass(), step.seen + step.tokens
-        for kept, tensor in zip(self._inputs, step.call.tensors, strict=True):
-            kept.copy_(tensor)
-        self._mask[:, :end] = 1 if step.mask is None else step.mask
-        self._seen.fill_(step.seen)
-        if self._graph is not None:
-            with _pool:
-                self._graph.replay()
-                results = [result.clone() for result in self._results]
+        if early and early.run is self and [*map(id, early.tensors)] == [*map(id, (*step.call.tensors, step.mask))]:
+            results = early.results
+        else:
+            self._stage(step.call.tensors, step.mask, step.seen, end)
+            results = [] if self._graph is None else self._replay()
         if not holds():
             return None
         if self._graph is None:
@@ -123,11 +151,22 @@ class Run:
             # While the GPU is busy with that. Never at the first step: a beam search ends every run there.
             if self._taken == 1 and recorded.program.can_be_captured and all(map(torch.is_tensor, results)):
                 self._graph, self._results = _capture(self._launch, self._seen.device)
+                self._stream = torch.cuda.current_stream(self._seen.device)
         self._taken += step.tokens
         for number, (layer, start) in enumerate(zip(step.cache.layers, self._starts, strict=True)):
             caches.show(layer, self._slots[2 * number], self._slots[2 * number + 1], start + self._taken, end)
         self._shown = _tensors_of(step.cache)
         return recorded.output(results, step.cache)
+
+    def _stage(self, tensors: list[Tensor], mask: Tensor | None, seen: int, end: int) -> None:
+        torch._foreach_copy_(self._inputs, tensors)
+        self._mask[:, :end] = 1 if mask is None else mask
+        self._seen.fill_(seen)
+
+    def _replay(self) -> list[Any]:
+        with _pool:
+            self._graph.replay()
+            return [result.clone() for result in self._results]
 
     def _launch(self) -> list[Any]:
         return self._pass().program(*self._inputs, self._mask, self._seen, *self._slots)
@@ -139,6 +178,10 @@ def _with_room(held: Tensor, room: int) -> Tensor:
     slots = held.new_empty((batch, heads, tokens + room, width))
     copy(held.detach(), slots)
     return slots
+
+
+def _form(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.dtype, tensor.device
 
 
 def _tensors_of(cache: Any) -> list[Tensor]:

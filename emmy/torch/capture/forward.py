@@ -9,11 +9,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from transformers import DynamicCache
 
 import emmy
 from emmy.torch.capture import caches, watch
 from emmy.torch.capture.calls import MASK, Call, parameters_of
-from emmy.torch.capture.decode import Run, Step
+from emmy.torch.capture.decode import HeadStart, Run, Step
 from emmy.torch.capture.passes import Pass, StandIn
 from emmy.torch.lowering.rules import Unsupported
 from emmy.torch.marks import Mark, mark_of, replace_forward
@@ -70,7 +71,8 @@ def _forward(model: Any, *args: Any, **kwargs: Any) -> Any:
         mark.note("it was compiled, traced or transformed")
         return type(model).forward(model, *args, **kwargs)
     try:
-        output = _fused(model, Call.of(model, args, kwargs))
+        early = None if args else _head_start(kwargs)
+        output = _fused(model, Call.of(model, args, kwargs), early)
     except Unsupported as reason:
         mark.note(str(reason))
     else:
@@ -81,16 +83,21 @@ def _forward(model: Any, *args: Any, **kwargs: Any) -> Any:
     return type(model).forward(model, *args, **kwargs)
 
 
-def _fused(model: Any, call: Call) -> Any:
+def _head_start(arguments: dict[str, Any]) -> HeadStart | None:
+    run = next((_runs.get(value) for value in arguments.values() if type(value) is DynamicCache), None)
+    return run.start(arguments) if run else None
+
+
+def _fused(model: Any, call: Call, early: HeadStart | None) -> Any:
     states = _states.setdefault(model, _States())
     likely = next((state for state in states[:] if state.watch.has_same_settings()), None)
     if likely and not likely.watch.losses and likely.watch.tensors[0].is_cuda:
         try:
-            return _serve(model, likely, call, is_sure=False)
+            return _serve(model, likely, call, early, is_sure=False)
         except (_Stale, Unsupported, emmy.EmmyError):
             if likely.watch.holds():
                 raise
-    return _serve(model, _current(model, states), call, is_sure=True)
+    return _serve(model, _current(model, states), call, early, is_sure=True)
 
 
 def _current(model: Any, states: _States) -> _State:
@@ -103,7 +110,7 @@ def _current(model: Any, states: _States) -> _State:
         return state
 
 
-def _serve(model: Any, state: _State, call: Call, is_sure: bool) -> Any:
+def _serve(model: Any, state: _State, call: Call, early: HeadStart | None, is_sure: bool) -> Any:
     """Unless the state `is_sure` to be the model's, the kernels start first, and the host looks while they run."""
     if reason := state.refusal or _call_fault(state, call):
         raise Unsupported(reason)
@@ -113,7 +120,7 @@ def _serve(model: Any, state: _State, call: Call, is_sure: bool) -> Any:
         if MASK not in parameters_of(type(model).forward):
             raise Unsupported("its forward takes no mask, which would hide its cache's spare slots")
         run = _run_for(step := Step(call), state, find)
-        found, output = run.recorded, run.take(step, holds)
+        found, output = run.recorded, run.take(step, holds, early)
     else:
         found = find(call)
         results = found.program(*call.tensors)
@@ -143,7 +150,7 @@ def _run_for(step: Step, state: _State, find: Callable[..., Pass]) -> Run:
     setting = weakref.ref(state), emmy.current_options(), torch.is_inference_mode_enabled(), stream
     if cache not in _runs or not _runs[cache].continues(step, setting):
         _runs.pop(cache, None)  # first, so that its memory goes layer by layer as the new run's comes
-        _runs[cache] = Run(step, find, setting)
+        _runs[cache] = Run(step, find, setting, state.watch.losses)
     return _runs[cache]
 
 

@@ -154,9 +154,10 @@ def publishers(block: Block) -> list[int]:
 
 @meaning(MbarrierArrive, MbarrierExpect, MbarrierArriveRemote)
 def _arrive(event: Issue, *operands: Register) -> None:
-    each = event.op.bytes if isinstance(event.op, MbarrierExpect) else 0
     for threads, place in event.threads.by_value(*operands):
-        arrival = event.narrowed(threads)
+        arrival, each = event.narrowed(threads), 0
+        if isinstance(event.op, MbarrierExpect):
+            place, each = place[:1], event.op.bytes - sum(place[1:])
         find(arrival, *place).signal(arrival, arrivals=threads.count, expected_bytes=each * threads.count)
 
 

@@ -68,8 +68,16 @@ class CpAsyncArrive(MbarrierOp):
 
 
 class MbarrierExpect(MbarrierOp):
-    kind, ptx = "mbarrier.arrive.expect_tx", "mbarrier.arrive.expect_tx.shared::cta.b64 _, [{x[0]}], {bytes};"
+    """A second operand is how many of the bytes will not come."""
+
+    kind = "mbarrier.arrive.expect_tx"
     bytes: int
+
+    def spell(self, r: list[str], x: list[str]) -> str:
+        name = f"{self.kind}.shared::cta.b64 _, [{x[0]}]"
+        if len(x) == 1:
+            return f"{name}, {self.bytes};"
+        return f"{{ .reg .b32 count; sub.s32 count, {self.bytes}, {x[1]}; <guard>{name}, count; }}"
 
 
 class MbarrierArriveRemote(MbarrierOp):
