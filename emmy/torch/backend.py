@@ -17,6 +17,7 @@ from torch.utils import _pytree as pytree
 import emmy
 from emmy.graph.writing.module import Module
 from emmy.torch import sdpa
+from emmy.torch.loss_fusion import fuse_losses
 from emmy.torch.lowering.core import Lowering
 from emmy.torch.lowering.decompositions import decompositions
 from emmy.torch.options import Request, encode
@@ -41,6 +42,7 @@ def compile_graph(
     module: Module | None = None,
 ) -> Callable[..., Any]:  # fmt: skip
     _keep_attention_whole(graph)
+    with_logits = fuse_losses(graph, request.options)
     names = [_source_name(node) for node in graph.graph.find_nodes(op="placeholder")]
 
     def compiler(aten: fx.GraphModule, _: Any, is_training: bool = True) -> Callable[..., Any]:
@@ -54,13 +56,14 @@ def compile_graph(
         boxed._boxed_call = True  # type: ignore[attr-defined]
         return boxed
 
-    return aot_autograd(
+    compiled = aot_autograd(
         fw_compiler=compiler,
         inference_compiler=functools.partial(compiler, is_training=False),
         decompositions=decompositions(),
         partition_fn=min_cut_rematerialization_partition,
         keep_inference_input_mutations=True,
     )(graph, examples)
+    return with_logits(compiled)
 
 
 def _keep_attention_whole(graph: fx.GraphModule) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from emmy.torch import heads
 from emmy.torch.autodiff import is_transformed
 from emmy.torch.operators import linear_with
 from emmy.torch.tensors import FLOATS, autocast_dtype, fault
@@ -49,7 +50,10 @@ def _project(layer: Any, x: Tensor, kind: type) -> Tensor:
     if (dtype := autocast_dtype(x)) is not None:
         x, weight = x.to(dtype), weight.to(dtype)
     mark.request.warn_if_idle(weight.dtype)
-    return linear_with(x, weight if kind is nn.Linear else weight.t(), bias, mark.request.options)
+    weight = weight if kind is nn.Linear else weight.t()
+    if not torch.compiler.is_compiling() and (logits := heads.logits_of(layer, x, weight, bias)) is not None:
+        return logits
+    return linear_with(x, weight, bias, mark.request.options)
 
 
 def _class_fault(layer: Any, kinds: tuple[type, ...]) -> str | None:

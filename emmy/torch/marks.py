@@ -22,6 +22,7 @@ recording: ContextVar[bool] = ContextVar("emmy.recording", default=False)
 class Mark:
     request: Request
     handed_back: str | None = None  # why the last call ran on PyTorch
+    loss: str | None = None  # after a training call with labels: "" if the head and the loss fused, or else why not
 
     def note(self, reason: str | None) -> None:
         # A compiled pass with gradients may be checkpointed, which allows no side effect.

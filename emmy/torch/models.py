@@ -10,7 +10,7 @@ from torch import nn
 
 import emmy
 from emmy.errors import entry_point
-from emmy.torch import linear_layers
+from emmy.torch import heads, linear_layers
 from emmy.torch.marks import Mark, mark_of, replace_forward, unmark
 from emmy.torch.options import Request, encode
 from emmy.torch.quantized import QuantizedLinear
@@ -71,6 +71,7 @@ def accelerate(model: Model, **options: Any) -> Model:
                 module._emmy = hugging_face.AttentionMark(request)
     for _, module, fusion in fusable(model):
         fusion.fuse(module, request)
+        heads.watch_for_labels(module)
     return model
 
 

@@ -229,7 +229,7 @@ def _matmul_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     return *_product_gradients(ctx, a, b, gradient), None
 
 
-def _linear_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+def linear_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     x, weight, bias = ctx.saved_tensors
     for_x, for_weight = _product_gradients(ctx, x, weight.t(), gradient)
     for_bias = gradient.sum_to_size(bias.shape) if ctx.needs_input_grad[2] else None
@@ -243,7 +243,7 @@ transform_as(_matmul, references.matmul)
 
 _linear = torch.library.custom_op("emmy::linear", _run_linear, mutates_args=())
 _linear.register_fake(lambda x, weight, bias, options: x.new_empty((*x.shape[:-1], *weight.shape[:-1])))
-_linear.register_autograd(_linear_backward, setup_context=_save_operands)
+_linear.register_autograd(linear_backward, setup_context=_save_operands)
 transform_as(_linear, references.linear)
 
 _attention = torch.library.custom_op("emmy::attention", _run_attention, mutates_args=())

@@ -17,6 +17,17 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, options: str) -> Tens
     return functional.linear(x, weight, None if bias is None else bias.to(x.dtype))
 
 
+def linear_cross_entropy(
+    x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, scale: float, softcap: float | None,
+    ignore_index: int, options: str,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """It holds every logit."""
+    logits = linear(x, weight, bias, options).float() * scale
+    logits = logits if softcap is None else softcap * torch.tanh(logits / softcap)
+    losses = functional.cross_entropy(logits, targets, ignore_index=ignore_index, reduction="none")
+    return losses, logits.detach().logsumexp(1)
+
+
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     wide = x.float()
     normalised = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)

@@ -35,6 +35,9 @@ def report(model: nn.Module) -> Report:
     result = Report()
     fused = _add_passes(result, model)
     _add_layers(result, model, fused)
+    for name, module in model.named_modules():
+        if mark_of(module) and (reason := mark_of(module).loss) is not None:
+            _add(result, f"{name}.loss".lstrip("."), "head and cross-entropy", reason)
     if "transformers" in sys.modules:
         from emmy.torch import hugging_face
 

@@ -15,6 +15,7 @@ from emmy.graph.ir.index import Size, axes, nominal
 from emmy.graph.ir.nodes import Node
 from emmy.graph.quantized import quantized_product
 from emmy.ops.weights import ARRAYS, as_codes
+from emmy.torch import losses
 from emmy.torch.lowering.rules import Context, Unsupported, lowers
 from emmy.torch.operators import DIFFERENTIABLE, attention_options
 
@@ -171,6 +172,29 @@ def _rms_norm_backward(g: Context, grad: Node, x: Node, weight: Node | None, eps
     text = f"emmy.ops.rms_norm_backward({{}}, {{}}, {place}, {_number_text(eps)}, into=({{}}, {place}))"
     found = g.call(text, [grad, *sources], *((one.shape, one.dtype) for one in sources))
     return [*found, g.constant(0, x.dtype, (0,))][:2]
+
+
+@lowers("emmy::linear_cross_entropy")
+def _losses(g: Context, x: Node, weight: Node, bias: Node | None, targets: Node, *rest: Any) -> list[Node]:
+    text = f"emmy.ops.linear_cross_entropy({{}}, {{}}, {{}}, {_loss_settings(bias, *rest)}, out={{}}, lse={{}})"
+    return g.call(text, [x, weight, targets, *filter(None, [bias])], *[(x.shape[:1], emmy.f32)] * 2)
+
+
+@lowers("emmy::linear_cross_entropy_backward")
+def _loss_gradients(
+    g: Context, grad: Node, lse: Node, wanted: Sequence[bool], x: Node, weight: Node, bias: Any, targets: Node,
+    *rest: Any,
+) -> list[Node]:  # fmt: skip
+    wrt, sources = (tuple(itertools.compress(items, wanted)) for items in (losses.DIFFERENTIABLE, (x, weight, bias)))
+    text = f"{'{}, ' * 5}{_loss_settings(bias, *rest)}, wrt={wrt}, into=({'{}, ' * len(wrt)})"
+    operands, results = [grad, x, weight, targets, lse, *filter(None, [bias])], [(it.shape, it.dtype) for it in sources]
+    found = iter(g.call(f"emmy.ops.linear_cross_entropy_backward({text})", operands, *results))
+    return [next(found) if is_wanted else g.constant(0, emmy.f32, (0,)) for is_wanted in wanted]
+
+
+def _loss_settings(bias: Node | None, *rest: Any) -> str:
+    _plainly(rest[-1])
+    return ", ".join(["{}"] * bool(bias) + [f"{name}={it}" for name, it in losses.settings_of(*rest).items()])
 
 
 def _number_text(number: Any) -> str:
