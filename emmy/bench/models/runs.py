@@ -4,7 +4,6 @@ import functools
 import gc
 import operator
 import time
-from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -16,10 +15,10 @@ from emmy import testing
 from emmy.bench.harness import weights
 from emmy.bench.harness.caches import CACHE, hold_sliding_counts
 from emmy.bench.harness.measure import interleaved, machine, peak_bytes, wall_seconds
+from emmy.bench.harness.profiles import kernel_times
 from emmy.bench.harness.turns import Facts
 from emmy.bench.harness.worker import describe
 from emmy.bench.models.catalogue import BACKEND, COMPILED, EAGER, EMMY, GRAPHS, LAYERS, MODELS, Case
-from emmy.runtime.cuda import driver
 from emmy.torch import accelerate, report, restore
 
 ROUNDS, GENERATE_ROUNDS = 7, 3
@@ -63,7 +62,7 @@ class Measurement:
         facts: Facts = {"ms": interleaved(timed, self.milliseconds, self.rounds, warmup=2), "left": left}
         facts["failures"] = self.failures
         facts["bytes"] = {name: peak_bytes(self.contenders[name], self.stock) for name in (EAGER, EMMY)}
-        facts |= _profile(self.contenders[EMMY])
+        facts |= kernel_times(self.contenders[EMMY])
         self.contenders.clear()
         restore(self.ours)
         torch._dynamo.reset()
@@ -178,26 +177,6 @@ def _copy_rate() -> float:
 def _some_rows(result: Tensor) -> Tensor:
     rows = result.flatten(0, -2)
     return rows[:: max(len(rows) // _COMPARED, 1)].float().clone()
-
-
-def _profile(run: Callable[[], object]) -> Facts:
-    """Microseconds in each kernel. One that starts early, and waits for the one before, counts from that one's end."""
-    with torch.profiler.profile(acc_events=True) as profile:
-        wall_seconds(run)
-    events = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-    times: Counter[str] = Counter()
-    counts: Counter[str] = Counter()
-    end = 0.0
-    for event in sorted(events, key=lambda event: event.time_range.start):
-        times[event.name] += max(event.time_range.end - max(event.time_range.start, end), 0)
-        counts[event.name] += 1
-        end = max(end, event.time_range.end)
-    own = {function.launch.entry for card in driver.cards() for function in card.modules.values()}
-    share = sum(times[name] for name in own) / (times.total() or 1)
-    return {
-        "share": share,
-        "kernels": {name[:100]: [counts[name], round(time, 1)] for name, time in times.most_common()},
-    }
 
 
 _KINDS = {"prefill": Forward, "encoder": Forward, "generate": Generate, "bandwidth": Bandwidth}
