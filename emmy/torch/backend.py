@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from functorch.compile import min_cut_rematerialization_partition
 from torch import Tensor, fx
 from torch._dynamo.backends.common import aot_autograd
 from torch.utils import _pytree as pytree
@@ -21,7 +20,9 @@ from emmy.torch.loss_fusion import fuse_losses
 from emmy.torch.lowering.core import Lowering
 from emmy.torch.lowering.decompositions import decompositions
 from emmy.torch.options import Request, encode
+from emmy.torch.partition import partition
 from emmy.torch.programs import Program
+from emmy.torch.repeated_heads import share_repeated_heads
 
 _NOT_NAMES = {"L", "G", "self", "fn", "_modules", "_parameters", "_buffers", "_orig_mod", "args", "kwargs", "getattr"}
 
@@ -45,22 +46,25 @@ def compile_graph(
     with_logits = fuse_losses(graph, request.options)
     names = [_source_name(node) for node in graph.graph.find_nodes(op="placeholder")]
 
-    def compiler(aten: fx.GraphModule, _: Any, is_training: bool = True) -> Callable[..., Any]:
+    def compiler(
+        aten: fx.GraphModule, _: Any, is_training: bool = True, is_backward: bool = False
+    ) -> Callable[..., Any]:
         program = _program(aten, names, request, module, is_training)
         request.warn_if_idle(program.product_dtype)
         run = finish(program)
 
         def boxed(inputs: list[Any]) -> Any:
-            return run(*inputs)
+            return program.consume(inputs) if is_backward and run is program else run(*inputs)
 
         boxed._boxed_call = True  # type: ignore[attr-defined]
         return boxed
 
     compiled = aot_autograd(
         fw_compiler=compiler,
+        bw_compiler=functools.partial(compiler, is_backward=True),
         inference_compiler=functools.partial(compiler, is_training=False),
         decompositions=decompositions(),
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=partition,
         keep_inference_input_mutations=True,
     )(graph, examples)
     return with_logits(compiled)
@@ -74,6 +78,7 @@ def _keep_attention_whole(graph: fx.GraphModule) -> None:
                 order = [0, 1, 2, 3] if result is None or result.is_contiguous() else result.dim_order()
                 node.target = sdpa.scaled_dot_product_attention
                 node.kwargs = {**node.kwargs, "order": tuple(order), "takes_f32": True}
+                share_repeated_heads(node)
             module.recompile()
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import linecache
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ import emmy
 from emmy.graph.ir.nodes import Call, Product
 from emmy.graph.writing.module import Module
 from emmy.runtime.arrays.libraries import torch_library
+from emmy.torch.freeing import consuming
 from emmy.torch.lowering.core import Lowering
 from emmy.torch.options import block
 
@@ -41,6 +43,16 @@ class Program:
     def __call__(self, *inputs: Any) -> list[Any]:
         with block(self._options), torch.no_grad():
             return self._run(*inputs, *self.constants)
+
+    def consume(self, inputs: list[Any]) -> list[Any]:
+        """A call that empties the list, and lets go of each input after its last use."""
+        inputs += self.constants
+        with block(self._options), torch.no_grad():
+            return self._consuming(inputs)
+
+    @functools.cached_property
+    def _consuming(self) -> Callable[[list[Any]], Any]:
+        return consuming(self.source, self._run)
 
 
 def _executed(source: str) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from compiled import assert_as_good, compiled, fallbacks_of, in_f64, mapped
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
@@ -61,6 +62,41 @@ def test_the_backward_pass_holds_no_scores():
     with Sizes():
         torch.ops.emmy.attention(x, x, x, None, None, True, None, None, None, "").sum().backward()
     assert x.grad.any() and max(sizes) == x.numel()
+
+
+def test_repeated_heads_are_kept_once_and_a_mask_of_positions_stays_a_rule(monkeypatch):
+    def attend(q, k, v):
+        k, v = (x[:, :, None].expand(1, 2, 2, 20, 16).reshape(1, 4, 20, 16) for x in (k, -v))
+        places, documents = torch.arange(20), torch.zeros(20, dtype=torch.int64).cumsum(0)
+        mask = (places <= places[:, None]) & (documents == documents[:, None])
+        return functional.scaled_dot_product_attention(q, k, v, mask[None, None])
+
+    inputs, real, heads = [normal("cpu", 1, n, 20, 16) for n in (4, 2, 2)], emmy.ops.attention_backward, []
+    monkeypatch.setattr(
+        emmy.ops,
+        "attention_backward",
+        lambda *it, **how: heads.append((it[2].shape[1], how.get("causal"))) or real(*it, **how),
+    )
+    runs = (compiled(attend)[0], inputs), (attend, inputs), (attend, in_f64(inputs))
+    assert_as_good(*(with_gradients(function, *arguments) for function, arguments in runs))
+    assert heads == [(2, True)]
+
+
+def test_the_backward_pass_frees_activations_as_it_goes(monkeypatch):
+    def twice(x):
+        first = emmy.torch.attention(x, x, x).cumprod(2)  # which PyTorch runs, between two parts
+        return emmy.torch.attention(first, first, first)
+
+    real, sums, alive = emmy.ops.attention_backward, [], []
+
+    def spy(*arguments, **how):
+        alive.extend(not it.expired() for it in sums)
+        sums.append(StorageWeakRef(emmy.view(arguments[5]).base.untyped_storage()))
+        return real(*arguments, **how)
+
+    monkeypatch.setattr(emmy.ops, "attention_backward", spy)
+    with_gradients(compiled(twice)[0], normal("cpu", 1, 1, 20, 16))
+    assert alive == [False]
 
 
 def samples(place, dtype):
