@@ -18,3 +18,4 @@ class Settings:
     cluster: int | tuple[int, ...] | None = None  # blocks in all, or blocks along each of the grid's last axes
     f32_products: str = "exact"  # or "tf32"
     split: int | str | None = None  # blocks of a cluster that share each tile's loops, or STREAM_K
+    batch_invariant: bool = False  # no sum's order may follow from a length that a batch can change

@@ -145,7 +145,7 @@ def multiply(
 def best_splits(microseconds: Callable[[emmy.View | None], float], out: emmy.View, k: int, target: emmy.Target) -> int:
     """How many shares of K go through memory, for a second kernel to add. `microseconds` rates the first."""
     counts = [count for count in _SPLITS if count * out.size <= _PARTIALS_FOR_EACH_SM * target.sms]
-    if k < _LONG_SUM or not counts:
+    if k < _LONG_SUM or not counts or emmy.current_options(like=out).batch_invariant:
         return 1
     times = {1: microseconds(None)}
     strides = tuple(math.prod(out.shape[axis:]) for axis in range(out.ndim + 1))
@@ -167,10 +167,12 @@ def copy(source: Array, destination: Array) -> None:
 def fit_for_tma(operand: emmy.View, uses: int, wants_k_major: bool) -> emmy.View:
     """A copy pays where each element has many uses. TMA needs aligned rows, and wgmma transposes only 16 bits."""
     per_row = operand.dtype.count_in(16)
+    # The layout decides which instruction takes FP8, and so its bits.
+    is_needed = operand.dtype.bits == 8 and emmy.current_options(like=operand).batch_invariant
     is_aligned = operand.address % 16 == 0 and all(stride == 1 or stride % per_row == 0 for stride in operand.strides)
     if wants_k_major and operand.strides[-1] != 1:
-        is_aligned &= uses < _USES_WORTH_TRANSPOSING
-    if is_aligned or uses < _USES_WORTH_ALIGNING or 1 in operand.shape[-2:]:
+        is_aligned &= uses < _USES_WORTH_TRANSPOSING and not is_needed
+    if is_aligned or (not is_needed and (uses < _USES_WORTH_ALIGNING or 1 in operand.shape[-2:])):
         return operand
     copied = with_aligned_rows(operand.shape, operand.dtype, like=operand)
     copy(operand, copied)

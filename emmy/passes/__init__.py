@@ -10,6 +10,7 @@ from emmy.passes.layout.warps import choose_warps
 from emmy.passes.layout.widening import widen_loads
 from emmy.passes.numerics.chunks import split_chunks
 from emmy.passes.numerics.expand_math import expand_math
+from emmy.passes.numerics.fixed_sums import fix_sums
 from emmy.passes.numerics.products import select_products
 from emmy.passes.numerics.rescue import rescue_overflow
 from emmy.passes.numerics.splitting import split_loops
@@ -39,6 +40,7 @@ from emmy.settings import Settings
 # These fix a kernel's arithmetic. Every device runs their result, so all agree on it.
 TILE_PASSES = PassTable(
     split_loops=split_loops,
+    fix_sums=fix_sums,
     expand_math=expand_math,
     simplify=simplify,
     select_products=select_products,

@@ -45,6 +45,8 @@ _SHORTEST_PRODUCT, _FEWEST_COLUMNS = 4, 8
 
 
 class Builder:
+    is_batch_invariant = False  # then no sum is cut by the number of its rows
+
     def __init__(self) -> None:
         self.name = ""  # for the nodes that are made next
         self._known: dict[tuple[Any, ...], Any] = {}
@@ -192,7 +194,7 @@ class Builder:
         width = min(_COLUMNS_IN_A_BLOCK, nominal(shape[-1])) if is_across_rows else 1
         blocks = max(1, nominal(ix.product(shape)) // width)
         shares = min(_BLOCKS_TO_FILL // blocks, 4 * nominal(length) * width // _LONGEST_FOR_A_BLOCK)
-        if shares >= 4 and nominal(length) * width >= _LONGEST_FOR_A_BLOCK:
+        if not self.is_batch_invariant and shares >= 4 and nominal(length) * width >= _LONGEST_FOR_A_BLOCK:
             rows = self._partial(combine, rows, shares, is_across_rows, identity, dtype)
         return self.add(Reduce(shape, dtype, (rows,), combine))
 

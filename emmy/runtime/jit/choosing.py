@@ -58,10 +58,14 @@ class Search:
         self.names, self.fixed, self.trace, self.facts, self.memory = names, fixed, trace, facts, memory
         self.rated: dict[_Candidate, Choice] = {}
         self.errors: list[EmmyError] = []
+        self.usual: _Candidate | None = None  # whose bits all must have
 
     def best(self, count: int) -> list[Choice]:
         """At most that many, best first, which all give the same bits. Raises the first error if none can run."""
         rated, chosen = self.rated, self.memory.chosen
+        if self.fixed.get("batch_invariant"):  # the first plain size that can run, which no length has chosen
+            plain = (_Candidate(tuple((name, size) for name in self.names)) for size in (*_PLAIN_SIZES, *_LARGE_SIZES))
+            self.usual = next(filter(self._rate, plain), None)
         for tried, (candidate, rough) in enumerate(self._promising()):
             best = min(map(self._time, rated), default=np.inf)
             is_settled = len(rated) >= 2 * count - 1 and (rough >= _WORTH_A_LOOK * best or best < _BRIEF)
@@ -146,6 +150,8 @@ class Search:
             self.errors.append(error)
             return False
         self.memory.traces[candidate] = trace
+        if self.usual and self._arithmetic(candidate) != self._arithmetic(self.usual):
+            return False
         timing = time_of(workload, sizes_of(workload, self.facts), arrangement_of(workload), target)
         microseconds = 1e6 * float(timing.clocks) / target.clock_hz
         self.rated[candidate] = Choice(
@@ -157,7 +163,8 @@ class Search:
         """Equal for candidates that give the same bits. Tile sizes do not matter to a plain loop of products."""
         trace = self.memory.traces[candidate]
         program, split = trace.variant.workload.program, trace.settings.split or 1
-        if any(op.result.dtype.is_float for op in program.ops(Reduce, Permute, Bincount)):
+        with_sums = trace.program if trace.settings.batch_invariant else program  # a pass has written them out
+        if any(op.result.dtype.is_float for op in with_sums.ops(Reduce, Permute, Bincount)):
             return candidate
         if split == STREAM_K:  # the sizes decide which sums are shared
             return split, candidate.constants

@@ -27,7 +27,16 @@ from emmy.runtime.jit.kernel import Kernel, kernel
 from emmy.runtime.jit.programs import Variant
 from emmy.runtime.memo import Memo
 
-_INHERITED = ("device", "target", "accumulate", "promote_every", "f32_products", "transport", "cache_dir")
+_INHERITED = (
+    "device",
+    "target",
+    "accumulate",
+    "promote_every",
+    "f32_products",
+    "transport",
+    "batch_invariant",
+    "cache_dir",
+)
 _BLOCKS_FOR_EACH_SM = 2
 _MOST_PARTIAL_SUMS = 1 << 26  # elements, of one load's shares
 _RUN, _SUMMED_RUN, _LAYERS_AT_ONCE = 4096, 256, 16

@@ -59,6 +59,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
         lambda value: value == STREAM_K if isinstance(value, str) else _is_count(value) and value <= 8,
         f"an integer from 1 to 8, or {STREAM_K!r}",
     ),
+    "batch_invariant": (lambda value: isinstance(value, bool), "True or False"),
     "tune": (lambda value: isinstance(value, bool), "True or False"),
     "cache_dir": (lambda value: isinstance(value, str | os.PathLike), "a folder's path"),
 }
@@ -96,7 +97,7 @@ def options(*unnamed: Any, **requests: Any) -> Block:
     """Sets options for everything that this thread calls inside the `with` block.
 
     They are device, target, accumulate, promote_every, f32_products, transport, warps, stages, cluster, split,
-    tune and cache_dir.
+    batch_invariant, tune and cache_dir.
     """
     if unnamed:
         raise EmmyError(f"options go by keyword, as in emmy.options(device='cpu'), and {unnamed[0]!r} has none.")
@@ -150,4 +151,19 @@ def requested(defaults: Mapping[str, Any]) -> dict[str, Any]:
         if name not in requests and (value := os.environ.get(variable)):
             _check(name, value, variable)
             requests[name] = value
-    return requests
+    return _for_any_batch(requests) if requests.get("batch_invariant") else requests
+
+
+def _for_any_batch(requests: dict[str, Any]) -> dict[str, Any]:
+    if (mode := requests.get("accumulate")) in ("hybrid", "fp16"):
+        raise EmmyError(
+            f"batch_invariant=True needs FP32 sums, not accumulate={mode!r}: an f16 sum's chunks and rescues follow "
+            "from its tile. Leave `accumulate` out, or use 'auto'.",
+            caller(),
+        )
+    if (split := requests.get("split", 1)) != 1:
+        raise EmmyError(
+            f"batch_invariant=True allows no split={split!r}, whose shares follow from the tiles. Leave `split` out.",
+            caller(),
+        )
+    return requests | {"accumulate": "fp32", "split": 1}
