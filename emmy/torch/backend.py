@@ -19,7 +19,7 @@ from emmy.torch import sdpa
 from emmy.torch.loss_fusion import fuse_losses
 from emmy.torch.lowering.core import Lowering
 from emmy.torch.lowering.decompositions import decompositions
-from emmy.torch.options import Request, encode
+from emmy.torch.options import Request, encode, is_batch_invariant
 from emmy.torch.partition import partition
 from emmy.torch.programs import Program
 from emmy.torch.repeated_heads import share_repeated_heads
@@ -49,13 +49,18 @@ def compile_graph(
     def compiler(
         aten: fx.GraphModule, _: Any, is_training: bool = True, is_backward: bool = False
     ) -> Callable[..., Any]:
-        program = _program(aten, names, request, module, is_training)
-        request.warn_if_idle(program.product_dtype)
-        run = finish(program)
+        @functools.cache
+        def lowered(_: bool) -> tuple[Program, Callable[..., Any]]:
+            """Once more, if a block around a later call changes `batch_invariant`."""
+            program = _program(aten, names, request, module, is_training)
+            request.warn_if_idle(program.product_dtype)
+            return program, finish(program)
 
         def boxed(inputs: list[Any]) -> Any:
+            program, run = lowered(is_batch_invariant(request.options))
             return program.consume(inputs) if is_backward and run is program else run(*inputs)
 
+        lowered(is_batch_invariant(request.options))
         boxed._boxed_call = True  # type: ignore[attr-defined]
         return boxed
 
@@ -88,7 +93,8 @@ def _program(
     nodes = list(aten.graph.nodes)
     tensors = [one for node in nodes for one in pytree.tree_leaves(node.meta.get("val")) if isinstance(one, Tensor)]
     devices = [tensor.device for tensor in tensors if tensor.device.type in ("cuda", "meta")]
-    lowering, values = Lowering(devices[0] if devices else torch.device("cpu"), is_training), dict[fx.Node, Any]()
+    lowering = Lowering(devices[0] if devices else torch.device("cpu"), is_training, request.options)
+    values: dict[fx.Node, Any] = {}
     for node in nodes:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
         if node.op == "placeholder":

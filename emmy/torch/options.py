@@ -54,6 +54,16 @@ def block(encoded: str) -> contextlib.AbstractContextManager[None]:
     return emmy.options(**decode(encoded)) if encoded else contextlib.nullcontext()
 
 
+def is_batch_invariant(encoded: str) -> bool:
+    """Under these options, and those of the blocks around the call."""
+    return _is_batch_invariant(encoded, scope.get())
+
+
+@functools.lru_cache(maxsize=64)
+def _is_batch_invariant(encoded: str, around: Requests) -> bool:
+    return bool((dict(around) | decode(encoded)).get("batch_invariant"))
+
+
 @functools.lru_cache(maxsize=64)
 def _accumulation(encoded: str, around: Requests) -> str:
     if (mode := (dict(around) | decode(encoded)).get("accumulate")) != "auto":

@@ -18,6 +18,7 @@ from emmy.torch.capture.passes import Pass, StandIn
 from emmy.torch.lowering.rules import Unsupported
 from emmy.torch.marks import Mark, mark_of, replace_forward
 from emmy.torch.operators import is_traced
+from emmy.torch.options import is_batch_invariant
 from emmy.torch.tensors import autocast_dtype
 
 _MOST_STATES, _MOST_PASSES = 4, 32
@@ -150,7 +151,8 @@ def _run_for(step: Step, state: _State, find: Callable[..., Pass]) -> Run:
 def _pass_for(
     model: Any, state: _State, holds: Callable[[], bool], call: Call, stand_in: StandIn | None = None
 ) -> Pass:
-    key, lengths, states = (call.key, caches.kind_of(call.cache)), call.lengths, _states[model]
+    key = call.key, caches.kind_of(call.cache), is_batch_invariant(model._emmy.request.options)
+    lengths, states = call.lengths, _states[model]
     passes = state.passes.get(key, [])
     if isinstance(passes, str):
         raise Unsupported(passes)

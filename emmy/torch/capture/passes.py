@@ -63,7 +63,7 @@ class Pass:
         elif cache is not None and not all(layer.was_updated for layer in cache.layers):
             raise Unsupported("it leaves a layer of its cache as it was")
 
-        lowering = Lowering(next(model.parameters()).device)
+        lowering = Lowering(next(model.parameters()).device, options=options)
         names = {id(tensor): name for name, tensor in (*model.named_parameters(), *model.named_buffers())}
         lowered = Lowered(recorder, lowering, names)
         for title, fake in zip(call.titles, fakes, strict=True):

@@ -16,12 +16,13 @@ from torch.utils._python_dispatch import _disable_current_modes
 import emmy
 from emmy.graph.ir.access import address, through_view
 from emmy.graph.ir.index import Expr, Shape, Size, atom_of, axes, linear, steps_along
-from emmy.graph.ir.nodes import Call, Graph, Input, Node, Pointwise, Result, Write, home, in_order
+from emmy.graph.ir.nodes import Call, Graph, Input, Node, Pointwise, Product, Result, Write, beneath, home, in_order
 from emmy.graph.writing.module import is_dense
 from emmy.graph.writing.terms import tuple_text
 from emmy.torch.lowering import indexing, movement, pointwise, products, reductions  # noqa: F401  (for their rules)
 from emmy.torch.lowering.rules import RULES, TAKE_NARROW, Context, Unsupported, dtype_of, narrow_dtype_of
 from emmy.torch.lowering.sizes import SYMBOLIC, HostNumber, Sizes
+from emmy.torch.options import is_batch_invariant
 
 _IMPORTS = {"torch": [], "emmy.torch.running": ["conform", "leaves", "reinterpret"]}
 _ALREADY_CHECKED = {"aten._assert_tensor_metadata.default", "aten.sym_constrain_range_for_size.default"}
@@ -47,8 +48,9 @@ class Value:
 
 
 class Lowering:
-    def __init__(self, device: torch.device, is_training: bool = False) -> None:
+    def __init__(self, device: torch.device, is_training: bool = False, options: str = "") -> None:
         self.device, self.g, self.sizes, self._is_training = device, Context(), Sizes(), is_training
+        self.g.is_batch_invariant = is_batch_invariant(options)
         self.inputs: list[Node] = []
         self.constants: list[Any] = []  # the last inputs: weights, and objects that have no Python literal
         self._constants: dict[Node, Any] = {}
@@ -193,7 +195,9 @@ class Lowering:
             nodes if isinstance(nodes, list) else [nodes], facts, strict=True
         ):
             # A backward pass works some values out again. They must be the forward pass's, whichever that stored.
-            if self._is_training and isinstance(node, Pointwise) and node.dtype.is_float and node.operation != "cast":
+            is_rounded = self._is_training and isinstance(node, Pointwise) and node.operation != "cast"
+            # And what is fused, and so not rounded, may change with the batch.
+            if (is_rounded or (g.is_batch_invariant and _is_computed(node))) and node.dtype.is_float:
                 node = g.cast(node, emmy.f32)
             node = g.cast(node, dtype)
             assert len(node.shape) <= len(shape), f"{name} gave {node} for {shape}"
@@ -289,6 +293,11 @@ def _name_of(target: Any) -> str:
 
 def _is_view(target: Any, name: str) -> bool:
     return target.is_view or name in _UNMARKED_VIEWS
+
+
+def _is_computed(node: Node) -> bool:
+    node = beneath(node)
+    return isinstance(node, Product) or (isinstance(node, Pointwise) and node.operation != "cast")
 
 
 def _is_random(target: Any) -> bool:

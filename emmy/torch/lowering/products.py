@@ -30,6 +30,7 @@ def _batched(g: Context, a: Node, b: Node, bias: Node | None = None) -> Node:
         return out
     shape, k = (*a.shape[:2], b.shape[2]), a.shape[2]
     is_long = not isinstance(k, int) or k >= max(_LONG_SUM, 8 * max(map(nominal, shape[1:])))
+    is_long = is_long and not g.is_batch_invariant
     if a.dtype.is_float and is_long and isinstance(size := ix.product(shape), int) and 0 < size <= _SMALL_RESULT:
         dtype = a.dtype if bias is None else emmy.f32  # too few tiles for the card: the library splits the sum
         (result,) = g.call("emmy.ops.matmul({}, {}, out={})", [a, b], (shape, dtype))
