@@ -11,7 +11,7 @@ from emmy import Array
 HIDDEN, SHOWN, MIXED, FAINT = range(4)
 WORD = 32  # bits
 # A model hides a key by adding its dtype's lowest number. Beside a key that gets little or nothing, its weight is zero.
-_FAINT_BELOW, _CLEAR_ABOVE = -60_000.0, -1_000.0
+FAINT_BELOW, _CLEAR_ABOVE = -60_000.0, -1_000.0
 _STEPS_AT_ONCE = 64
 
 
@@ -63,7 +63,7 @@ def classify(mask: Array, kinds: Array, bits: Array, *, ROWS: int, KEYS: int) ->
             values = values.to(emmy.f32)
             bits[batch, head, step, 0, rows] = (values > _CLEAR_ABOVE).any(1, where=inside)
             largest, is_shown = values.max(where=inside), (values == 0).all(where=inside)
-            kind = emmy.where(largest < _FAINT_BELOW, FAINT, emmy.where(is_shown, SHOWN, MIXED))
+            kind = emmy.where(largest < FAINT_BELOW, FAINT, emmy.where(is_shown, SHOWN, MIXED))
             kind = emmy.where(largest == -math.inf, HIDDEN, kind)
         kinds[batch, head, rows.start // ROWS, step] = kind
 

@@ -35,8 +35,8 @@ def scoring_of(
 ) -> Scoring:  # fmt: skip
     scoring = Scoring(1.0, page_table=None if page_table is None else _page_table(page_table, q, k, kv_lengths))
     keys, arguments = dense_shape(q.shape, k.shape, scoring), _score_args(score_args, score_mod, q)
-    rate = _dropout(dropout)
-    if segment_ids is not None or page_table is not None or rate:
+    rate, is_invariant = _dropout(dropout), emmy.current_options(like=q).batch_invariant
+    if segment_ids is not None or page_table is not None or rate or is_invariant:
         blocks = None  # `mask_blocks` knows none of these, and they change the tiles or the blocks that may be skipped
     return scoring._replace(
         scale=q.shape[3] ** -0.5 if scale is None else _scale("scale", scale),
@@ -54,6 +54,7 @@ def scoring_of(
         k_scale=None if k_scale is None else _head_scale("k_scale", k_scale, k),
         v_scale=None if v_scale is None else _head_scale("v_scale", v_scale, k),
         score_args=arguments,
+        is_invariant=is_invariant,
     )
 
 

@@ -11,6 +11,7 @@ from emmy import View
 from emmy.ops.flash import kernels
 from emmy.ops.flash.blocks import Blocks, summarise
 from emmy.ops.flash.mending import mend
+from emmy.ops.flash.origins import origins_of
 from emmy.ops.flash.plan import Given, Plan
 from emmy.ops.flash.segments import reach_of
 from emmy.ops.flash.tiling import FEW_ROWS, Problem, Tiling, choose, combined_dims, has_few_rows, padded
@@ -38,6 +39,7 @@ class Scoring(NamedTuple):
     k_scale: float | View | None = None
     v_scale: float | View | None = None
     score_args: tuple[View, ...] = ()
+    is_invariant: bool = False  # the option `batch_invariant`
 
     @property
     def is_mask_alone(self) -> bool:
@@ -58,7 +60,10 @@ def launch(
         blocks = _summary(scoring, tiling)
     plan = plan_of(problem, tiling, scoring)
     attend = scheduled(kernels.attend, tiling.warps, tiling.stages, tiling.cluster)
-    options = given_of(scoring, blocks, _rows_in_a_block(tiling), tiling.keys, tiling.section).flat()
+    given = given_of(scoring, blocks, _rows_in_a_block(tiling), tiling.keys, tiling.section)
+    if scoring.is_invariant and scoring.mask is not None and scoring.page_table is None and k.shape[2]:
+        given = given._replace(origins=origins_of(scoring.mask))
+    options = given.flat()
     if tiling.splits == 1:
         attend(q, k, v, out, lse, None, *options, plan=plan)
         return
@@ -81,7 +86,9 @@ def problem_of(q: Shape, k: Shape, v: Shape, dtype: emmy.DType, scoring: Scoring
     modified = not (scoring.softcap is None and scoring.score_mod is None and scoring.dropout is None)
     looks_up = scoring.segment_ids is not None or scoring.page_table is not None
     sizes = q[2], min(keys, scoring.window or keys), padded(key_size), padded(v[3])
-    problem = Problem(batch * kv_heads, q[1] // kv_heads, *sizes, modified, dtype.bits // 8, looks_up)
+    problem = Problem(
+        batch * kv_heads, q[1] // kv_heads, *sizes, modified, dtype.bits // 8, looks_up, scoring.is_invariant
+    )
     is_in_bits = mask is None or (mask.dtype is emmy.bool and is_summarised(problem, mask))
     return problem if is_in_bits else problem._replace(modified=True)
 
@@ -95,6 +102,7 @@ def tiling_for(problem: Problem, like: View, dtype: emmy.DType) -> Tiling:
 def plan_of(problem: Problem, tiling: Tiling, scoring: Scoring) -> Plan:
     is_added = scoring.mask is not None and scoring.mask.dtype is not emmy.bool
     only_scaled = scoring.softcap is None and scoring.score_mod is None and scoring.k_scale is None and not is_added
+    only_scaled &= not scoring.is_invariant  # a batch may have an added mask where one sequence has none
     return Plan(
         rows=tiling.rows,
         keys=tiling.keys,
@@ -108,6 +116,7 @@ def plan_of(problem: Problem, tiling: Tiling, scoring: Scoring) -> Plan:
         # In f32, the gradients would show the rounding of the log-sum-exp in powers of two.
         fused=only_scaled and 2.0**-100 < scoring.scale <= 1 and problem.element_bytes == 2,
         score_mod=scoring.score_mod,
+        has_fixed_steps=scoring.is_invariant,
     )
 
 
@@ -116,7 +125,7 @@ def given_of(scoring: Scoring, blocks: Blocks | None, rows: int | None, keys: in
     q_ids, k_ids = scoring.segment_ids or (None, None)
     reach = None if scoring.segment_ids is None or rows is None else reach_of(*scoring.segment_ids, rows)
     mask, order, bits = _mask_arrays(scoring.mask, blocks, rows, keys)
-    made = dict(mask=mask, order=order, bits=bits, q_ids=q_ids, k_ids=k_ids, reach=reach, section=section)
+    made = dict(mask=mask, order=order, bits=bits, q_ids=q_ids, k_ids=k_ids, reach=reach, origins=None, section=section)
     return Given._make(made[name] if name in made else getattr(scoring, name) for name in Given._fields)
 
 
@@ -130,7 +139,7 @@ def blocks_for(q: Shape, k: Shape, v: Shape, dtype: emmy.DType, scoring: Scoring
 
 def is_summarised(problem: Problem, mask: View | None) -> bool:
     """A bias for each head seldom hides anything. And heads that share a tile must share their blocks."""
-    if mask is None or mask.shape[3] == 0:
+    if mask is None or mask.shape[3] == 0 or problem.is_invariant:  # fixed steps need not lie on the blocks
         return False
     is_shared = mask.shape[1] == 1 or mask.strides[1] == 0
     return is_shared or (mask.dtype is emmy.bool and not (problem.group > 1 and has_few_rows(problem)))

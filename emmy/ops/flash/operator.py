@@ -118,6 +118,7 @@ def mask_blocks(
     window = None if window is None else checks.checked_window(window, k[2])
     mask = checks.checked_mask(emmy.view(mask, "`mask`"), q, k)
     scoring = Scoring(1.0, causal or window is not None, window, softcap, mask)
+    scoring = scoring._replace(is_invariant=emmy.current_options(like=mask).batch_invariant)
     return tuple(blocks_for(q, k, v, dtype, scoring) or (None, None))  # type: ignore[return-value]
 
 

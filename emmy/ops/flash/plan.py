@@ -24,6 +24,7 @@ class Plan(NamedTuple):
     fused: bool  # scores need only a scale above 0 and up to 1, which joins the exponent's FMA
     score_mod: Callable[..., Tile] | None
     masks_keys_only: bool = False  # every query has the same row of the mask
+    has_fixed_steps: bool = False  # every tile of a sequence cuts its keys at the same places
 
 
 class Given(NamedTuple):
@@ -40,6 +41,7 @@ class Given(NamedTuple):
     q_ids: Any
     k_ids: Any
     reach: Any  # the segments' summary by blocks
+    origins: Any  # with fixed steps and a mask, each sequence's first key
     page_table: Any
     sinks: Any
     dropout: Any

@@ -18,6 +18,7 @@ class Problem(NamedTuple):
     modified: bool  # scores meet a cap, a `score_mod` or a tile of a mask, which need registers
     element_bytes: int = 2  # of an operand
     looks_up: bool = False  # segments or pages, which need a few registers
+    is_invariant: bool = False  # a row's bits may follow only from the head sizes and the dtype
 
 
 class Tiling(NamedTuple):
@@ -57,7 +58,15 @@ def choose(problem: Problem, target: Any, accumulate: str) -> Tiling:
         tiling = _for_warpgroups(problem, target)
     else:
         tiling = _for_warps(problem, target, hybrid=accumulate != "fp32")
+    if problem.is_invariant:
+        return tiling._replace(keys=_fixed_step(problem), section=_section(problem, target))
     return tiling._replace(splits=_splits(problem, tiling, target), section=_section(problem, target))
+
+
+def _fixed_step(problem: Problem) -> int:
+    """One that fits every tile, with or without a mask."""
+    width = max(problem.key_width, problem.value_width) * problem.element_bytes // 2
+    return 64 if width <= 128 and problem.element_bytes == 2 else 32 if width <= 256 else 16
 
 
 def _for_few_rows(problem: Problem, target: Any) -> Tiling:
@@ -160,6 +169,7 @@ def choose_backward(problem: Problem, keys: int, target: Any) -> BackwardTilings
     # Causal tiles differ in length, so it takes about two for each SM to keep them all busy.
     divisors = (n for n in range(1, problem.group) if problem.group % n == 0)
     parts = next((n for n in divisors if n * tiles >= 2 * target.sms), problem.group)
+    parts = 1 if problem.is_invariant else parts
     side = next((n for n in (64, 32) if n * width * problem.element_bytes <= 8192), 16)
     return BackwardTilings(
         queries=Tiling(row.own, key_step, row.warps, section=section),

@@ -72,14 +72,18 @@ class _Walk:
     """A tile's steps along the other axis of the scores, from `start` to `stop`, less what the summaries hide."""
 
     def __init__(
-        self, start: Any, stop: Tile, length: Tile, step: int, at: tuple[Any, ...], given: Given, is_aligned: bool
+        self, start: Any, stop: Tile, length: Tile, step: int, at: tuple[Any, ...], given: Given, origin: Any
     ) -> None:
-        """`at` is the tile's batch, head and number."""
+        """`at` is the tile's batch, head and number. With an `origin`, it starts a whole number of steps from there."""
         self.length, self.step, self.at, self.given = length, step, at, given
         self.reach = None if given.reach is None else Reach(given.reach, at[0], at[2])
         if self.reach is not None:
             start, stop = emmy.maximum(start, self.reach.start), emmy.minimum(stop, self.reach.stop)
-        self.start, self.stop = start // step * step if is_aligned else start, stop
+        if isinstance(origin, Tile):
+            start = origin + emmy.maximum(start - origin, 0) // step * step
+        elif origin is not None:
+            start = start // step * step
+        self.start, self.stop = start, stop
 
     def steps(self, split: Tile | int = 0, splits: Tile | int = 1) -> Any:
         """Spans, or under a mask's summary places in its list. `block` takes either."""
@@ -122,8 +126,13 @@ class KeyWalk(_Walk):
     def __init__(self, rows: Rows, queries: Tile, length: Tile, given: Given, plan: Plan) -> None:
         self.rows, self.plan, self.seen = rows, plan, Seen(rows, queries, length, given, plan)
         at = rows.at[0], rows.first_head, 0 if plan.has_few_rows else rows.first_query // plan.rows
+        is_aligned, origin = given.page_table is not None or plan.has_fixed_steps, 0
+        if plan.has_fixed_steps and given.page_table is None:  # the first key that any query sees
+            origin = 0 if given.origins is None else bounded(given.origins[at[0]].to(emmy.i64), 0)
+            if self.seen.window is not None:
+                origin = emmy.maximum(origin, length - queries + 1 - self.seen.window)
         super().__init__(
-            self.seen.start, self.seen.last_end, length, plan.keys, at, given, given.page_table is not None
+            self.seen.start, self.seen.last_end, length, plan.keys, at, given, origin if is_aligned else None
         )
 
     def hide(self, scores: Tile, keys: Span, is_mixed: Tile | None) -> Tile:
@@ -156,7 +165,7 @@ class QueryWalk(_Walk):
         start = emmy.clip(self.level, 0, queries) if plan.causal else 0
         stop = queries if self.window is None else emmy.clip(self.level + keys.size - 1 + self.window, 0, queries)
         at = batch, head, keys.start // plan.keys
-        super().__init__(start, emmy.where(self.count > 0, stop, 0), queries, plan.rows, at, given, is_aligned=True)
+        super().__init__(start, emmy.where(self.count > 0, stop, 0), queries, plan.rows, at, given, origin=0)
 
     def hide(self, scores: Tile, rows: Rows, is_mixed: Tile | None) -> Tile:
         scores, queries = emmy.var(scores), rows.at[2]
