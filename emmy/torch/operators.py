@@ -50,12 +50,13 @@ def attention(
     sinks: Tensor | None = None,
     dropout: float = 0.0,
     seed: int | Tensor | None = None,
+    hide_nans: bool = False,
 ) -> Tensor:
     """`emmy.ops.attention`. The result lies in memory as [batch, length, heads, dim], ready for the next projection.
 
     Dropout with no `seed` draws one from PyTorch's generator.
     """
-    arguments = q, k, v, mask, kv_lengths, causal, window, scale, softcap, ""
+    arguments = q, k, v, mask, kv_lengths, causal, window, scale, softcap, '{"hide_nans": true}' if hide_nans else ""
     if segment_ids is None and page_table is None and sinks is None and not dropout:
         return attention_with(*arguments).transpose(1, 2)
     ids = segment_ids if isinstance(segment_ids, tuple | list) else (segment_ids, segment_ids)

@@ -255,6 +255,43 @@ def test_gradients_are_as_accurate_as_pytorchs_at_length(call):
     assert_within_twice_the_fused_kernels_error(call)
 
 
+_SHOWN = np.arange(80) != 45
+HIDING = {  # the options, and the queries that see key 45 and the keys that those see
+    "causal": (dict(causal=True), slice(45, 80), slice(0, 80)),
+    "boolean mask": (dict(mask=_SHOWN), slice(0), slice(0)),
+    "added mask and cap": (dict(mask=np.where(_SHOWN, 0.5, -np.inf).astype(F32), softcap=5.0), slice(0), slice(0)),
+    "segments": (dict(segment_ids=np.arange(80)[None] // 30), slice(30, 60), slice(30, 60)),
+}
+
+
+@pytest.mark.parametrize(
+    "name", ["boolean mask", *(pytest.param(it, marks=pytest.mark.long) for it in HIDING if "boolean" not in it)]
+)
+def test_a_hidden_nan_stays_out_of_the_gradients(device, name):
+    (options, queries, keys), (q, k, v) = HIDING[name], operands(queries=80, keys=80, dim=32)
+    wanted = exactly(grad := normal(*q.shape, seed=5), q, k, v, options)[2]
+    k[:, :, 45, 1], v[:, :, 45, 2] = np.nan, np.inf
+    results = attention(q, k, v, **options, hide_nans=True, return_lse=True)
+    assert np.isnan(attention_backward(grad, q, k, v, *results, **options, wrt=("q",))[0][:, :, 0]).any()
+    found = attention_backward(grad, q, k, v, *results, **options, hide_nans=True, wrt=tuple(wanted))
+    for gradient, exact, reached in zip(found[:3], wanted.values(), (queries, keys, keys), strict=False):
+        assert np.isnan(gradient[:, :, reached]).all()
+        gradient[:, :, reached] = exact[:, :, reached]
+        assert_close(gradient, exact.numpy(), TOLERANCES[F16])
+    if "mask" in wanted:
+        assert_close(found[3], wanted["mask"].numpy(), TOLERANCES[F16])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("target", ["sm_89", "sm_90a"])
+@pytest.mark.parametrize("dim", [128, 256, 512])
+def test_hiding_nans_fits_every_head(target, dim):
+    q, k, v = operands(dim=dim)
+    with emmy.options(target=target, hide_nans=True):
+        kernels = emmy.compile(attention_backward, q, q, k, v, q, np.empty(q.shape[:3], F32), causal=True)
+    assert all(kernel.ptx for kernel in kernels)
+
+
 def test_a_row_that_is_all_faint_averages_its_gradient():
     """Its log-sum-exp has lost log(keys), so weights that came from it alone would each be 1."""
     q, k, v = operands(queries=3, keys=40, dim=32)

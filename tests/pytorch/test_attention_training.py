@@ -50,6 +50,23 @@ def test_dropout_follows_pytorchs_generator_and_survives_a_checkpoint(place):
         with_gradients(attend, x, create_graph=True)
 
 
+@pytest.mark.parametrize("way", ["the operator", pytest.param("the back end", marks=pytest.mark.long)])
+def test_hidden_nans(place, way):
+    (q, k, v), mask = normal(place, 3, 1, 1, 20, 16), torch.arange(20, device=place)[None] != 7
+    k[..., 7, :] = v[..., 7, :] = torch.nan
+
+    def attend(hide_nans):
+        if way == "the operator":
+            return lambda *inputs: emmy.torch.attention(*inputs, mask=mask, hide_nans=hide_nans)
+        options = dict(hide_nans=hide_nans)
+        return torch.compile(
+            lambda *it: functional.scaled_dot_product_attention(*it, mask), backend="emmy", options=options
+        )
+
+    assert not any(it.isnan().any() for it in with_gradients(attend(True), q, k, v))
+    assert with_gradients(attend(False), q, k, v)[0].isnan().all()
+
+
 def test_the_backward_pass_holds_no_scores():
     x, sizes = normal("cpu", 1, 1, 512, 16).requires_grad_(), []
 

@@ -61,9 +61,11 @@ def query_gradients(
             key_tile = cache.keys(keys)
             products, d_weights = emmy.mma(queries, key_tile.T), emmy.mma(grads, cache.values(keys).T)
             scores, slope = _with_slope(products, rows, keys, cache, given, plan)
-            weights = own.weights(walk.hide(scores, keys, is_mixed), given, plan)
+            scores = walk.hide(scores, keys, is_mixed)
+            weights = _if_shown(own.weights(scores, given, plan), scores, plan)
             d_scores = weights * (_through_dropout(d_weights, q, rows, keys, cache, given) - own.delta)
-            acc += emmy.mma(_chained(d_scores, slope, weights, plan).to(q.dtype), key_tile)
+            d_products = _if_shown(_chained(d_scores, slope, weights, plan), scores, plan)
+            acc += emmy.mma(d_products.to(q.dtype), _finite(key_tile, plan))
             if not plan.fused:
                 total += weights.sum(1, keepdims=True)
 
@@ -108,7 +110,8 @@ def key_gradients(
                 rows = rows_at(q, batch, head, span, plan)
                 queries, grads, own = q[*rows.at, key_dims], grad[*rows.at, value_dims], _stats(stats, rows, plan)
                 scores, slope = _with_slope(emmy.mma(key_tile, queries.T).T, rows, keys, cache, given, plan)
-                weights = own.weights(walk.hide(scores, rows, is_mixed), given, plan)
+                scores = walk.hide(scores, rows, is_mixed)
+                weights = _if_shown(own.weights(scores, given, plan), scores, plan)
                 if dk is not None and given.dropout is None and given.v_scale is None:
                     shifted = emmy.var(emmy.broadcast_to(-own.delta, weights.shape).T)  # to subtract later would spill
                     shifted += emmy.mma(values, grads.T)
@@ -118,7 +121,8 @@ def key_gradients(
                 if dv is not None:
                     d_values += emmy.mma(dropped(weights, q, rows, keys, given).to(q.dtype).T, grads)
                 if dk is not None:
-                    d_keys += emmy.mma(_chained(weights * surplus, slope, weights, plan).to(q.dtype).T, queries)
+                    d_products = _if_shown(_chained(weights * surplus, slope, weights, plan), scores, plan)
+                    d_keys += emmy.mma(d_products.to(q.dtype).T, _finite(queries, plan))
 
         at = part, batch, kv_head, emmy.span(keys.start, plan.keys)
         if dk is not None:
@@ -146,11 +150,12 @@ def mask_gradients(
             keys = emmy.span(tile[3].start + key_block * plan.keys, plan.keys, cache.length)
             own = _stats(stats, rows, plan)
             scores = modified(emmy.mma(q[*rows.at, key_dims], cache.keys(keys).T), rows, keys, cache, given, plan)
-            weights = own.weights(masked(scores, mask_at(rows, keys, given, plan)), given, plan)
+            scores = masked(scores, mask_at(rows, keys, given, plan), plan)
+            weights = own.weights(scores, given, plan)
             d_weights = emmy.mma(grad[*rows.at, value_dims], cache.values(keys).T)
             d_scores = weights * (_through_dropout(d_weights, q, rows, keys, cache, given) - own.delta)
             is_seen = Seen(rows, q.shape[2], cache.length, given, plan).among(keys) & (rows.query < q.shape[2])
-            acc += emmy.where(is_seen, d_scores, 0)
+            acc += emmy.where(is_seen, _if_shown(d_scores, scores, plan), 0)
         axes = tuple(axis for axis in (0, 1) if SUMMED[2 + axis])
         d_mask[tile] = (acc.sum(axes, keepdims=True) if axes else acc).to(d_mask.dtype)
 
@@ -226,6 +231,16 @@ def _chained(d_scores: Tile, slope: Tile | None, weights: Tile, plan: Plan) -> T
     if slope is None:
         return d_scores
     return d_scores * slope if plan.score_mod is None else emmy.where(weights == 0, 0, d_scores * slope)
+
+
+def _if_shown(tile: Tile, scores: Tile, plan: Plan) -> Tile:
+    """A hidden score's weight of zero would not stop a NaN."""
+    return emmy.where(scores == -math.inf, 0, tile) if plan.hides_nans else tile
+
+
+def _finite(operand: Tile, plan: Plan) -> Tile:
+    """Where a query or key that is not finite is shown, its score carries the NaN into the product."""
+    return emmy.where(emmy.isfinite(operand), operand, 0) if plan.hides_nans else operand
 
 
 def _through_dropout(d_weights: Tile, q: Array, rows: Rows, keys: Span, cache: Cache, given: Given) -> Tile:

@@ -31,12 +31,12 @@ def scoring_of(
     q: View, k: View, *, causal: Any = False, window: Any = None, scale: Any = None, softcap: Any = None,
     mask: Any = None, kv_lengths: Any = None, score_mod: Any = None, blocks: Any = None, segment_ids: Any = None,
     page_table: Any = None, sinks: Any = None, dropout: Any = 0.0, seed: Any = None, score_args: Any = (),
-    k_scale: Any = None, v_scale: Any = None,
+    k_scale: Any = None, v_scale: Any = None, hide_nans: Any = False,
 ) -> Scoring:  # fmt: skip
     scoring = Scoring(1.0, page_table=None if page_table is None else _page_table(page_table, q, k, kv_lengths))
     keys, arguments = dense_shape(q.shape, k.shape, scoring), _score_args(score_args, score_mod, q)
-    rate, is_invariant = _dropout(dropout), emmy.current_options(like=q).batch_invariant
-    if segment_ids is not None or page_table is not None or rate or is_invariant:
+    rate, options = _dropout(dropout), emmy.current_options(like=q)
+    if segment_ids is not None or page_table is not None or rate or options.batch_invariant:
         blocks = None  # `mask_blocks` knows none of these, and they change the tiles or the blocks that may be skipped
     return scoring._replace(
         scale=q.shape[3] ** -0.5 if scale is None else _scale("scale", scale),
@@ -54,7 +54,8 @@ def scoring_of(
         k_scale=None if k_scale is None else _head_scale("k_scale", k_scale, k),
         v_scale=None if v_scale is None else _head_scale("v_scale", v_scale, k),
         score_args=arguments,
-        is_invariant=is_invariant,
+        hide_nans=flag("hide_nans", hide_nans) or options.hide_nans,
+        is_invariant=options.batch_invariant,
     )
 
 

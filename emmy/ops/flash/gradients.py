@@ -10,6 +10,7 @@ from emmy import View
 from emmy.ops.flash import backward
 from emmy.ops.flash.blocks import summarise
 from emmy.ops.flash.launch import Scoring, dense_shape, given_of, is_summarised, plan_of, problem_of
+from emmy.ops.flash.plan import Plan
 from emmy.ops.flash.tiling import BackwardTilings, Problem, Tiling, choose_backward
 from emmy.ops.scheduling import scheduled
 
@@ -26,6 +27,7 @@ def launch_backward(
             _zero(result, TILE=_SUMMED_AT_ONCE)
         return
     problem = problem_of(q.shape, k.shape, v.shape, q.dtype, scoring)
+    problem = problem._replace(modified=problem.modified or scoring.hide_nans)  # its selects need registers
     if tilings is None:
         tilings = choose_backward(problem, dense_shape(q.shape, k.shape, scoring)[2], emmy.target(like=q))
     stats = emmy.empty((*q.shape[:2], 3, emmy.cdiv(q.shape[2], 4) * 4), emmy.f32, like=q)  # rows of whole vectors
@@ -36,7 +38,7 @@ def launch_backward(
     blocks = None
     if mask is not None and is_summarised(problem, mask):
         blocks = summarise(mask, tiling.rows, tiling.keys, scoring.is_mask_alone)
-    plan = plan_of(problem, tiling, scoring)
+    plan = _plan(problem, tiling, scoring)
     options = given_of(scoring, blocks, tiling.rows, tiling.keys, tiling.section).flat()
     kernel = scheduled(backward.query_gradients, tiling.warps, tiling.stages, None)
     kernel(grad, q, k, v, out, lse, stats, dq, *options, plan=plan)
@@ -47,9 +49,13 @@ def launch_backward(
         tiling, summed = tilings.mask, tuple(length == 1 for length in d_mask.shape)
         options = given_of(scoring, None, None, tiling.keys, 1).flat()
         kernel = scheduled(backward.mask_gradients, tiling.warps, tiling.stages, None)
-        kernel(grad, q, k, v, stats, d_mask, *options, plan=plan_of(problem, tiling, scoring), SUMMED=summed)
+        kernel(grad, q, k, v, stats, d_mask, *options, plan=_plan(problem, tiling, scoring), SUMMED=summed)
     if "sinks" in results:
         backward.sink_gradients(stats, scoring.sinks, results["sinks"], q.shape[2], FUSED=plan.fused)
+
+
+def _plan(problem: Problem, tiling: Tiling, scoring: Scoring) -> Plan:
+    return plan_of(problem, tiling, scoring)._replace(hides_nans=scoring.hide_nans)
 
 
 def _for_keys(
@@ -89,7 +95,7 @@ def _transposed(scoring: Scoring, problem: Problem, tiling: Tiling) -> tuple[tup
         blocks = summarise(flipped.mask, tiling.keys, tiling.rows, is_alone=False)
     given = given_of(flipped, blocks, tiling.keys, tiling.rows, tiling.section)
     given = given._replace(mask=given.mask and mask, q_ids=given.k_ids, k_ids=given.q_ids)
-    return given.flat(), plan_of(problem, tiling, scoring)._replace(masks_keys_only=is_one_row)
+    return given.flat(), _plan(problem, tiling, scoring)._replace(masks_keys_only=is_one_row)
 
 
 @emmy.kernel

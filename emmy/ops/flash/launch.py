@@ -39,6 +39,7 @@ class Scoring(NamedTuple):
     k_scale: float | View | None = None
     v_scale: float | View | None = None
     score_args: tuple[View, ...] = ()
+    hide_nans: bool = False
     is_invariant: bool = False  # the option `batch_invariant`
 
     @property

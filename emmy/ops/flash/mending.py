@@ -23,7 +23,7 @@ _STEP = 16
 def mend(q: Array, k: Array, v: Array, out: Array, lse: Array | None, *options: Any, plan: Plan) -> None:
     """Its tiles are `attend`'s. All the rows of one have met the same keys and values, so the first speaks for them."""
     emmy.static((q.shape[3], k.shape[3], v.shape[3], out.shape[3]))
-    given, single = unflatten(options), plan._replace(rows=1, keys=_STEP, packed=1)
+    given, single = unflatten(options), plan._replace(rows=1, keys=_STEP, packed=1, hides_nans=True)
     for batch, heads, block in emmy.grid((q.shape[0], q.shape[1] // plan.packed, row_blocks(q, plan))):
         first, first_head = block * plan.rows, heads * plan.packed
         with emmy.when(_is_spoilt(out, batch, first_head + first % plan.packed, first // plan.packed)):
@@ -43,14 +43,9 @@ def _redo(q: Array, cache: Cache, out: Array, lse: Array | None, row: Rows, give
     query = q[*row.at, emmy.span(0, plan.key_width)].to(emmy.f32)
     for keys in walk.steps():
         scores = modified((query * cache.keys(keys)).sum(1)[None, :], row, keys, cache, given, plan)
-        is_seen = walk.seen.among(keys)
         if given.mask is not None:
-            mask = mask_at(row, keys, given, plan)
-            scores, is_seen = (
-                masked(scores, mask),
-                is_seen if mask.dtype is emmy.bool else is_seen & (mask != -math.inf),
-            )
-        scores = emmy.where(is_seen, scores, -math.inf)
+            scores = masked(scores, mask_at(row, keys, given, plan), plan)
+        scores = emmy.where(walk.seen.among(keys), scores, -math.inf)
         weights = dropped(softmax.weigh(scores), q, row, keys, given)
         softmax.acc += emmy.where(-math.inf == scores.T, 0, weights.T * cache.values(keys)).sum(0)
     acc, dims = amplified(softmax.acc, given, cache.v_scale), emmy.span(0, plan.value_width)

@@ -61,17 +61,17 @@ def attention(
     scoring = checks.scoring_of(
         q, k, causal=causal, window=window, scale=scale, softcap=softcap, mask=mask, kv_lengths=kv_lengths,
         score_mod=score_mod, blocks=blocks, segment_ids=segment_ids, page_table=page_table, sinks=sinks,
-        dropout=dropout, seed=seed, score_args=score_args, k_scale=k_scale, v_scale=v_scale,
+        dropout=dropout, seed=seed, score_args=score_args, k_scale=k_scale, v_scale=v_scale, hide_nans=hide_nans,
     )  # fmt: skip
     result, view = output(out, (*q.shape[:3], v.shape[3]), None, like=q)
     inputs = [("q", q), ("k", k), ("v", v), *checks.arrays_in(scoring)]
     if out is not None:
         refuse_overlap("out", view, inputs)
-    sums, is_mended = None, checks.flag("hide_nans", hide_nans)
+    sums = None
     if checks.flag("return_lse", return_lse) or lse is not None:
         lse, sums = extra_output("lse", lse, q.shape[:3], emmy.f32, q, [*inputs, ("out", view)])
     launch(q, k, v, view, sums, scoring)
-    if is_mended:
+    if scoring.hide_nans:
         mend_nans(q, k, v, view, sums, scoring)
     return (result, lse) if return_lse else result
 

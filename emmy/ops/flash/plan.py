@@ -24,6 +24,7 @@ class Plan(NamedTuple):
     fused: bool  # scores need only a scale above 0 and up to 1, which joins the exponent's FMA
     score_mod: Callable[..., Tile] | None
     masks_keys_only: bool = False  # every query has the same row of the mask
+    hides_nans: bool = False  # the backward pass keeps hidden scores, keys and values out of its sums
     has_fixed_steps: bool = False  # every tile of a sequence cuts its keys at the same places
 
 

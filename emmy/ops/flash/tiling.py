@@ -109,7 +109,7 @@ def _for_warps(problem: Problem, target: Any, hybrid: bool) -> Tiling:
     # The larger tiles leave hybrid no register to spare, so they are kept for the cards that gain by it.
     if hybrid and (problem.modified or target.f16_flops_per_clock == target.f32_flops_per_clock):
         return Tiling(64, 64, warps=8)
-    if width > 64 and not (problem.modified or problem.looks_up):
+    if width > 64 and not (problem.modified or problem.looks_up or problem.is_invariant):
         return Tiling(128, 32, warps=8 if hybrid else 4)
     return Tiling(128, 64, warps=8)
 

@@ -140,9 +140,9 @@ class KeyWalk(_Walk):
         scores = emmy.var(scores)
         if is_mixed is not None:
             with emmy.when(is_mixed):
-                scores[...] = masked(scores, self._mask(keys))
+                scores[...] = masked(scores, self._mask(keys), self.plan)
         elif self.given.mask is not None:
-            scores[...] = masked(scores, self._mask(keys))
+            scores[...] = masked(scores, self._mask(keys), self.plan)
         with emmy.when(self._has_edge_in(keys, self.seen.has_edge_in(keys))):
             scores[...] = emmy.where(self.seen.among(keys), scores, -math.inf)
         return scores
@@ -171,9 +171,9 @@ class QueryWalk(_Walk):
         scores, queries = emmy.var(scores), rows.at[2]
         if is_mixed is not None:
             with emmy.when(is_mixed):
-                scores[...] = masked(scores, self._mask(rows))
+                scores[...] = masked(scores, self._mask(rows), self.plan)
         elif self.given.mask is not None:
-            scores[...] = masked(scores, self._mask(rows))
+            scores[...] = masked(scores, self._mask(rows), self.plan)
         with emmy.when(self._has_edge_in(queries, self._has_edge_by_position(queries))):
             scores[...] = emmy.where(in_segment(self._among(queries), rows, self.keys, self.given), scores, -math.inf)
         return scores
@@ -210,8 +210,10 @@ def mask_at(rows: Rows, keys: Span, given: Given, plan: Plan) -> Tile:
     return given.mask[*rows.at[:2], 0, keys][None, :] if plan.masks_keys_only else given.mask[*rows.at, keys]
 
 
-def masked(scores: Tile, mask: Tile) -> Tile:
-    return emmy.where(mask, scores, -math.inf) if mask.dtype is emmy.bool else scores + mask
+def masked(scores: Tile, mask: Tile, plan: Plan) -> Tile:
+    if mask.dtype is emmy.bool:
+        return emmy.where(mask, scores, -math.inf)
+    return emmy.where(mask == -math.inf, -math.inf, scores + mask) if plan.hides_nans else scores + mask
 
 
 def _share(count: Tile, split: Tile | int, splits: Tile | int) -> tuple[Tile | int, Tile]:

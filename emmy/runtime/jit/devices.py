@@ -25,6 +25,7 @@ class Options(Settings):
     device: str = "cpu"
     tune: bool = False  # whether the library measures its candidates, and does not just estimate their times
     card: driver.Card | None = field(default=None, repr=False)  # on "cuda"
+    hide_nans: bool = False  # in every call of the library's attention
 
     @property
     def settings(self) -> Settings:
@@ -55,7 +56,8 @@ def resolve(requests: Mapping[str, Any], ordinal: int | None = None) -> Options:
     chosen["target"] = target
     if chosen.get("accumulate") == "auto":
         chosen["accumulate"] = "hybrid" if hardware.f16_flops_per_clock > hardware.f32_flops_per_clock else "fp32"
-    return Options(**chosen, device=device, tune=requests.get("tune", False), card=card if device == "cuda" else None)
+    chosen |= {name: requests.get(name, False) for name in ("tune", "hide_nans")}
+    return Options(**chosen, device=device, card=card if device == "cuda" else None)
 
 
 def _card(ordinal: int | None) -> driver.Card | None:

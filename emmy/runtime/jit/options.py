@@ -60,6 +60,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
         f"an integer from 1 to 8, or {STREAM_K!r}",
     ),
     "batch_invariant": (lambda value: isinstance(value, bool), "True or False"),
+    "hide_nans": (lambda value: isinstance(value, bool), "True or False"),
     "tune": (lambda value: isinstance(value, bool), "True or False"),
     "cache_dir": (lambda value: isinstance(value, str | os.PathLike), "a folder's path"),
 }
@@ -97,7 +98,7 @@ def options(*unnamed: Any, **requests: Any) -> Block:
     """Sets options for everything that this thread calls inside the `with` block.
 
     They are device, target, accumulate, promote_every, f32_products, transport, warps, stages, cluster, split,
-    batch_invariant, tune and cache_dir.
+    batch_invariant, hide_nans, tune and cache_dir.
     """
     if unnamed:
         raise EmmyError(f"options go by keyword, as in emmy.options(device='cpu'), and {unnamed[0]!r} has none.")
