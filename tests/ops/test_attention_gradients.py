@@ -93,8 +93,6 @@ def exactly(grad, q, k, v, options):
 
 def check(q, k, v, **options):
     grad, tolerance = normal(*q.shape[:3], v.shape[3], dtype=q.dtype, seed=5), TOLERANCES[q.dtype]
-    if q.dtype == F32:  # the roundings of a score's sum are then the error, which grows as the root of their number
-        tolerance *= max(q.shape[3] / 64, 1) ** 0.5
     exact_out, exact_lse, exact = exactly(grad, q, k, v, options)
     out, lse = attention(q, k, v, **options, return_lse=True)
     assert_close(out, exact_out.numpy(), tolerance / 2)

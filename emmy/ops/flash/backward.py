@@ -14,7 +14,7 @@ from emmy import Array, Span, Tile
 from emmy.ops.flash.cache import Cache
 from emmy.ops.flash.kernels import query_grid
 from emmy.ops.flash.plan import MOST, Given, Plan, bounded, unflatten
-from emmy.ops.flash.scores import LOG2_E, amplified, by_score_mod, capped, dropped, modified
+from emmy.ops.flash.scores import LOG2_E, amplified, by_score_mod, capped, dropped, modified, row_products
 from emmy.ops.flash.visits import KeyWalk, QueryWalk, Rows, Seen, mask_at, masked, ranked_rows, rows_at
 
 _ROWS_AT_ONCE = 1024
@@ -59,7 +59,7 @@ def query_gradients(
         for step in walk.steps():
             keys, is_mixed = walk.block(step)
             key_tile = cache.keys(keys)
-            products, d_weights = emmy.mma(queries, key_tile.T), emmy.mma(grads, cache.values(keys).T)
+            products, d_weights = row_products(queries, key_tile), row_products(grads, cache.values(keys))
             scores, slope = _with_slope(products, rows, keys, cache, given, plan)
             scores = walk.hide(scores, keys, is_mixed)
             weights = _if_shown(own.weights(scores, given, plan), scores, plan)
@@ -109,15 +109,15 @@ def key_gradients(
                 span, is_mixed = walk.block(step)
                 rows = rows_at(q, batch, head, span, plan)
                 queries, grads, own = q[*rows.at, key_dims], grad[*rows.at, value_dims], _stats(stats, rows, plan)
-                scores, slope = _with_slope(emmy.mma(key_tile, queries.T).T, rows, keys, cache, given, plan)
+                scores, slope = _with_slope(row_products(key_tile, queries).T, rows, keys, cache, given, plan)
                 scores = walk.hide(scores, rows, is_mixed)
                 weights = _if_shown(own.weights(scores, given, plan), scores, plan)
                 if dk is not None and given.dropout is None and given.v_scale is None:
                     shifted = emmy.var(emmy.broadcast_to(-own.delta, weights.shape).T)  # to subtract later would spill
-                    shifted += emmy.mma(values, grads.T)
+                    shifted += row_products(values, grads)
                     surplus = shifted.T
                 elif dk is not None:
-                    surplus = _through_dropout(emmy.mma(values, grads.T).T, q, rows, keys, cache, given) - own.delta
+                    surplus = _through_dropout(row_products(values, grads).T, q, rows, keys, cache, given) - own.delta
                 if dv is not None:
                     d_values += emmy.mma(dropped(weights, q, rows, keys, given).to(q.dtype).T, grads)
                 if dk is not None:
@@ -149,10 +149,10 @@ def mask_gradients(
             cache = Cache(k, v, batch, head // plan.group, q.dtype, given, plan)
             keys = emmy.span(tile[3].start + key_block * plan.keys, plan.keys, cache.length)
             own = _stats(stats, rows, plan)
-            scores = modified(emmy.mma(q[*rows.at, key_dims], cache.keys(keys).T), rows, keys, cache, given, plan)
+            scores = modified(row_products(q[*rows.at, key_dims], cache.keys(keys)), rows, keys, cache, given, plan)
             scores = masked(scores, mask_at(rows, keys, given, plan), plan)
             weights = own.weights(scores, given, plan)
-            d_weights = emmy.mma(grad[*rows.at, value_dims], cache.values(keys).T)
+            d_weights = row_products(grad[*rows.at, value_dims], cache.values(keys))
             d_scores = weights * (_through_dropout(d_weights, q, rows, keys, cache, given) - own.delta)
             is_seen = Seen(rows, q.shape[2], cache.length, given, plan).among(keys) & (rows.query < q.shape[2])
             acc += emmy.where(is_seen, _if_shown(d_scores, scores, plan), 0)

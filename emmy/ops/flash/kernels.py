@@ -8,7 +8,7 @@ import emmy
 from emmy import Array, Span, Tile
 from emmy.ops.flash.cache import Cache
 from emmy.ops.flash.plan import MOST, Given, Plan, bounded, unflatten
-from emmy.ops.flash.scores import LOWEST, Exponents, amplified, dropped, modified
+from emmy.ops.flash.scores import LOWEST, Exponents, amplified, dropped, modified, row_products
 from emmy.ops.flash.visits import KeyWalk, ranked_rows, row_blocks
 
 
@@ -29,7 +29,7 @@ def attend(
         softmax = Softmax(given, plan)
         for step in walk.steps(split, splits):
             keys, is_mixed = walk.block(step)
-            scores = modified(emmy.mma(queries, cache.keys(keys).T), rows, keys, cache, given, plan)
+            scores = modified(row_products(queries, cache.keys(keys)), rows, keys, cache, given, plan)
             weights = softmax.weigh(walk.hide(scores, keys, is_mixed))
             softmax.acc += dropped(weights, q, rows, keys, given).to(q.dtype) @ cache.values(keys)
 

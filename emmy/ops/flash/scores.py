@@ -13,6 +13,17 @@ from emmy.ops.flash.visits import Rows
 LOG2_E = math.log2(math.e)
 # A running maximum starts here and not at -inf, so that a row with no key yet never computes -inf - -inf.
 LOWEST = -(2 - 2.0**-23) * 2.0**127
+_LONGEST_CHAIN = 128
+
+
+def row_products(x: Tile, y: Tile) -> Tile:
+    """x @ y.T, over a head. In f32 it goes in pieces, since the error of a chain of FMAs grows with its length."""
+    width = x.shape[1]
+    if x.dtype is not emmy.f32 or width <= _LONGEST_CHAIN:
+        return emmy.mma(x, y.T)
+    pieces = (slice(start, start + _LONGEST_CHAIN) for start in range(0, width, _LONGEST_CHAIN))
+    # Through a stack, since a plain sum of products would become one chain again.
+    return emmy.stack([emmy.mma(x[:, dims], y[:, dims].T) for dims in pieces]).sum(0)
 
 
 def modified(products: Tile, rows: Rows, keys: Span, cache: Cache, given: Given, plan: Plan) -> Tile:
