@@ -1,5 +1,7 @@
 """Attention's and the norm's gradients through the operators and the back end, and PyTorch's own samples."""
 
+from functools import partial
+
 import pytest
 import torch
 from compiled import assert_as_good, compiled, fallbacks_of, in_f64, mapped
@@ -9,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import emmy.torch
 from emmy.testing import assert_close
+from emmy.torch import sdpa
 
 
 def normal(place, *shape, dtype=torch.float16):
@@ -160,12 +163,31 @@ def test_a_causal_sample_with_more_keys_than_queries(place):
 @pytest.mark.long
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
 def test_every_sample(place, dtype):
-    """A sample's rows are few and sharp, so that its error is one or two roundings' luck. All are judged together."""
+    """All are judged together. A sample's rows are few and sharp, so one last bit of its result can triple the error of
+    its gradients, in any flash kernel. The next test takes that luck away.
+    """
     usable = [it for it in samples(place, dtype) if place == "cpu" or not it.kwargs.get("dropout_p")]
     for drops in {bool(it.kwargs.get("dropout_p")) for it in usable}:  # on a GPU, FP64 draws other numbers
         found = [results_of(it) for it in usable if bool(it.kwargs.get("dropout_p")) == drops]
         assert all(ours.shape == exact.shape for one in found for ours, exact in zip(one[0], one[2], strict=True))
         assert_as_good(*([joined(one[side][n] for one in found) for n in range(5)] for side in range(3)))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_each_sample_alone_where_both_backward_passes_start_from_one_result(place, dtype, monkeypatch):
+    real, stock = emmy.ops.attention_backward, []
+
+    def from_the_stock_result(grad, q, k, v, out, *rest, **how):
+        same = functional.pad(stock[0], (0, out.shape[3] - stock[0].shape[-1])).reshape(out.shape)
+        return real(grad, q, k, v, same, *rest, **how)
+
+    monkeypatch.setattr(emmy.ops, "attention_backward", from_the_stock_result)
+    for sample in (it for it in samples(place, dtype) if not it.kwargs.get("dropout_p")):
+        inputs, options = [sample.input, *sample.args], sample.kwargs
+        stock[:] = with_gradients(partial(by_the_fused_kernel, **options), *inputs)
+        exact = with_gradients(partial(functional.scaled_dot_product_attention, **in_f64(options)), *in_f64(inputs))
+        assert_as_good(with_gradients(partial(sdpa.scaled_dot_product_attention, **options), *inputs), stock, exact)
 
 
 def joined(tensors):
