@@ -46,7 +46,7 @@ class _Returned(NamedTuple):
 
 def fuse_losses(module: fx.GraphModule, options: str) -> Callable[[Run], Run]:
     """Changes the graph, and gives a wrapper with which its compiled function returns what it did before."""
-    graph, returned = module.graph, []
+    graph, returned = module.graph, list[_Returned]()
     count = len(graph.output_node().args[0])  # type: ignore[arg-type]
     if not graph.find_nodes(op="call_function", target=functional.cross_entropy):
         return lambda run: run

@@ -26,9 +26,9 @@ def assert_only_with_the_option(results, target):
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("format", [None, *(pytest.param(it, marks=pytest.mark.long) for it in ("int4", "fp8"))])
 def test_linear(target, format):
-    x, weight = normal(1500, 1024), normal(512, 1024, seed=1)
+    x, weight = normal(600, 8192), normal(64, 8192, seed=1)
     weight = ops.quantize(weight, format) if format else weight
-    assert_only_with_the_option(lambda: (ops.linear(x[-m:], weight, out_dtype=F32)[-1] for m in (1, 1500)), target)
+    assert_only_with_the_option(lambda: (ops.linear(x[-m:], weight, out_dtype=F32)[-1] for m in (1, 600)), target)
 
 
 @pytest.mark.long

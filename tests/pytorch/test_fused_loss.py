@@ -164,6 +164,16 @@ def test_a_models_own_loss_function(smoothing):
     assert ("loss" in emmy.torch.report(model).left) == bool(smoothing)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("backend", ["emmy", "aot_eager"])
+def test_a_model_that_is_accelerated_and_then_compiled(backend):
+    torch._dynamo.reset()
+    model, stock, exact = emmy.torch.accelerate(headed(), accumulate="fp32"), headed(), headed().double()
+    output, ours = step(torch.compile(model, backend=backend, fullgraph=True), model, batch())
+    assert_as_good(ours, *(step(it, it, batch())[1] for it in (stock, exact)))
+    assert isinstance(output.logits, Logits) == (backend == "emmy")
+
+
 def test_a_label_that_is_no_word_is_an_error():
     with pytest.raises(RuntimeError, match="neither a class nor ignore_index"):
         emmy.torch.accelerate(headed())(**batch() | dict(labels=tokens(2, 12) + VOCABULARY))

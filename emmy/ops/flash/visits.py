@@ -126,14 +126,12 @@ class KeyWalk(_Walk):
     def __init__(self, rows: Rows, queries: Tile, length: Tile, given: Given, plan: Plan) -> None:
         self.rows, self.plan, self.seen = rows, plan, Seen(rows, queries, length, given, plan)
         at = rows.at[0], rows.first_head, 0 if plan.has_few_rows else rows.first_query // plan.rows
-        is_aligned, origin = given.page_table is not None or plan.has_fixed_steps, 0
+        origin: Tile | int | None = 0 if given.page_table is not None or plan.has_fixed_steps else None
         if plan.has_fixed_steps and given.page_table is None:  # the first key that any query sees
             origin = 0 if given.origins is None else bounded(given.origins[at[0]].to(emmy.i64), 0)
             if self.seen.window is not None:
                 origin = emmy.maximum(origin, length - queries + 1 - self.seen.window)
-        super().__init__(
-            self.seen.start, self.seen.last_end, length, plan.keys, at, given, origin if is_aligned else None
-        )
+        super().__init__(self.seen.start, self.seen.last_end, length, plan.keys, at, given, origin)
 
     def hide(self, scores: Tile, keys: Span, is_mixed: Tile | None) -> Tile:
         """Only blocks on an edge pay for it."""

@@ -186,7 +186,8 @@ def _loss_gradients(
     g: Context, grad: Node, lse: Node, wanted: Sequence[bool], x: Node, weight: Node, bias: Any, targets: Node,
     *rest: Any,
 ) -> list[Node]:  # fmt: skip
-    wrt, sources = (tuple(itertools.compress(items, wanted)) for items in (losses.DIFFERENTIABLE, (x, weight, bias)))
+    wrt = tuple(itertools.compress(losses.DIFFERENTIABLE, wanted))
+    sources = itertools.compress((x, weight, bias), wanted)
     text = f"{'{}, ' * 5}{_loss_settings(bias, *rest)}, wrt={wrt}, into=({'{}, ' * len(wrt)})"
     operands, results = [grad, x, weight, targets, lse, *filter(None, [bias])], [(it.shape, it.dtype) for it in sources]
     found = iter(g.call(f"emmy.ops.linear_cross_entropy_backward({text})", operands, *results))
