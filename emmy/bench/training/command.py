@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
     print(
         f"Llama 3.2 1B, {args.depth} layers, {args.batch} × {args.length} tokens. Compiling takes minutes", flush=True
     )
-    jobs = {"step": Job((names, args.depth, args.batch, args.length))}
+    jobs = {"step": Job((names, args.depth, args.batch, args.length), {"TORCHINDUCTOR_COMPILE_THREADS": "1"})}
     ((facts, _, result),) = in_turn("emmy.bench.training.runs", jobs, args.timeout)
     files.save(args.json, record | {"facts": facts, "result": result})
     print(", ".join(f"{key} {value}" for key, value in facts.items()))
