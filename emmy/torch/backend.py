@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from functorch.compile import min_cut_rematerialization_partition
 from torch import Tensor, fx
 from torch._dynamo.backends.common import aot_autograd
 from torch.utils import _pytree as pytree
@@ -17,10 +16,13 @@ from torch.utils import _pytree as pytree
 import emmy
 from emmy.graph.writing.module import Module
 from emmy.torch import sdpa
+from emmy.torch.loss_fusion import fuse_losses
 from emmy.torch.lowering.core import Lowering
 from emmy.torch.lowering.decompositions import decompositions
-from emmy.torch.options import Request, encode
+from emmy.torch.options import Request, encode, is_batch_invariant
+from emmy.torch.partition import partition
 from emmy.torch.programs import Program
+from emmy.torch.repeated_heads import share_repeated_heads
 
 _NOT_NAMES = {"L", "G", "self", "fn", "_modules", "_parameters", "_buffers", "_orig_mod", "args", "kwargs", "getattr"}
 
@@ -41,26 +43,36 @@ def compile_graph(
     module: Module | None = None,
 ) -> Callable[..., Any]:  # fmt: skip
     _keep_attention_whole(graph)
+    with_logits = fuse_losses(graph, request.options)
     names = [_source_name(node) for node in graph.graph.find_nodes(op="placeholder")]
 
-    def compiler(aten: fx.GraphModule, _: Any, is_training: bool = True) -> Callable[..., Any]:
-        program = _program(aten, names, request, module, is_training)
-        request.warn_if_idle(program.product_dtype)
-        run = finish(program)
+    def compiler(
+        aten: fx.GraphModule, _: Any, is_training: bool = True, is_backward: bool = False
+    ) -> Callable[..., Any]:
+        @functools.cache
+        def lowered(_: bool) -> tuple[Program, Callable[..., Any]]:
+            """Once more, if a block around a later call changes `batch_invariant`."""
+            program = _program(aten, names, request, module, is_training)
+            request.warn_if_idle(program.product_dtype)
+            return program, finish(program)
 
         def boxed(inputs: list[Any]) -> Any:
-            return run(*inputs)
+            program, run = lowered(is_batch_invariant(request.options))
+            return program.consume(inputs) if is_backward and run is program else run(*inputs)
 
+        lowered(is_batch_invariant(request.options))
         boxed._boxed_call = True  # type: ignore[attr-defined]
         return boxed
 
-    return aot_autograd(
+    compiled = aot_autograd(
         fw_compiler=compiler,
+        bw_compiler=functools.partial(compiler, is_backward=True),
         inference_compiler=functools.partial(compiler, is_training=False),
         decompositions=decompositions(),
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=partition,
         keep_inference_input_mutations=True,
     )(graph, examples)
+    return with_logits(compiled)
 
 
 def _keep_attention_whole(graph: fx.GraphModule) -> None:
@@ -71,6 +83,7 @@ def _keep_attention_whole(graph: fx.GraphModule) -> None:
                 order = [0, 1, 2, 3] if result is None or result.is_contiguous() else result.dim_order()
                 node.target = sdpa.scaled_dot_product_attention
                 node.kwargs = {**node.kwargs, "order": tuple(order), "takes_f32": True}
+                share_repeated_heads(node)
             module.recompile()
 
 
@@ -80,7 +93,8 @@ def _program(
     nodes = list(aten.graph.nodes)
     tensors = [one for node in nodes for one in pytree.tree_leaves(node.meta.get("val")) if isinstance(one, Tensor)]
     devices = [tensor.device for tensor in tensors if tensor.device.type in ("cuda", "meta")]
-    lowering, values = Lowering(devices[0] if devices else torch.device("cpu"), is_training), dict[fx.Node, Any]()
+    lowering = Lowering(devices[0] if devices else torch.device("cpu"), is_training, request.options)
+    values: dict[fx.Node, Any] = {}
     for node in nodes:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
         if node.op == "placeholder":

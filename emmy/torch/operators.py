@@ -50,12 +50,13 @@ def attention(
     sinks: Tensor | None = None,
     dropout: float = 0.0,
     seed: int | Tensor | None = None,
+    hide_nans: bool = False,
 ) -> Tensor:
     """`emmy.ops.attention`. The result lies in memory as [batch, length, heads, dim], ready for the next projection.
 
     Dropout with no `seed` draws one from PyTorch's generator.
     """
-    arguments = q, k, v, mask, kv_lengths, causal, window, scale, softcap, ""
+    arguments = q, k, v, mask, kv_lengths, causal, window, scale, softcap, '{"hide_nans": true}' if hide_nans else ""
     if segment_ids is None and page_table is None and sinks is None and not dropout:
         return attention_with(*arguments).transpose(1, 2)
     ids = segment_ids if isinstance(segment_ids, tuple | list) else (segment_ids, segment_ids)
@@ -229,7 +230,7 @@ def _matmul_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     return *_product_gradients(ctx, a, b, gradient), None
 
 
-def _linear_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+def linear_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     x, weight, bias = ctx.saved_tensors
     for_x, for_weight = _product_gradients(ctx, x, weight.t(), gradient)
     for_bias = gradient.sum_to_size(bias.shape) if ctx.needs_input_grad[2] else None
@@ -243,7 +244,7 @@ transform_as(_matmul, references.matmul)
 
 _linear = torch.library.custom_op("emmy::linear", _run_linear, mutates_args=())
 _linear.register_fake(lambda x, weight, bias, options: x.new_empty((*x.shape[:-1], *weight.shape[:-1])))
-_linear.register_autograd(_linear_backward, setup_context=_save_operands)
+_linear.register_autograd(linear_backward, setup_context=_save_operands)
 transform_as(_linear, references.linear)
 
 _attention = torch.library.custom_op("emmy::attention", _run_attention, mutates_args=())

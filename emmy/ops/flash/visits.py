@@ -72,14 +72,18 @@ class _Walk:
     """A tile's steps along the other axis of the scores, from `start` to `stop`, less what the summaries hide."""
 
     def __init__(
-        self, start: Any, stop: Tile, length: Tile, step: int, at: tuple[Any, ...], given: Given, is_aligned: bool
+        self, start: Any, stop: Tile, length: Tile, step: int, at: tuple[Any, ...], given: Given, origin: Any
     ) -> None:
-        """`at` is the tile's batch, head and number."""
+        """`at` is the tile's batch, head and number. With an `origin`, it starts a whole number of steps from there."""
         self.length, self.step, self.at, self.given = length, step, at, given
         self.reach = None if given.reach is None else Reach(given.reach, at[0], at[2])
         if self.reach is not None:
             start, stop = emmy.maximum(start, self.reach.start), emmy.minimum(stop, self.reach.stop)
-        self.start, self.stop = start // step * step if is_aligned else start, stop
+        if isinstance(origin, Tile):
+            start = origin + emmy.maximum(start - origin, 0) // step * step
+        elif origin is not None:
+            start = start // step * step
+        self.start, self.stop = start, stop
 
     def steps(self, split: Tile | int = 0, splits: Tile | int = 1) -> Any:
         """Spans, or under a mask's summary places in its list. `block` takes either."""
@@ -122,18 +126,21 @@ class KeyWalk(_Walk):
     def __init__(self, rows: Rows, queries: Tile, length: Tile, given: Given, plan: Plan) -> None:
         self.rows, self.plan, self.seen = rows, plan, Seen(rows, queries, length, given, plan)
         at = rows.at[0], rows.first_head, 0 if plan.has_few_rows else rows.first_query // plan.rows
-        super().__init__(
-            self.seen.start, self.seen.last_end, length, plan.keys, at, given, given.page_table is not None
-        )
+        origin: Tile | int | None = 0 if given.page_table is not None or plan.has_fixed_steps else None
+        if plan.has_fixed_steps and given.page_table is None:  # the first key that any query sees
+            origin = 0 if given.origins is None else bounded(given.origins[at[0]].to(emmy.i64), 0)
+            if self.seen.window is not None:
+                origin = emmy.maximum(origin, length - queries + 1 - self.seen.window)
+        super().__init__(self.seen.start, self.seen.last_end, length, plan.keys, at, given, origin)
 
     def hide(self, scores: Tile, keys: Span, is_mixed: Tile | None) -> Tile:
         """Only blocks on an edge pay for it."""
         scores = emmy.var(scores)
         if is_mixed is not None:
             with emmy.when(is_mixed):
-                scores[...] = masked(scores, self._mask(keys))
+                scores[...] = masked(scores, self._mask(keys), self.plan)
         elif self.given.mask is not None:
-            scores[...] = masked(scores, self._mask(keys))
+            scores[...] = masked(scores, self._mask(keys), self.plan)
         with emmy.when(self._has_edge_in(keys, self.seen.has_edge_in(keys))):
             scores[...] = emmy.where(self.seen.among(keys), scores, -math.inf)
         return scores
@@ -156,15 +163,15 @@ class QueryWalk(_Walk):
         start = emmy.clip(self.level, 0, queries) if plan.causal else 0
         stop = queries if self.window is None else emmy.clip(self.level + keys.size - 1 + self.window, 0, queries)
         at = batch, head, keys.start // plan.keys
-        super().__init__(start, emmy.where(self.count > 0, stop, 0), queries, plan.rows, at, given, is_aligned=True)
+        super().__init__(start, emmy.where(self.count > 0, stop, 0), queries, plan.rows, at, given, origin=0)
 
     def hide(self, scores: Tile, rows: Rows, is_mixed: Tile | None) -> Tile:
         scores, queries = emmy.var(scores), rows.at[2]
         if is_mixed is not None:
             with emmy.when(is_mixed):
-                scores[...] = masked(scores, self._mask(rows))
+                scores[...] = masked(scores, self._mask(rows), self.plan)
         elif self.given.mask is not None:
-            scores[...] = masked(scores, self._mask(rows))
+            scores[...] = masked(scores, self._mask(rows), self.plan)
         with emmy.when(self._has_edge_in(queries, self._has_edge_by_position(queries))):
             scores[...] = emmy.where(in_segment(self._among(queries), rows, self.keys, self.given), scores, -math.inf)
         return scores
@@ -201,8 +208,10 @@ def mask_at(rows: Rows, keys: Span, given: Given, plan: Plan) -> Tile:
     return given.mask[*rows.at[:2], 0, keys][None, :] if plan.masks_keys_only else given.mask[*rows.at, keys]
 
 
-def masked(scores: Tile, mask: Tile) -> Tile:
-    return emmy.where(mask, scores, -math.inf) if mask.dtype is emmy.bool else scores + mask
+def masked(scores: Tile, mask: Tile, plan: Plan) -> Tile:
+    if mask.dtype is emmy.bool:
+        return emmy.where(mask, scores, -math.inf)
+    return emmy.where(mask == -math.inf, -math.inf, scores + mask) if plan.hides_nans else scores + mask
 
 
 def _share(count: Tile, split: Tile | int, splits: Tile | int) -> tuple[Tile | int, Tile]:
