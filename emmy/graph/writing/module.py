@@ -27,6 +27,7 @@ _HELPERS: dict[str, list[str]] = {
     "emmy.graph.library": ["functions"],
     "emmy.graph.library.buffers": ["replayed", "strided", "takes"],
     "emmy.graph.library.convolution": ["convolve"],
+    "emmy.graph.library.paging": ["attend_to_pages"],
     "emmy.graph.library.sorting": ["argsort", "largest"],
     "emmy.graph.library.tiles": ["side_by_side", "by_groups"],
     "emmy.ops.codes": ["Codes", "Sum"],
