@@ -109,7 +109,7 @@ def _on_emmy(
     if (dtype := autocast_dtype(query)) is not None:
         query, key, value = (one.to(dtype) if one.dtype in FLOATS else one for one in (query, key, value))
     causal = bool(mask is None and masks.is_causal_without_a_mask(module, is_causal) and query.shape[-2] > 1)
-    reason = _arguments_fault(dropout, scaling, more, rest) or _tensors_fault(query, key, value, mask, position_bias)
+    reason = arguments_fault(dropout, scaling, more, rest) or tensors_fault(query, key, value, mask, position_bias)
     if not reason and causal and key.shape[2] < query.shape[2]:
         reason = "it had causal attention with fewer keys than queries"
     is_derived = not torch.compiler.is_compiling() and is_transformed()  # the operator then runs PyTorch's operations
@@ -125,7 +125,7 @@ def _on_emmy(
     return attention_with(query, key, value, mask, None, causal, window, scaling, None, mark.request.options)
 
 
-def _arguments_fault(dropout: float, scaling: Any, more: tuple[Any, ...], rest: dict[str, Any]) -> str | None:
+def arguments_fault(dropout: float, scaling: Any, more: tuple[Any, ...], rest: dict[str, Any]) -> str | None:
     if dropout:
         return "it had dropout"
     if more or not (scaling is None or isinstance(scaling, int | float)):
@@ -136,7 +136,7 @@ def _arguments_fault(dropout: float, scaling: Any, more: tuple[Any, ...], rest: 
     return None
 
 
-def _tensors_fault(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, bias: Tensor | None) -> str | None:
+def tensors_fault(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, bias: Tensor | None) -> str | None:
     for tensor in (query, key, value):
         if reason := fault(tensor, HALVES):
             return f"a query, key or value {reason}"

@@ -29,7 +29,7 @@ class Program:
         self.parts = list(module.parts.values())
         self.device, self.constants = lowering.device, lowering.constants
         calls = [node for node in lowering.live if isinstance(node, Call)]
-        self.has_attention = any("emmy.ops.attention(" in call.text for call in calls)
+        self.has_attention = any(call.text.startswith(("emmy.ops.attention(", "attend_to_pages(")) for call in calls)
         # A CUDA graph would miss the host's work, and cannot hold an operator that waits for the GPU.
         self.can_be_captured = self.device.type == "cuda" and not self.fallbacks.keys() - _KNOWN_NOT_TO_WAIT
         dtypes = {node.dtype for node in lowering.live if isinstance(node, Product)}

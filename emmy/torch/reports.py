@@ -56,6 +56,8 @@ def _add_passes(result: Report, model: nn.Module) -> dict[str, Any]:
         if not any(_is_within(name, outer) for outer in fused):
             reason = _why_unreached(module) or fusion.watch.refusal(module) or _last_call(module)
             _add(result, f"{name}.forward".lstrip("."), "fused kernels", reason)
+            if (batching := getattr(mark_of(module), "batching", None)) is not None:
+                _add(result, f"{name}.generate_batch".lstrip("."), "paged attention", batching)
             if not reason:
                 fused[name] = last = mark_of(module).last
                 result.left |= {operator: f"operator, as {why}" for operator, why in (last[0] if last else {}).items()}

@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import Cache
 
 from emmy.torch.lowering.rules import Unsupported
+from emmy.torch.paged_steps import Step
 from emmy.torch.tensors import REAL, fault
 
 MASK = "attention_mask"
@@ -85,7 +86,11 @@ class Call:
         self.tensors.append(tensor)
         self.shapes.append(shape)
 
-    def with_stand_ins(self, tensors: Iterator[Tensor], cache: Any) -> dict[str, Any]:
+    def through(self, model: Any, tensors: Iterator[Tensor], cache: Any) -> Any:
+        """The output of the model's own forward, with these in the place of the call's."""
+        return type(model).forward(model, **self._with_stand_ins(tensors, cache))
+
+    def _with_stand_ins(self, tensors: Iterator[Tensor], cache: Any) -> dict[str, Any]:
         def replaced(value: Any) -> Any:
             if isinstance(value, dict):
                 return {key: replaced(item) for key, item in value.items()}
@@ -94,6 +99,30 @@ class Call:
             return next(tensors) if isinstance(value, Tensor) else cache if isinstance(value, Cache) else value
 
         return replaced(self.arguments)
+
+
+class PagedCall(Call):
+    """A step of continuous batching. The cache's tensors, and the tokens' places in them, follow the arguments."""
+
+    def __init__(self, step: Step, arguments: dict[str, Any]) -> None:
+        super().__init__(arguments)
+        self._step = step
+        step.with_tensors(self._take)
+        groups = [
+            (page, window, *(None if it is None else it.dtype for it in places)) for places, page, window in step.groups
+        ]
+        self.extra = tuple(groups), tuple([(number, it.group, it.keys.dtype) for number, it in step.layers.items()])
+
+    def _take(self, title: str, tensor: Tensor) -> Tensor:
+        """All its lengths may vary, but for the heads and their size."""
+        kind, varying = title.partition(".")[0], 1 if tensor.is_floating_point() else tensor.ndim
+        lengths = [self.symbol((kind, axis), length) for axis, length in enumerate(tensor.shape[:varying])]
+        self.add(f"pages.{title}", tensor.contiguous(), (*lengths, *tensor.shape[varying:]))
+        return tensor
+
+    def through(self, model: Any, tensors: Iterator[Tensor], cache: Any) -> Any:
+        arguments = self._with_stand_ins(tensors, cache)
+        return self._step.with_tensors(lambda *_: next(tensors)).through(model, arguments)
 
 
 @functools.cache

@@ -9,10 +9,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from transformers.generation.continuous_batching import PagedAttentionCache
 
 import emmy
+from emmy.torch import batching, paged_attention, paged_steps
 from emmy.torch.capture import caches, watch
-from emmy.torch.capture.calls import MASK, Call, parameters_of
+from emmy.torch.capture.calls import MASK, Call, PagedCall, parameters_of
 from emmy.torch.capture.decode import Run, Step
 from emmy.torch.capture.passes import Pass, StandIn
 from emmy.torch.lowering.rules import Unsupported
@@ -28,6 +30,7 @@ class FusionMark(Mark):
     """Unpickling one imports this module."""
 
     last: Any = None  # the fallbacks of the last call that was fused, and whether it had the library's attention
+    batching: str | None = None  # why continuous batching last started without Emmy's pages; empty if it had them
 
 
 class _State:
@@ -48,6 +51,7 @@ class _States(list[_State]):
 # Beside their owners and not on them, so that copying or saving a model or a cache meets no CUDA graph.
 _states: weakref.WeakKeyDictionary[Any, _States] = weakref.WeakKeyDictionary()
 _runs: weakref.WeakKeyDictionary[Any, Run] = weakref.WeakKeyDictionary()
+_captured: weakref.WeakKeyDictionary[Any, set[Pass]] = weakref.WeakKeyDictionary()  # by the engine of a paged cache
 _recording = threading.RLock()
 
 
@@ -58,27 +62,48 @@ class _Stale(Exception):
 def fuse(model: Any, request: Any) -> None:
     model._emmy = FusionMark(request)
     replace_forward(model, _forward)
+    batching.attach(model)
 
 
 def unfuse(model: Any) -> None:
+    batching.detach(model)
     _states.pop(model, None)
 
 
 def _forward(model: Any, *args: Any, **kwargs: Any) -> Any:
-    mark = model._emmy
     if is_traced():
-        mark.note("it was compiled, traced or transformed")
+        model._emmy.note("it was compiled, traced or transformed")
         return type(model).forward(model, *args, **kwargs)
+    if type(kwargs.get("cache")) is PagedAttentionCache and model.config._attn_implementation == paged_attention.NAME:
+        step, arguments = paged_steps.split(kwargs)
+        output = _attempt(model, lambda: _fused_step(model, PagedCall(step, arguments), kwargs["cache"]))
+        return step.through(model, arguments) if output is None else output
+    output = _attempt(model, lambda: _fused(model, Call.of(model, args, kwargs)))
+    return type(model).forward(model, *args, **kwargs) if output is None else output
+
+
+def _attempt(model: Any, fused: Callable[[], Any]) -> Any:
+    """The output, or None where the model's layers must give it."""
     try:
-        output = _fused(model, Call.of(model, args, kwargs))
+        output = fused()
     except Unsupported as reason:
-        mark.note(str(reason))
-    else:
-        if mark.handed_back:  # the layers' marks, too, still tell of that call
-            for other in filter(None, map(mark_of, model.modules())):
-                other.note(None)
-        return output
-    return type(model).forward(model, *args, **kwargs)
+        model._emmy.note(str(reason))
+        return None
+    if model._emmy.handed_back:  # the layers' marks, too, still tell of that call
+        for mark in filter(None, map(mark_of, model.modules())):
+            mark.note(None)
+    return output
+
+
+def _fused_step(model: Any, call: PagedCall, cache: Any) -> Any:
+    """It changes the cache, so it never starts before the model is known to be as it was recorded."""
+    state = _current(model, _states.setdefault(model, _States()))
+    if reason := state.refusal or _call_fault(state, call):
+        raise Unsupported(reason)
+    found = _pass_for(model, state, lambda: True, call)
+    _captured.setdefault(cache, set()).add(found)  # a CUDA graph has the addresses of its constants
+    _note_fused(model, found)
+    return found.output(found.program(*call.tensors), None)
 
 
 def _fused(model: Any, call: Call) -> Any:
@@ -97,7 +122,8 @@ def _current(model: Any, states: _States) -> _State:
     with _recording:
         state = next((state for state in states if state.watch.holds()), None)
         if state is None:
-            states[:] = [old for old in states[: _MOST_STATES - 1] if old.watch.has_same_tensors()]
+            states[:] = [old for old in states if not old.refusal and old.watch.has_same_tensors()]
+            del states[_MOST_STATES - 1 :]
             state = _State(model)
         states[:] = [state, *(old for old in states if old is not state)]
         return state
@@ -121,9 +147,13 @@ def _serve(model: Any, state: _State, call: Call, is_sure: bool) -> Any:
     if output is None:
         raise _Stale
     assert found is not None
+    _note_fused(model, found)
+    return output
+
+
+def _note_fused(model: Any, found: Pass) -> None:
     model._emmy.last = found.program.fallbacks, found.program.has_attention
     model._emmy.request.warn_if_idle(found.program.product_dtype)
-    return output
 
 
 def _call_fault(state: _State, call: Call) -> str | None:
@@ -132,7 +162,7 @@ def _call_fault(state: _State, call: Call) -> str | None:
         return "it was under autocast"
     if state.watch.takes_gradients() or (torch.is_grad_enabled() and any(one.requires_grad for one in call.tensors)):
         return "gradients were on. Use torch.no_grad()"
-    if weight.is_cuda and torch.cuda.is_current_stream_capturing():
+    if weight.is_cuda and torch.cuda.is_current_stream_capturing() and not isinstance(call, PagedCall):
         return "it was in a CUDA graph's capture"
     return None
 

@@ -120,7 +120,7 @@ def _recorded(
     try:
         with recorder.recording(), masks.noting():
             cache = stand_in(fakes) if stand_in else call.cache if call.cache is None else caches.emptied(call.cache)
-            output = type(model).forward(model, **call.with_stand_ins(iter(fakes), cache))
+            output = call.through(model, iter(fakes), cache)
     except (DataDependentOutputException, DynamicOutputShapeException) as error:
         raise Unsupported(f"its Python depends on a tensor's values, at {error.func}") from error
     if _random_states() != chance:

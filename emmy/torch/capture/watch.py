@@ -42,6 +42,8 @@ _UNREAD = set(vars(nn.Module())) - {
     "_forward_hooks",
     "_forward_pre_hooks",
 }
+# A wrapper around the model's own forward runs before any of this, and the engine of `generate_batch` around it.
+_COME_AND_GO = "forward", "_cached_continuous_batching_manager"
 _GLOBAL_HOOKS = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
 _HELPERS = nn.functional, masking_utils, sdpa_attention
 _PLAIN = (int, float, str, bool, tuple)
@@ -159,8 +161,7 @@ class Watch:
 
     def _look(self) -> Iterator[Any]:
         code = map(lambda space, name: space.get(name), self._spaces, self._names)
-        # A wrapper around the model's own forward runs before any of this, and so may come and go.
-        own = [type(self._model()), *[value for key, value in self._own.items() if key != "forward"]]
+        own = [type(self._model()), *[value for key, value in self._own.items() if key not in _COME_AND_GO]]
         return chain(own, map(type, self._parts), _values_of(self._tables), chain.from_iterable(self._lists), code)
 
     def _locate(self) -> list[Any]:
