@@ -24,6 +24,7 @@ COMMANDS = {
     ),
     "demo": ("emmy.bench.demo", "Run a Gemma 4 12B projection in each accumulation mode, for its error and speed."),
     "generate": ("emmy.generation", "Stream a model's answer to a prompt, and print its speed and peak memory."),
+    "serve": ("emmy.serving", "Run `transformers serve`, with every model that it loads accelerated."),
     "eval": (
         "emmy.evaluation.command",
         "Measure a causal model's perplexity and last-word accuracy, under stock PyTorch and under each accumulation.",

@@ -22,7 +22,7 @@ LAYERS = [
     {"testing", "examples", "graph"},
     {"numerics"},
     {"torch"},
-    {"bench", "evaluation", "generation"},
+    {"bench", "evaluation", "generation", "serving"},
     {"selftest"},
     {"cli"},
 ]
