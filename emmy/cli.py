@@ -35,6 +35,7 @@ BENCHMARKS = {
     "attention": ("emmy.bench.attention.command", "Time attention beside each of PyTorch's back ends."),
     "gemma": ("emmy.bench.gemma.command", "Time Gemma 4 12B beside eager PyTorch and torch.compile."),
     "models": ("emmy.bench.models.command", "Time seven whole models beside eager PyTorch and torch.compile."),
+    "serving": ("emmy.bench.serving.command", "Time generate_batch on Llama 8B beside the stock model."),
     "kernels": ("emmy.bench.kernels", "Time hand-written kernels, other layouts, launch overhead and a cold compile."),
     "examples": ("emmy.bench.examples.command", "Time the examples beside the best that PyTorch offers."),
     "first-try": ("emmy.bench.first_try.command", "Time kernels as a newcomer first writes them, beside PyTorch."),

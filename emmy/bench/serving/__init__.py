@@ -1,0 +1,1 @@
+"""`emmy bench serving`."""
