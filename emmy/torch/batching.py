@@ -15,9 +15,10 @@ from transformers.generation.continuous_batching.initialization import resolve_u
 
 import emmy
 from emmy.torch.capture import watch
+from emmy.torch.hugging_face import NEEDS_A_PREFIX, PAGED
 from emmy.torch.lowering.rules import Unsupported
 from emmy.torch.marks import mark_of, reaches_emmy, recording
-from emmy.torch.paged_attention import NAME, NEEDS_A_PREFIX, Trial
+from emmy.torch.paged_attention import Trial
 from emmy.torch.tensors import HALVES
 
 _METHOD, _KEPT = "init_continuous_batching", "_cached_continuous_batching_manager"
@@ -75,7 +76,7 @@ def _start(
         return start(model, generation_config, continuous_batching_config, workload_hints, **others)
     if not kept:  # transformers gives a table of pages only to the kernels that it knows
         manager.continuous_batching_config.max_blocks_per_request = pages
-    if original != NAME:
+    if original != PAGED:
         manager._original_attn_impl = original  # which it puts back when it stops
     _managers.add(manager)
     model._emmy.batching = ""
@@ -85,7 +86,7 @@ def _start(
 def _refusal(model: Any, asked: Any, kept: Any) -> str | None:
     if kept is not None:
         return "its manager was kept from before. Call model.destroy_cached_continuous_batching_manager()"
-    if (name := model.config._attn_implementation) not in ("sdpa", "eager", NAME):
+    if (name := model.config._attn_implementation) not in ("sdpa", "eager", PAGED):
         return f"it asks for {name!r} attention"
     if not getattr(asked, "auto_switch_to_flash", True):
         return "auto_switch_to_flash is off"
@@ -103,7 +104,7 @@ def _renamed(model: Any) -> Iterator[None]:
     """The name stays, unless the block fails. `set_attn_implementation` would look for it on the hub."""
     before = [(config, config._attn_implementation) for config in (model.config, model.config.get_text_config())]
     for config, _ in before:
-        config._attn_implementation_internal = NAME
+        config._attn_implementation_internal = PAGED
     try:
         yield
     except BaseException:

@@ -32,10 +32,17 @@ _BYSTANDERS = frozenset({
 })  # fmt: skip
 # From this many scores in a head, the keys that a window skips outweigh the wait for a look at the mask.
 _WORTH_A_LOOK = 1 << 20
+# The attention of continuous batching. For a name with "flash" in it, the engine builds no mask. transformers 5.17
+# also asks for the prefix.
+NEEDS_A_PREFIX = "paged|sdpa" in ALL_ATTENTION_FUNCTIONS
+PAGED = "paged|" * NEEDS_A_PREFIX + "emmy_flash"
+_NAMES = "sdpa", PAGED
 
 
 class AttentionMark(Mark):
     """Unpickling one imports this module, which registers the function."""
+
+    dtype: torch.dtype | None = None  # of its last eager call, which autocast or FSDP's mixed precision may narrow
 
 
 def models_in(model: nn.Module) -> Iterator[tuple[str, Any]]:
@@ -65,14 +72,14 @@ def refusal(model: Any) -> str | None:
     if not modules:
         return "it does not use transformers' attention interface"
     for module in modules:
-        if (name := getattr(getattr(module, "config", model.config), "_attn_implementation", None)) != "sdpa":
+        if (name := getattr(getattr(module, "config", model.config), "_attn_implementation", None)) not in _NAMES:
             fix = ". Call model.set_attn_implementation('sdpa')" if model._supports_sdpa else ", which it lacks"
             return f"it uses {name!r} attention, and Emmy stands in only for 'sdpa'{fix}"
         if not isinstance(mark_of(module), AttentionMark):
             return "it was added or restored after accelerate. Call accelerate again"
     if ALL_ATTENTION_FUNCTIONS["sdpa"] is not _attention:
         return "another library has replaced transformers' 'sdpa' attention"
-    if model.dtype not in HALVES:
+    if model.dtype not in HALVES and any(mark_of(module).dtype not in HALVES for module in modules):
         return f"it is {model.dtype}, not f16 or bf16"
     names = ("head_dim", "head_size", "attention_head_size")
     sizes = [size for module in modules for name in names if isinstance(size := vars(module).get(name), int)]
@@ -91,7 +98,7 @@ def _attention(module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Tensor, No
 
 
 def _on_emmy(
-    mark: Mark,
+    mark: AttentionMark,
     module: nn.Module,
     query: Tensor,
     key: Tensor,
@@ -108,6 +115,8 @@ def _on_emmy(
     mask, window = attention_mask, None
     if (dtype := autocast_dtype(query)) is not None:
         query, key, value = (one.to(dtype) if one.dtype in FLOATS else one for one in (query, key, value))
+    if not torch.compiler.is_compiling():
+        mark.dtype = query.dtype
     causal = bool(mask is None and masks.is_causal_without_a_mask(module, is_causal) and query.shape[-2] > 1)
     reason = arguments_fault(dropout, scaling, more, rest) or tensors_fault(query, key, value, mask, position_bias)
     if not reason and causal and key.shape[2] < query.shape[2]:

@@ -1,5 +1,6 @@
 """Linear layers on Emmy. Each call looks at the layer as it is then, and hands back what a kernel cannot compute."""
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -7,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from emmy.torch import sharding
 from emmy.torch.autodiff import is_transformed
 from emmy.torch.operators import linear_with
+from emmy.torch.options import Request
 from emmy.torch.tensors import FLOATS, autocast_dtype, fault
 
 
@@ -23,7 +26,7 @@ def forwards() -> dict[type, Callable[..., Tensor]]:
 
 def refusal(layer: Any) -> str | None:
     """Why a linear layer runs on PyTorch, whatever its input."""
-    return _class_fault(layer, tuple(forwards())) or _weights_fault(layer.weight, layer.bias)
+    return _class_fault(layer, tuple(forwards())) or _weights_fault(*map(sharding.local, (layer.weight, layer.bias)))
 
 
 def _linear(layer: Any, input: Tensor) -> Tensor:
@@ -41,19 +44,28 @@ def _project(layer: Any, x: Tensor, kind: type) -> Tensor:
     mark = layer._emmy
     if not (reason := _class_fault(layer, (kind,))):
         weight, bias = layer.weight, layer.bias
-        reason = _call_fault(x, weight, bias)
+        is_sharded = kind is nn.Linear and not torch.compiler.is_compiling() and sharding.is_sharded(weight)
+        reason = (_shards_fault if is_sharded else _call_fault)(x, weight, bias)
     if not torch.compiler.is_compiling():  # or every layer would add a store to each compiled call
         mark.note(reason)
     if reason:
         return type(layer).forward(layer, x)
+    if not is_sharded:
+        return _product(mark.request, x, weight if kind is nn.Linear else weight.t(), bias)
+    out = sharding.linear(functools.partial(_product, mark.request), x, weight)
+    return out if bias is None else out + bias.to(out.dtype)  # apart, or each of the partial sums would have it
+
+
+def _product(request: Request, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if (dtype := autocast_dtype(x)) is not None:
         x, weight = x.to(dtype), weight.to(dtype)
-    mark.request.warn_if_idle(weight.dtype)
-    return linear_with(x, weight if kind is nn.Linear else weight.t(), bias, mark.request.options)
+    request.warn_if_idle(weight.dtype)
+    return linear_with(x, weight, bias, request.options)
 
 
 def _class_fault(layer: Any, kinds: tuple[type, ...]) -> str | None:
-    return None if type(layer) in kinds else f"its class, {type(layer).__name__}, may compute something else"
+    is_known = type(layer) in kinds or sharding.class_of(layer) in kinds
+    return None if is_known else f"its class, {type(layer).__name__}, may compute something else"
 
 
 def _weights_fault(weight: Tensor, bias: Tensor | None) -> str | None:
@@ -62,6 +74,10 @@ def _weights_fault(weight: Tensor, bias: Tensor | None) -> str | None:
     if bias is not None and (reason := fault(bias, FLOATS)):
         return f"its bias {reason}"
     return None
+
+
+def _shards_fault(x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
+    return sharding.placement_fault(x, weight) or _call_fault(*map(sharding.local, (x, weight, bias)))
 
 
 def _call_fault(x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:

@@ -13,6 +13,7 @@ from torch import nn
 
 import emmy
 from emmy.torch.options import Request
+from emmy.torch.sharding import inner_forward
 
 # While a whole forward pass is recorded, every module runs its own Python.
 recording: ContextVar[bool] = ContextVar("emmy.recording", default=False)
@@ -64,7 +65,7 @@ class Forward:
     def __wrapped__(self) -> Any:
         """For `inspect.signature`, which `generate` goes by."""
         module: Any = self.module()
-        return types.MethodType(type(module).forward, module)
+        return _own_forward(module)
 
     @property
     def __code__(self) -> types.CodeType:
@@ -75,11 +76,18 @@ class Forward:
 def replace_forward(module: nn.Module, function: Callable[..., Any]) -> None:
     if "forward" not in vars(module):
         module.forward = Forward(function, module)
+    elif (cell := inner_forward(module)) is not None and cell.cell_contents == _own_forward(module):
+        cell.cell_contents = Forward(function, module)
+
+
+def _own_forward(module: nn.Module) -> Any:
+    return types.MethodType(type(module).forward, module)
 
 
 def reaches_emmy(module: nn.Module) -> bool:
     """Whether the module's forward is Emmy's, or a wrapper around it."""
-    forward = inspect.unwrap(vars(module).get("forward", len), stop=lambda one: isinstance(one, Forward))
+    outer = vars(module).get("forward", len) if (cell := inner_forward(module)) is None else cell.cell_contents
+    forward = inspect.unwrap(outer, stop=lambda one: isinstance(one, Forward))
     return isinstance(forward, Forward) and mark_of(module) is not None
 
 
@@ -87,3 +95,5 @@ def unmark(module: nn.Module) -> None:
     vars(module).pop("_emmy", None)
     if isinstance(vars(module).get("forward"), Forward):
         del module.forward
+    elif (cell := inner_forward(module)) is not None and isinstance(cell.cell_contents, Forward):
+        cell.cell_contents = _own_forward(module)

@@ -10,7 +10,7 @@ from torch import nn
 
 import emmy
 from emmy.errors import entry_point
-from emmy.torch import linear_layers
+from emmy.torch import linear_layers, sharding
 from emmy.torch.marks import Mark, mark_of, replace_forward, unmark
 from emmy.torch.options import Request, encode
 from emmy.torch.quantized import QuantizedLinear
@@ -57,9 +57,9 @@ def accelerate(model: Model, **options: Any) -> Model:
             adopt(part)
     model._emmy = Mark(request)
     for module in model.modules():
-        if type(module) in forwards:
+        if (kind := sharding.class_of(module)) in forwards:
             module._emmy = Mark(request)
-            replace_forward(module, forwards[type(module)])
+            replace_forward(module, forwards[kind])
             request.warn_if_idle(module.weight.dtype)
         elif isinstance(module, QuantizedLinear):
             module._emmy = Mark(request)

@@ -9,21 +9,16 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import sdpa_mask
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import emmy
 from emmy.graph.ir.nodes import Node
 from emmy.graph.library.paging import attend_to_pages
 from emmy.torch import operators
-from emmy.torch.hugging_face import arguments_fault, tensors_fault
+from emmy.torch.hugging_face import NEEDS_A_PREFIX, PAGED, arguments_fault, tensors_fault
 from emmy.torch.lowering.rules import Context, Unsupported, lowers
 from emmy.torch.marks import is_recorded, mark_of
 from emmy.torch.options import block
 from emmy.torch.paged_steps import Step
-
-# For a name with "flash" in it, the engine builds no mask. In transformers 5.17 it also asks for the prefix.
-NEEDS_A_PREFIX = "paged|sdpa" in ALL_ATTENTION_FUNCTIONS
-NAME = "paged|" * NEEDS_A_PREFIX + "emmy_flash"
 
 
 class Trial(Step):
@@ -127,6 +122,6 @@ def _lowered(
     ]
 
 
-AttentionInterface.register(NAME, _attention)
+AttentionInterface.register(PAGED, _attention)
 if not NEEDS_A_PREFIX:  # with the prefix, transformers would build a mask for every step too
-    AttentionMaskInterface.register(NAME, _mask)
+    AttentionMaskInterface.register(PAGED, _mask)

@@ -13,7 +13,7 @@ from small_models import build, layer_by_layer, tokens
 from transformers.generation.continuous_batching.model_runner import ModelRunner
 
 import emmy
-from emmy.torch import accelerate, batching, paged_attention, paged_steps, report, restore
+from emmy.torch import accelerate, batching, hugging_face, paged_steps, report, restore
 from emmy.torch.capture.calls import PagedCall
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -199,7 +199,7 @@ def test_an_ordinary_call_while_the_engine_is_on(unfused):
     stock = build("llama", num_hidden_layers=1)
     start(model := accelerate(copy.deepcopy(stock)))
     with torch.no_grad():
-        if paged_attention.NEEDS_A_PREFIX:  # as transformers' own attention does there
+        if hugging_face.NEEDS_A_PREFIX:  # as transformers' own attention does there
             with pytest.raises(emmy.EmmyError, match="Stop the manager"):
                 model(tokens(2, 5))
         else:

@@ -12,14 +12,16 @@ import torch
 from transformers.generation.continuous_batching import PagedAttentionCache
 
 import emmy
-from emmy.torch import batching, paged_attention, paged_steps
+from emmy.torch import batching, paged_steps
 from emmy.torch.capture import caches, watch
 from emmy.torch.capture.calls import MASK, Call, PagedCall, parameters_of
 from emmy.torch.capture.decode import Run, Step
 from emmy.torch.capture.passes import Pass, StandIn
+from emmy.torch.hugging_face import PAGED
 from emmy.torch.lowering.rules import Unsupported
 from emmy.torch.marks import Mark, mark_of, replace_forward
 from emmy.torch.operators import is_traced
+from emmy.torch.sharding import has_shards
 from emmy.torch.tensors import autocast_dtype
 
 _MOST_STATES, _MOST_PASSES = 4, 32
@@ -74,7 +76,7 @@ def _forward(model: Any, *args: Any, **kwargs: Any) -> Any:
     if is_traced():
         model._emmy.note("it was compiled, traced or transformed")
         return type(model).forward(model, *args, **kwargs)
-    if type(kwargs.get("cache")) is PagedAttentionCache and model.config._attn_implementation == paged_attention.NAME:
+    if type(kwargs.get("cache")) is PagedAttentionCache and model.config._attn_implementation == PAGED:
         step, arguments = paged_steps.split(kwargs)
         output = _attempt(model, lambda: _fused_step(model, PagedCall(step, arguments), kwargs["cache"]))
         return step.through(model, arguments) if output is None else output
@@ -85,6 +87,8 @@ def _forward(model: Any, *args: Any, **kwargs: Any) -> Any:
 def _attempt(model: Any, fused: Callable[[], Any]) -> Any:
     """The output, or None where the model's layers must give it."""
     try:
+        if has_shards(model):  # before any watch, which FSDP's moving weights would have made anew for every call
+            raise Unsupported(watch.SHARDED)
         output = fused()
     except Unsupported as reason:
         model._emmy.note(str(reason))

@@ -19,6 +19,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from emmy.torch.lowering.rules import dtype_of
 from emmy.torch.marks import mark_of
+from emmy.torch.sharding import has_shards
 from emmy.torch.tensors import REAL, fault
 
 # A record repeats what Python did to tensors, and nothing else. These libraries' layers do nothing else.
@@ -46,6 +47,7 @@ _UNREAD = set(vars(nn.Module())) - {
 _COME_AND_GO = "forward", "_cached_continuous_batching_manager"
 _GLOBAL_HOOKS = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
 _HELPERS = nn.functional, masking_utils, sdpa_attention
+SHARDED = "its weights are spread over processes"
 _PLAIN = (int, float, str, bool, tuple)
 
 
@@ -54,6 +56,8 @@ def refusal(model: nn.Module) -> str | None:
 
 
 def _faults(model: nn.Module) -> Iterator[str]:
+    if has_shards(model):
+        yield SHARDED
     if any(_GLOBAL_HOOKS):
         yield "there is a global hook, which they would skip"
     modules = list(model.modules())
