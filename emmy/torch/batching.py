@@ -15,7 +15,7 @@ from transformers.generation.continuous_batching.initialization import resolve_u
 
 import emmy
 from emmy.torch.capture import watch
-from emmy.torch.hugging_face import NEEDS_A_PREFIX, PAGED
+from emmy.torch.hugging_face import PAGED
 from emmy.torch.lowering.rules import Unsupported
 from emmy.torch.marks import mark_of, reaches_emmy, recording
 from emmy.torch.paged_attention import Trial
@@ -129,7 +129,7 @@ def _settings(model: Any, asked: Any, hints: Any) -> tuple[Any, int]:
         can_replay = model.device.type == "cuda" and not reads_values and not watch.refusal(model)
         # A step with prompts hides the host's time, and seldom comes twice in one size. But with no table,
         # transformers 5.17 takes every step for one of those.
-        settings.use_cuda_graph = can_replay and NEEDS_A_PREFIX and not pages, can_replay
+        settings.use_cuda_graph = can_replay and not pages, can_replay
     return settings, pages
 
 

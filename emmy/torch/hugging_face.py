@@ -34,8 +34,7 @@ _BYSTANDERS = frozenset({
 _WORTH_A_LOOK = 1 << 20
 # The attention of continuous batching. For a name with "flash" in it, the engine builds no mask. transformers 5.17
 # also asks for the prefix.
-NEEDS_A_PREFIX = "paged|sdpa" in ALL_ATTENTION_FUNCTIONS
-PAGED = "paged|" * NEEDS_A_PREFIX + "emmy_flash"
+PAGED = "paged|emmy_flash" if "paged|sdpa" in ALL_ATTENTION_FUNCTIONS else "emmy_flash"
 _NAMES = "sdpa", PAGED
 
 

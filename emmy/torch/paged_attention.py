@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.masking_utils import sdpa_mask
+from transformers.masking_utils import create_causal_mask, sdpa_mask
 
 import emmy
 from emmy.graph.ir.nodes import Node
 from emmy.graph.library.paging import attend_to_pages
 from emmy.torch import operators
-from emmy.torch.hugging_face import NEEDS_A_PREFIX, PAGED, arguments_fault, tensors_fault
+from emmy.torch.hugging_face import PAGED, arguments_fault, tensors_fault
 from emmy.torch.lowering.rules import Context, Unsupported, lowers
 from emmy.torch.marks import is_recorded, mark_of
 from emmy.torch.options import block
@@ -77,6 +78,11 @@ def _attention(
         keys, values, group = emmy_step.layers[module.layer_idx]
         places, page, window = emmy_step.groups[group]
         q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
+        if k.shape[1:] != keys.shape[1:]:
+            raise emmy.EmmyError(
+                f"layer {module.layer_idx} has keys of {tuple(k.shape[1:])}, but transformers made its pages for "
+                f"{tuple(keys.shape[1:])}. Use model.generate, or a later transformers."
+            )
         run = _recordable if is_recorded() else _run
         return run(q, k, v, keys, values, s_aux, list(places), page, window, scaling, softcap)[None], None
 
@@ -123,5 +129,5 @@ def _lowered(
 
 
 AttentionInterface.register(PAGED, _attention)
-if not NEEDS_A_PREFIX:  # with the prefix, transformers would build a mask for every step too
+if "cache" in inspect.signature(create_causal_mask).parameters:  # before 5.24, every step would get a mask too
     AttentionMaskInterface.register(PAGED, _mask)

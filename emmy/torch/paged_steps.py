@@ -86,7 +86,7 @@ def _by_groups(cache: Any) -> tuple[dict[int, Layer], dict[int, int | None], int
 
 def _by_allocators(cache: Any) -> tuple[dict[int, Layer], dict[int, int | None], int]:
     """Later, all layers' pages are interleaved in one tensor, and each layer's view starts at its first."""
-    layers, windows, page = {}, {}, 0
+    layers, windows, page = dict[int, Layer](), {}, 0
     for allocator in cache.cache_allocators.values():
         views, page = allocator._kv_token_views, allocator.tokens_per_page
         slots = min(len(values) for _, values in views.values())  # so that the layers are alike

@@ -9,11 +9,11 @@ from collections import defaultdict
 import pytest
 import torch
 import transformers
-from small_models import build, layer_by_layer, tokens
+from small_models import build, cache_argument, layer_by_layer, tokens
 from transformers.generation.continuous_batching.model_runner import ModelRunner
 
 import emmy
-from emmy.torch import accelerate, batching, hugging_face, paged_steps, report, restore
+from emmy.torch import accelerate, batching, paged_steps, report, restore
 from emmy.torch.capture.calls import PagedCall
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -199,7 +199,7 @@ def test_an_ordinary_call_while_the_engine_is_on(unfused):
     stock = build("llama", num_hidden_layers=1)
     start(model := accelerate(copy.deepcopy(stock)))
     with torch.no_grad():
-        if hugging_face.NEEDS_A_PREFIX:  # as transformers' own attention does there
+        if cache_argument(model, None) != {"cache": None}:
             with pytest.raises(emmy.EmmyError, match="Stop the manager"):
                 model(tokens(2, 5))
         else:

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from small_models import assert_as_accurate, build, cache_argument, logits_of, tokens
+from small_models import assert_as_accurate, build, logits_of, tokens
 from torch import nn
 from torch.nn.utils import parametrizations
 from torch.utils._pytree import tree_map_only
@@ -151,8 +151,7 @@ def test_generate_batch(name, changes):
         )
         results.append([output.generated_tokens for output in outputs.values()])
     assert results[0] == results[1] and list(map(len, results[0])) == [3, 3]
-    if cache_argument(accelerated, None) == {"cache": None}:  # before that, it had attention functions of its own
-        assert "attention" in report(accelerated).replaced
+    assert {"attention", "generate_batch"} <= report(accelerated).replaced.keys()
 
 
 def test_a_model_that_shares_the_configuration_is_not_changed():

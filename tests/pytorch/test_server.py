@@ -108,3 +108,12 @@ def test_a_missing_package_is_named(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     assert main(["serve", "--port", "0"]) == 1
     assert "pip install '.[torch,serve]'" in capsys.readouterr().err
+
+
+def test_every_flag_goes_to_transformers(monkeypatch, capsys):
+    for name in ("accelerate", "fastapi", "uvicorn", "openai"):
+        pytest.importorskip(name)
+    monkeypatch.setattr("emmy.torch.server.accelerate_what_is_served", lambda: None)
+    with pytest.raises(SystemExit):
+        main(["serve", "--help"])
+    assert "Usage: emmy serve" in (printed := capsys.readouterr().out) and "--port" in printed

@@ -39,6 +39,7 @@ class Race:
 
     def enter(self, name: str) -> Facts:
         """Compiles it and captures its graphs, and checks its tokens."""
+        testing.torch_on_gpu().cuda.empty_cache()  # the engine takes PyTorch's spare memory for used
         model = weights.shallow_copy(self.stock)
         if is_emmy := name in (EMMY, EMMY_WITHOUT_GRAPHS):
             accelerate(model)

@@ -40,7 +40,7 @@ def attend_to_pages(
         _decode(q, keys, values, out, at, page, sinks=sinks, **scoring)
         return
     lse = None if at.table is None else _empty((1, q.shape[1], q.shape[0]), q, emmy.f32)
-    rules = dict(causal=True, window=window, segment_ids=at.owners[None], sinks=sinks)
+    rules: Any = dict(causal=True, window=window, segment_ids=at.owners[None], sinks=sinks)
     emmy.ops.attention(*map(_as_one_sequence, (q, k, v)), **rules, **scoring, out=_as_one_sequence(out), lse=lse)
     if lse is not None:
         _add_the_past(q, keys, values, out, lse, at, page, scoring)
