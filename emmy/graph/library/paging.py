@@ -41,7 +41,8 @@ def attend_to_pages(
         return
     lse = None if at.table is None else _empty((1, q.shape[1], q.shape[0]), q, emmy.f32)
     rules: Any = dict(causal=True, window=window, segment_ids=at.owners[None], sinks=sinks)
-    emmy.ops.attention(*map(_as_one_sequence, (q, k, v)), **rules, **scoring, out=_as_one_sequence(out), lse=lse)
+    queries, new_keys, new_values, results = map(_as_one_sequence, (q, k, v, out))
+    emmy.ops.attention(queries, new_keys, new_values, **rules, **scoring, out=results, lse=lse)
     if lse is not None:
         _add_the_past(q, keys, values, out, lse, at, page, scoring)
     _store(k, v, keys, values, at.slots)  # last, since a window's new keys overwrite old ones that this step needs
