@@ -24,6 +24,7 @@ COMMANDS = {
     ),
     "demo": ("emmy.bench.demo", "Run a Gemma 4 12B projection in each accumulation mode, for its error and speed."),
     "generate": ("emmy.generation", "Stream a model's answer to a prompt, and print its speed and peak memory."),
+    "serve": ("emmy.serving", "Run `transformers serve`, with every model that it loads accelerated."),
     "eval": (
         "emmy.evaluation.command",
         "Measure a causal model's perplexity and last-word accuracy, under stock PyTorch and under each accumulation.",
@@ -35,6 +36,7 @@ BENCHMARKS = {
     "gemma": ("emmy.bench.gemma.command", "Time Gemma 4 12B beside eager PyTorch and torch.compile."),
     "models": ("emmy.bench.models.command", "Time seven whole models beside eager PyTorch and torch.compile."),
     "training": ("emmy.bench.training.command", "Time a training step of Llama 3.2 1B beside torch.compile."),
+    "serving": ("emmy.bench.serving.command", "Time generate_batch on Llama 8B beside the stock model."),
     "kernels": ("emmy.bench.kernels", "Time hand-written kernels, other layouts, launch overhead and a cold compile."),
     "examples": ("emmy.bench.examples.command", "Time the examples beside the best that PyTorch offers."),
     "first-try": ("emmy.bench.first_try.command", "Time kernels as a newcomer first writes them, beside PyTorch."),

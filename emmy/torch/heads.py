@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from emmy.torch.logits import Head, deferred
 from emmy.torch.marks import Forward
 from emmy.torch.operators import is_traced, needs_gradients
+from emmy.torch.sharding import has_shards
 
 
 class _Call(NamedTuple):
@@ -28,6 +29,9 @@ def watch_for_labels(model: Any) -> None:
 
 def _forward(inner: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
     if kwargs.get("labels") is None or not torch.is_grad_enabled() or is_traced():
+        return inner(model, *args, **kwargs)
+    if has_shards(model):  # FSDP may free the head's weight as soon as the layer returns
+        model._emmy.loss = "the model is sharded"
         return inner(model, *args, **kwargs)
     if (layer := model.get_output_embeddings()) is None:
         return inner(model, *args, **kwargs)
