@@ -133,47 +133,52 @@ def _section(problem: Problem, target: Any) -> int:
 
 
 class _Row(NamedTuple):
-    """A tile of `own` queries or keys takes steps along the others."""
+    """For the tiles of queries and those of keys: how many of their own, a step along the others, and the warps."""
 
     widest_head: int
-    own: int
-    warps: int
-    key_step: int
-    query_step: int
+    queries: tuple[int, int, int]
+    keys: tuple[int, int, int]
     is_joint: bool = True
 
 
 # A tile holds two operands, a sum as wide as a head, and two blocks of scores. A joint tile of keys holds two sums.
 _BY_WARPGROUPS = (
-    _Row(64, 128, 8, 128, 96),
-    _Row(128, 128, 8, 64, 32),
-    _Row(192, 128, 8, 64, 64, is_joint=False),
-    _Row(256, 128, 8, 32, 32, is_joint=False),
-    _Row(576, 64, 8, 16, 16, is_joint=False),
+    _Row(64, (128, 128, 8), (192, 48, 12)),
+    _Row(128, (128, 64, 8), (128, 48, 8)),
+    _Row(192, (128, 64, 8), (128, 64, 8), is_joint=False),
+    _Row(256, (64, 64, 4), (64, 48, 8)),
+    _Row(576, (64, 16, 8), (64, 16, 8), is_joint=False),
 )
 _BY_WARPS = (
-    _Row(64, 128, 8, 64, 64),
-    _Row(128, 128, 8, 32, 16),
-    _Row(256, 64, 8, 16, 16, is_joint=False),
-    _Row(576, 16, 4, 16, 16, is_joint=False),
+    _Row(64, (128, 64, 8), (128, 64, 8)),
+    _Row(128, (128, 32, 8), (128, 16, 8)),
+    _Row(256, (64, 16, 8), (64, 16, 8), is_joint=False),
+    _Row(576, (16, 16, 4), (16, 16, 4), is_joint=False),
 )
-_IN_F32 = (_Row(64, 64, 8, 32, 32), _Row(128, 32, 8, 32, 32), _Row(256, 16, 8, 16, 16), _Row(576, 8, 8, 16, 16, False))
+_IN_F32 = (
+    _Row(64, (64, 32, 8), (64, 32, 8)),
+    _Row(128, (32, 32, 8), (32, 32, 8)),
+    _Row(256, (16, 16, 8), (16, 16, 8)),
+    _Row(576, (8, 16, 8), (8, 16, 8), is_joint=False),
+)
 
 
 def choose_backward(problem: Problem, keys: int, target: Any) -> BackwardTilings:
     width = max(problem.key_width, problem.value_width)
     table = _IN_F32 if problem.element_bytes > 2 else _BY_WARPGROUPS if target.has("wgmma") else _BY_WARPS
     row = next(row for row in table if width <= row.widest_head)
-    key_step, query_step = (max(16, step // 2) if problem.modified else step for step in (row.key_step, row.query_step))
-    section, tiles = _section(problem, target), problem.kv_heads * emmy.cdiv(keys, row.own)
+    (own_queries, key_step, query_warps), (own_keys, query_step, key_warps) = row.queries, row.keys
+    if problem.modified:
+        key_step, query_step = (max(16, step // 32 * 16) for step in (key_step, query_step))
+    section, tiles = _section(problem, target), problem.kv_heads * emmy.cdiv(keys, own_keys)
     # Causal tiles differ in length, so it takes about two for each SM to keep them all busy.
     divisors = (n for n in range(1, problem.group) if problem.group % n == 0)
     parts = next((n for n in divisors if n * tiles >= 2 * target.sms), problem.group)
     parts = 1 if problem.is_invariant else parts
     side = next((n for n in (64, 32) if n * width * problem.element_bytes <= 8192), 16)
     return BackwardTilings(
-        queries=Tiling(row.own, key_step, row.warps, section=section),
-        keys=Tiling(query_step, row.own, row.warps, splits=parts, section=section),
+        queries=Tiling(own_queries, key_step, query_warps, section=section),
+        keys=Tiling(query_step, own_keys, key_warps, splits=parts, section=section),
         mask=Tiling(side, side, warps=8 if side == 64 else 4),
         is_joint=row.is_joint,
     )
