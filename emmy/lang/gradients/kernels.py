@@ -18,7 +18,7 @@ from emmy.lang.gradients import memory
 from emmy.lang.gradients.memory import Need, tape_of
 from emmy.lang.gradients.ownership import DATA, rises_with
 from emmy.lang.gradients.plan import Exchange, Plan, Route
-from emmy.lang.gradients.rules import Gradients, loop, zeros
+from emmy.lang.gradients.rules import Gradients, loop, times, zeros
 from emmy.lang.gradients.sweep import Sweep, branch, gain_tape, seed_tape, step_tape
 from emmy.lang.tile import Tile
 
@@ -218,11 +218,15 @@ class _Exchanged(_Kernel):
         found = self.gradients({load.result: total for load, total in sums.items() if not self._changing(load)})
         for carried, gains in self.variables(op).items():
             if gains is None:
-                grad = self.kept(step_tape(op, carried), self.step)
+                found.add(carried.last, self.kept(step_tape(op, carried), self.step))
+                continue
+            seed = self.kept(seed_tape(carried, gains))
+            if not gains:
+                found.add(carried.last, seed.to(f32))
+            elif seed.dtype is f32:
+                found.add(carried.last, times(seed, self.kept(gain_tape(op, carried, gains), self.step)))
             else:
-                grad = self.kept(seed_tape(carried, gains)).to(f32)
-                grad = grad * self.kept(gain_tape(op, carried, gains), self.step) if gains else grad
-            found.add(carried.last, grad)
+                found.add_factored(carried.last, seed, self.kept(gain_tape(op, carried, gains), self.step))
         self.sweep(op.body, found)
         for load in filter(self._changing, self.loads):
             found[load.result] = sums[load] + where(self._takes_part(load), found.of(load.result), 0.0)

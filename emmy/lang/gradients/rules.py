@@ -39,9 +39,15 @@ class Gradients(dict[Value, Tile]):
     def __init__(self, active: set[Value], primals: dict[Value, Value]) -> None:
         self.active, self.primals = active, primals
         self.region = Region()  # the one that is being swept. It hands on gradients only for the values that it reads.
+        self.factors: dict[Value, tuple[Tile, Tile]] = {}  # by the gradient that they make
 
     def primal(self, value: Value) -> Tile:
         return Tile(self.primals[value])
+
+    def add_factored(self, value: Value, seed: Tile, rows: Tile) -> None:
+        """Adds seed * rows. A product can take the 16-bit seed as it is, and apply the rows' factor elsewhere."""
+        self.add(value, seed.to(f32) * rows)
+        self.factors[self[value]._read()] = seed, rows
 
     def of(self, value: Value) -> Tile:
         return self[value] if value in self else zeros(value.shape)
@@ -92,10 +98,10 @@ def _elementwise(op: Elementwise, grad: Tile, found: Gradients) -> None:
     else:
         partials = PARTIALS[op.kind](*(found.primal(value).to(f32) for value in (op.result, *op.operands)))
         for value, partial in zip(op.operands, partials, strict=True):
-            found.add(value, _times(grad, partial))
+            found.add(value, times(grad, partial))
 
 
-def _times(grad: Tile, partial: Any) -> Tile:
+def times(grad: Tile, partial: Any) -> Tile:
     """Zero wins over NaN, so that an element that was dropped later gives nothing."""
     if not isinstance(partial, Tile):
         return grad if partial == 1 else grad * partial
@@ -190,19 +196,29 @@ def _dot(op: Dot, grad: Tile, found: Gradients) -> None:
         if own not in found.active:
             continue
         factor = found.primal(other)[(ks, slice(None))[:: 1 - 2 * side]].to(dtype)
-        if not _is_loaded(other):  # its padding may be NaN, where the gradient is zero
+        seed, rows = found.factors.get(grad._read(), (grad, None))
+        if rows is not None and side:
+            factor = where(rows == 0, 0.0, factor.to(f32) * rows).to(dtype)
+        elif not _is_loaded(other):  # its padding may be NaN, where the gradient is zero
             factor = where((grad != 0).any(side, keepdims=True), factor, 0)
-        left, right = (factor.T, grad.to(dtype)) if side else (grad.to(dtype), factor.T)
+        left, right = (factor.T, seed.to(dtype)) if side else (seed.to(dtype), factor.T)
+        if rows is not None and not side:
+            found.add(own, _product(left, right, zeros(own.shape)) * rows)
+            continue
         if is_whole and (turn := own.made_by(Transpose)) and turn.axes == (1, 0) and turn in found.region.ops:
             own, left, right = turn.source, right.T, left.T
         start = found.of(own) if is_whole else zeros((left.shape[0], right.shape[1]))
-        product = Dot(accumulate="fp32", k_range=(0, left.shape[1]))
-        total = Tile(current().value(product, [it._read() for it in (left, right, start)], start._type))
+        total = _product(left, right, start)
         if is_whole:
             found[own] = total
         else:
             window = (slice(None), ks)[:: 1 - 2 * side]
             found.add(own, Tile(parts.replaced(zeros(own.shape)._read(), window, total._read())))
+
+
+def _product(left: Tile, right: Tile, start: Tile) -> Tile:
+    product = Dot(accumulate="fp32", k_range=(0, left.shape[1]))
+    return Tile(current().value(product, [it._read() for it in (left, right, start)], start._type))
 
 
 def _is_loaded(value: Value) -> bool:

@@ -15,7 +15,7 @@ from emmy.lang.gradients import memory
 from emmy.lang.gradients.activity import gains_of, is_active
 from emmy.lang.gradients.memory import Need, tape_of
 from emmy.lang.gradients.plan import Plan
-from emmy.lang.gradients.rules import RULES, Gradients, loop, zeros
+from emmy.lang.gradients.rules import RULES, Gradients, loop, times, zeros
 from emmy.lang.movement import common_shape
 from emmy.lang.tile import Tile
 from emmy.lang.tracer import Tracer, current
@@ -184,44 +184,61 @@ class Sweep:
         variables, outer = self.variables(op), self._from_outside(op)
         start, stop, stride = map(self.primal, op.controls)
         is_exchanged = any(exchange.loop is op for exchange in self.plan.exchanges)
-        scaled = {it: gains for it, gains in variables.items() if gains and is_exchanged}
+        seeds = {it: found.of(it.result) for it in variables}
+        factored = [it for it, gains in variables.items() if gains and seed_tape(it, gains).dtype is not f32]
+        whole = [it for it in variables if it not in factored]
+        scaled = {it: gains for it, gains in variables.items() if gains and (is_exchanged or it in factored)}
         is_in_order = all(gains == [] for gains in variables.values()) and not self.plan.overwrites(op.body)
         count = cdiv(maximum(stop, start) - start, stride)
         for carried, gains in variables.items() if is_exchanged else ():
-            self.keep(seed_tape(carried, gains), found.of(carried.result))
+            self.keep(seed_tape(carried, gains), seeds[carried])
+        halves = {it: seeds[it].to(seed_tape(it, scaled[it]).dtype) for it in factored}
 
         def body(index: Tile, state: list[Tile]) -> list[Tile]:
             step = (index - start) // stride if is_in_order else count - 1 - index
             self.primals[op.index] = (index if is_in_order else start + step * stride)._read()
             self.enter_step(op, step)
-            inner, products = self.gradients(dict(zip(outer, state, strict=False))), state[len(state) - len(scaled) :]
-            for carried, grad in zip(variables, state[len(outer) :], strict=False):
+            inner = self.gradients(dict(zip(outer, state, strict=False)))
+            products = dict(zip(scaled, state[len(state) - len(scaled) :], strict=True))
+            for carried, grad in zip(whole, state[len(outer) :], strict=False):
                 inner.add(carried.last, grad)
                 if is_exchanged:
                     self.keep(step_tape(op, carried), grad, step)
-            for (carried, gains), product in zip(scaled.items(), products, strict=True):
-                self.keep(gain_tape(op, carried, gains), product, step)
+            for carried in factored:
+                inner.add_factored(carried.last, halves[carried], products[carried])
+            for carried, product in products.items() if is_exchanged else ():
+                self.keep(gain_tape(op, carried, scaled[carried]), product, step)
             self.sweep(op.body, inner)
-            products = [
-                reduce(Tile.__mul__, map(self.primal, it), own)
-                for it, own in zip(scaled.values(), products, strict=True)
-            ]
-            return [*map(inner.of, outer), *(inner.of(it.argument) for it in variables), *products]
+            later = [reduce(times, map(self.primal, scaled[it]), own) for it, own in products.items()]
+            return [*map(inner.of, outer), *(inner.of(it.argument) for it in whole), *later]
 
-        ones = [broadcast_to(1.0, gain_tape(op, *it).shape).to(f32) for it in scaled.items()]
-        initial = [*map(found.of, outer), *(found.of(it.result) for it in variables), *ones]
+        def first_product(carried: Carried) -> Tile:
+            """A row with no gradient starts at zero, and so stays clear of its NaNs."""
+            shape = gain_tape(op, carried, scaled[carried]).shape
+            is_live = (seeds[carried] != 0).any(1, keepdims=True) if carried in factored else 1.0
+            return broadcast_to(is_live, shape).to(f32)
+
+        initial = [*map(found.of, outer), *(seeds[it] for it in whole), *map(first_product, scaled)]
         totals = loop((start, stop, stride) if is_in_order else (0, count, 1), initial, body)
         found.update(zip(outer, totals, strict=False))
-        for carried, total in zip(variables, totals[len(outer) :], strict=False):
+        for carried, total in zip(whole, totals[len(outer) :], strict=False):
             found.add(carried.initial, total)
+        for carried, product in zip(scaled, totals[len(totals) - len(scaled) :], strict=True):
+            if carried in factored:
+                found.add(carried.initial, times(seeds[carried], product))
 
 
 def seed_tape(carried: Carried, gains: list[Value] | None) -> Need:
-    """For a variable's gradient after its loop. One that goes only into products is kept as they take it."""
+    """For a variable's gradient after its loop. One that goes only into products is kept as they take it.
+
+    Each step may first scale the variable's rows.
+    """
     value, dtypes = carried.last, set()
-    while dot := value.made_by(Dot):
+    while (dot := value.made_by(Dot)) and dot.k_range == (0, dot.x.shape[1]):
         value = dot.acc
         dtypes.add(dot.x.dtype)
+    if dtypes and gains and [gain.shape for gain in gains] == [(value.shape[0], 1)] and (op := value.made_by("mul")):
+        value, gains = carried.argument if carried.argument in op.operands else value, []
     is_half = gains == [] and value is carried.argument and dtypes in ({f16}, {bf16})
     return tape_of("seed", carried.argument, like=TileType(dtypes.pop() if is_half else f32, value.shape))
 

@@ -139,8 +139,8 @@ class _Coach:
     def access(self, op: ThreadAccess, phase: Phase, own: float) -> Iterator[_SlowPath]:
         name, size, inner = f"`{op.array.name}`", op.array.dtype.bytes, inner_span(op.access)
         loop, written = phase.loops[-1] if phase.loops else None, self.program.written_groups()
-        if isinstance(op, Load) and loop and op in loop.body.ops and not is_known_early(loop, op, written):
-            fix = "Read an array that the kernel does not write, at places that no variable decides"
+        if isinstance(op, Load) and loop and op in loop.body.ops and not is_known_early(self.program, loop, op):
+            fix = "Read an array that the loop does not write, at places that no variable decides"
             yield _SlowPath(f"each step waits for {name}", timing.LATENCY, fix)
         if math.prod(op.shape) < _SMALLEST_TILE or (isinstance(op, Store) and op.staging):
             return

@@ -215,7 +215,6 @@ class _Surveyor:
     def __init__(self, program: Program, target: Target, starts: list[Value]) -> None:
         self.program, self.target, self.starts = program, target, starts
         self.phases: list[Phase] = []
-        self.written = program.written_groups()
 
     def phase(self, loops: tuple[Loop, ...]) -> Phase:
         self.phases.append(Phase(loops))
@@ -277,7 +276,7 @@ class _Surveyor:
 
     def runs_ahead(self, load: Load, loop: Loop) -> bool:
         is_small = load.layout is None or not self.program.schedule.has_products or words_of(load.result) <= 8
-        return is_small and load in loop.body.ops and is_known_early(loop, load, self.written)
+        return is_small and load in loop.body.ops and is_known_early(self.program, loop, load)
 
 
 def _is_shifted(load: Load, other: Op) -> bool:

@@ -8,7 +8,7 @@ from emmy.hardware.registers import SPARE_REGISTERS
 from emmy.ir.builder import Builder
 from emmy.ir.core import Region, Value
 from emmy.ir.dead_code import remove_dead_code, slice_of
-from emmy.ir.ops import Dot, Fill, For, Load, Loop, Roles
+from emmy.ir.ops import Atomic, Dot, Fill, For, Load, Loop, Roles, Write
 from emmy.ir.program import Program
 from emmy.passes.context import Context
 from emmy.passes.layout.registers import compute_registers, is_within_warps, peak_pressure, words_of
@@ -21,7 +21,7 @@ _ALWAYS, _BESIDE_PRODUCTS = 2, 8  # registers
 
 def stream_loads(program: Program, context: Context) -> None:
     roles = program.ops(Roles)
-    body, written, room = roles[0].consumer if roles else program.body, program.written_groups(), _room(program)
+    body, room = roles[0].consumer if roles else program.body, _room(program)
     loops = [(region, loop) for region in body.regions() for loop in region.own(For)]
     for region, loop in loops:
         if loop.body.find(Loop) or loop.step.constant is None:
@@ -29,7 +29,7 @@ def stream_loads(program: Program, context: Context) -> None:
         loads, left = [], room
         for load in loop.body.own(Load):
             is_worth_it = load.shape or not program.schedule.has_products
-            if is_worth_it and words_of(load.result) <= left and is_known_early(loop, load, written):
+            if is_worth_it and words_of(load.result) <= left and is_known_early(program, loop, load):
                 loads.append(load)
                 left -= words_of(load.result)
         if loads:
@@ -46,7 +46,8 @@ def _room(program: Program) -> int:
     return max(_ALWAYS, min(_BESIDE_PRODUCTS, available - peak.registers - 2 * SPARE_REGISTERS))
 
 
-def is_known_early(loop: Loop, load: Load, written: set[int]) -> bool:
+def is_known_early(program: Program, loop: Loop, load: Load) -> bool:
+    written = {op.alias_group for op in (*loop.body.find(Write), *program.ops(Atomic))}  # any block's atomics may land
     ops = slice_of(loop.body, [load.result])
     if not set(loop.body.arguments[1:]).isdisjoint(value for op in ops for value in op.operands):
         return False
