@@ -17,6 +17,8 @@ from emmy.ir.ops import Copy, Fill, For
 from emmy.ir.ops.thread import BulkLoad, MbarrierExpect, TmaLoad, Zeros
 from emmy.ir.types import SharedType, bool_, i32, i64
 
+_MOST_PANELS = 4  # that may lie outside, as each takes some of the producer's few registers
+
 
 def load_by_tma(b: Lowering, fill: Fill, tiles: list[SharedTile], barrier: Value) -> None:
     loads = [
@@ -68,6 +70,7 @@ class _Load:
         # Warps that also compute have no registers for a second path, and their slower products hide the delay.
         steady = op.steady if b.in_producer and is_matrix and self.rows == self.height >= FEWEST_TRIMMED_ROWS else ()
         self.steady_columns, self.steady_rows = (bool(steady) and self.boxes.axes[n] in steady for n in range(2))
+        self.steady_columns &= tile.type.panels <= _MOST_PANELS
         self.receivers = [peer_mask(b, op.multicast)] if op.multicast else []
         # On sm_120 .shared::cluster silently calls into the driver. On sm_90a it is the form that old drivers know.
         self.space: Literal["cta", "cluster"] = "cluster" if b.target.has("multicast") else "cta"
