@@ -9,7 +9,7 @@ import emmy
 from emmy import testing
 from emmy.bench.gradients import kernels
 from emmy.bench.gradients.kernels import EPSILON
-from emmy.bench.harness.examples import Case, beside, normals
+from emmy.bench.harness.examples import beside, normals
 from emmy.examples import delta_rule
 
 CHUNK = 64
@@ -22,6 +22,12 @@ class Layer(NamedTuple):
     fixed: tuple[str, ...] = ()  # the inputs that get no gradient
     is_batched: bool = False  # all arrays have a first axis of independent items, so FP64 need cover only the last
     peer: Callable[..., Any] | None = None  # by default `function` under torch.compile
+
+
+class Case(NamedTuple):
+    name: str
+    build: Callable[..., Layer]
+    sizes: tuple[int, ...]
 
 
 def _functional() -> Any:

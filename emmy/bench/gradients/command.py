@@ -8,10 +8,9 @@ import numpy as np
 
 import emmy
 from emmy import testing
-from emmy.bench.gradients.cases import CASES, ROW_CASES
+from emmy.bench.gradients.cases import CASES, ROW_CASES, Case
 from emmy.bench.harness import runner
 from emmy.bench.harness.autograd import backward_of
-from emmy.bench.harness.examples import Case
 from emmy.bench.harness.measure import Reference, Setup
 from emmy.bench.harness.report import Report, summarize
 from emmy.bench.harness.tensors import TOLERANCES, normal
