@@ -35,6 +35,9 @@ def _forward(inner: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any
         return inner(model, *args, **kwargs)
     if (layer := model.get_output_embeddings()) is None:
         return inner(model, *args, **kwargs)
+    if _has_hooks(layer):  # the fused loss would pass them by
+        model._emmy.loss = "its head has a hook"
+        return inner(model, *args, **kwargs)
     token = _call.set(call := _Call(layer, []))
     try:
         return inner(model, *args, **kwargs)
@@ -57,6 +60,12 @@ def logits_of(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Ten
     call.heads.append(head := Head(x, weight, bias, layer._emmy.request.options))
     head.is_open = True
     return deferred(head, x.shape)
+
+
+def _has_hooks(head: nn.Module) -> bool:
+    kinds = "_forward_hooks", "_backward_hooks", "_backward_pre_hooks"
+    own = (getattr(module, kind) for module in head.modules() for kind in kinds)
+    return any(own) or any(getattr(nn.modules.module, f"_global{kind}") for kind in kinds)
 
 
 def _is_head(layer: Any, head: Any) -> bool:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
 
 import emmy
 from emmy.runtime.jit.options import Block, scope
@@ -24,8 +25,8 @@ from emmy.torch.tensors import autocast_dtype
 aten = torch.ops.aten
 # These reach for a tensor's memory, and not through an operator.
 _RAW = {
-    Tensor.__array__, Tensor.__deepcopy__, Tensor.__dlpack__, Tensor.__reduce_ex__, Tensor.__repr__, Tensor.data_ptr,
-    Tensor.numpy, Tensor.storage, Tensor.tolist, Tensor.untyped_storage,
+    Tensor.__array__, Tensor.__deepcopy__, Tensor.__dlpack__, Tensor.__format__, Tensor.__reduce_ex__,
+    Tensor.__repr__, Tensor.data_ptr, Tensor.numpy, Tensor.storage, Tensor.tolist, Tensor.untyped_storage,
 }  # fmt: skip
 
 
@@ -89,7 +90,9 @@ class Logits(Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             if function in _RAW:
                 return function(_values_of(args[0]).requires_grad_(args[0].requires_grad), *args[1:], **kwargs)
-            if function is functional.cross_entropy and (loss := _loss(Criterion(*args, **kwargs))) is not None:
+            if torch.is_inference_mode_enabled() and function.__name__ != "__get__":  # where a "view" may copy
+                args, kwargs = pytree.tree_map_only(Logits, _values_of, (args, kwargs))
+            elif function is functional.cross_entropy and (loss := _loss(Criterion(*args, **kwargs))) is not None:
                 return loss
             return function(*args, **kwargs)
 
@@ -122,6 +125,7 @@ class _Deferred(torch.autograd.Function):
     backward = staticmethod(operators.linear_backward)  # type: ignore[assignment]
 
 
+@_disable_current_modes()  # a compiler may ask for them while its fake tensors are on
 def _values_of(logits: Logits) -> Tensor:
     memory = logits._memory
     if memory.values is None:
@@ -134,7 +138,9 @@ def _values_of(logits: Logits) -> Tensor:
 def _put_off(operator: Any, logits: Logits, others: tuple[Any, ...], kwargs: dict[str, Any]) -> Logits | None:
     """The operator's result, if its values can wait too."""
     memory, name = logits._memory, operator.overloadpacket.__name__
-    if memory.values is not None or any(isinstance(it, Tensor) for it in pytree.tree_leaves((others, kwargs))):
+    if memory.values is not None or torch.is_inference_mode_enabled():
+        return None
+    if any(isinstance(it, Tensor) for it in pytree.tree_leaves((others, kwargs))):
         return None
 
     def step(x: Tensor) -> Tensor:

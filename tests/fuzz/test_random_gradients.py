@@ -11,7 +11,12 @@ from emmy.runtime.jit import gradients as derived
 
 
 @pytest.mark.parametrize(
-    "name, first, count", [("cpu", 0, 10), ("sim", 100, 2), pytest.param("cuda", 200, 200, marks=pytest.mark.gpu)]
+    "name, first, count",
+    [
+        ("cpu", 0, 10),
+        ("sim", 100, 2),
+        *(pytest.param("cuda", first, 10, marks=pytest.mark.gpu) for first in range(200, 2200, 100)),
+    ],
 )
 def test_random_gradients(name, first, count):
     verdicts, failed = gradients.campaign(range(first, first + 10 * count), name, count)

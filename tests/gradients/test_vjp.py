@@ -56,7 +56,7 @@ def rms_norm(x, weight, out):
 
 def test_a_weight_that_every_step_reads(device):
     """With no epsilon, the rows past the end are NaN."""
-    x, weight = normal(37, 48), normal(48)
+    x, weight = normal(301, 48), normal(48)
     check_gradients(rms_norm, lambda x, w: F.rms_norm(x, (48,), w, 0.0), x, weight, torch.empty_like(x))
     first, *_ = (it for it in explained(rms_norm, x, weight, x.clone(), wrt=("x", "weight")) if "backward" in it)
     assert "partial sums" in first and "its gradient is stored" in first and workspace([first]) == 0
@@ -86,6 +86,14 @@ def test_exchanged_products_stream_and_sum_in_f32():
     assert [it.partition(":")[0] for it in found] == [f"matmul_gelu_backward{end}" for end in ("", "_a", "_b")]
     assert all(it.count("]: by TMA") == 2 and "hybrid" not in it and "atomic" not in it for it in found[1:])
     assert workspace(found) == a.nbytes
+
+
+def test_batch_invariance_keeps_the_forward_tiles():
+    a, tiles = torch.empty(4096, 4096, dtype=torch.float16), dict.fromkeys(("BM", "BN", "BK"), emmy.auto)
+    with emmy.options(target="sm_90a", batch_invariant=True):
+        forward = matmul_gelu.choose(a, a, a[0], torch.empty_like(a), **tiles).constants
+        found = (explained(matmul_gelu, a, a, a[0], torch.empty_like(a), wrt="a", **it) for it in (tiles, forward))
+        assert next(found) == next(found)
 
 
 def test_open_tiles_are_chosen_for_the_backward_kernels():
@@ -122,6 +130,27 @@ def test_flash_attention(device, stops):
     q, k, v = (normal(2, 100, 32, dtype=torch.float16, seed=seed) for seed in range(3))
     reference = lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True)  # noqa: E731
     check_gradients(attention, reference, q, k, v, torch.empty_like(q), stops=stops)
+
+
+@emmy.kernel
+def rescaled(a, b, gains, out):
+    for rows, cols in emmy.grid(out.shape, tile=(16, 16)):
+        acc = emmy.zeros((16, 16))
+        for ks in emmy.tiles(a.shape[1], 16):
+            acc *= gains[rows, ks.start // 16][:, None]
+            acc += a[rows, ks] @ b[ks, cols]
+        out[rows, cols] = acc
+
+
+@pytest.mark.parametrize("dtype, tolerance", [(torch.float16, 2e-3), (torch.bfloat16, 1.6e-2)])
+@pytest.mark.parametrize("gain, size", [(0.7, 1.0), (300.0, 1e-3)])
+def test_a_rescaled_sum_keeps_its_range(device, dtype, tolerance, gain, size):
+    a, b, grad = normal(40, 48, dtype=dtype), normal(48, 24, dtype=dtype), size * normal(40, 24)
+    weights = gain ** (2.0 - torch.arange(48) // 16).double()
+    arguments = a, b, torch.full((40, 3), gain), torch.empty(40, 24)
+    da, db = emmy.vjp(rescaled, *arguments, cotangents={"out": grad}, wrt=("a", "b"))
+    assert_close(da, grad.double() @ b.double().T * weights, tolerance)
+    assert_close(db, (a.double() * weights).T @ grad.double(), tolerance)
 
 
 def test_flash_attention_holds_no_matrix_of_scores():

@@ -223,3 +223,40 @@ def test_functions_through_the_back_end(place, function, dynamic):
     is_fused = function is not with_another_use
     assert ["linear_cross_entropy" in it.source for it in programs] == [is_fused] * 2
     assert not is_fused or not (fallbacks_of(programs) or any(" @ " in it.source for it in programs))
+
+
+@pytest.mark.parametrize("kind", ["forward", "full_backward", "full_backward_pre"])
+def test_a_hook_on_the_head_takes_part_in_the_gradient(kind):
+    def scaled(_, *gradients):
+        if kind != "forward":
+            return (0.1 * gradients[0][0],)
+        gradients[1].register_hook(lambda grad: 0.1 * grad)
+
+    stock = headed(dtype=torch.float32)
+    model = emmy.torch.accelerate(copy.deepcopy(stock))
+    for one in (model, stock):
+        getattr(one.lm_head, f"register_{kind}_hook")(scaled)
+        step(one, one, batch())
+    assert_close(model.model.norm.weight.grad, stock.model.norm.weight.grad, 1e-5)
+
+
+@pytest.mark.parametrize("use", [torch.Tensor.contiguous, lambda x: x.flatten(0, 1), lambda x: x[0], torch.Tensor.cpu])
+def test_logits_that_are_read_in_inference_mode(use):
+    stock = headed(dtype=torch.float32)
+    ours, theirs = (it(**batch()).logits[:, :-1] for it in (emmy.torch.accelerate(copy.deepcopy(stock)), stock))
+    with torch.inference_mode():
+        assert_close(use(ours), use(theirs), 1e-5)
+    assert f"{ours[0, 0, 0]:.3f}" == f"{theirs[0, 0, 0]:.3f}"
+
+
+@pytest.mark.long
+def test_logits_that_cross_a_graph_break():
+    def function(x, weight, ids):
+        logits = functional.linear(x, weight)
+        loss = functional.cross_entropy(logits.view(-1, 24), ids)
+        torch._dynamo.graph_break()
+        return loss + logits.logsumexp(-1).mean() + logits[:, :-1].argmax(-1)
+
+    x, weight = (torch.randn(shape, requires_grad=True) for shape in ((3, 5, 16), (24, 16)))
+    arguments = x, weight, torch.arange(15)
+    assert_close(compiled(function)[0](*arguments), function(*arguments), 1e-5)

@@ -48,3 +48,4 @@ def test_a_change_between_two_steps(monkeypatch, change):
     with emmy.options(device="cuda"):
         assert_close(steps(accelerate(copy.deepcopy(stock))), steps(stock), 4e-3)
     assert sum(map(bool, started)) >= 3
+    assert change not in (crop, reorder) or started[4] is None

@@ -231,13 +231,18 @@ class Sweep:
 def seed_tape(carried: Carried, gains: list[Value] | None) -> Need:
     """For a variable's gradient after its loop. One that goes only into products is kept as they take it.
 
-    Each step may first scale the variable's rows.
+    Each step may first scale the variable's rows, but not in f16, whose range the seed or a scaled operand could leave.
     """
     value, dtypes = carried.last, set()
     while (dot := value.made_by(Dot)) and dot.k_range == (0, dot.x.shape[1]):
         value = dot.acc
         dtypes.add(dot.x.dtype)
-    if dtypes and gains and [gain.shape for gain in gains] == [(value.shape[0], 1)] and (op := value.made_by("mul")):
+    if (
+        dtypes == {bf16}
+        and gains
+        and [gain.shape for gain in gains] == [(value.shape[0], 1)]
+        and (op := value.made_by("mul"))
+    ):
         value, gains = carried.argument if carried.argument in op.operands else value, []
     is_half = gains == [] and value is carried.argument and dtypes in ({f16}, {bf16})
     return tape_of("seed", carried.argument, like=TileType(dtypes.pop() if is_half else f32, value.shape))

@@ -29,6 +29,7 @@ SHARED_BYTES = 128.0
 FILLING = 0.303  # what a byte that is copied into shared memory takes of its time, beside one that is read
 LATENCY = 850.0  # of global memory under load
 BOX, STEP = 31.0, 22.4  # to issue one TMA box; to go round a ring once
+BESIDE_RINGS = 600.0  # the shortest step that has a load into registers, which runs only one step ahead
 BARRIER = 40.0
 THROTTLED = 0.0965  # the share of reading shared memory that shows, since it costs power and so clock
 L2_POWER = 0.0582  # the share of L2's time that shows for the same reason
@@ -230,7 +231,7 @@ class _Phase:
         if streams:
             filling = LATENCY + MULTICAST * (peers > 1) + sum(it.bytes for it in streams) / SLOT_BYTES
             ahead = np.maximum(stages_of(workload, target) - 1, 0.5)
-            beside = LATENCY * any(it.is_early and not it.is_streamed for it in loads)  # these run one step ahead
+            beside = BESIDE_RINGS * any(it.is_early and not it.is_streamed for it in loads)
             late = np.maximum(0, np.maximum(filling / ahead, beside) - self.busy)
             self.waiting = self.waiting + late + TWO_SLOTS * self.busy * (ahead <= 1)
         elif any(it.is_early for it in loads):

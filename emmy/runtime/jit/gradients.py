@@ -41,6 +41,7 @@ _BLOCKS_FOR_EACH_SM = 2
 _EQUAL_SIZES = 128, 64
 _MOST_PARTIAL_SUMS = 1 << 26  # elements, of one load's shares
 _RUN, _SUMMED_RUN, _LAYERS_AT_ONCE = 4096, 256, 16
+_NARROW_RUN, _MANY_LAYERS = 32, 64
 
 
 @entry_point
@@ -75,7 +76,8 @@ def vjp(
     defaults = {name: value for name, value in forward.defaults.items() if name in _INHERITED}
     if call.has_work and call.trace.program.grid:
         job = _Job(values, seeds, {position: view(it) for position, it in results.items()}, defaults)
-        if call.choice and call.choice.constants and job.backward(call).plan.exchanges:
+        may_choose = call.choice and call.choice.constants and not call.options.batch_invariant
+        if may_choose and job.backward(call).plan.exchanges:
             call = _with_best_tiles(call, job, lambda tiles: forward._prepared(given, constants | tiles)[0])
         for launched, arguments in job.backward(call).launches(call, job):
             launched(*arguments)
@@ -167,6 +169,7 @@ class _Backward:
         needs = {it: Need("cotangent", it, f32 if it in plan.overwritten else dtype) for it, dtype in outputs.items()}
         self.kernels = [_Derived(part, defaults) for part in backward_kernels(plan, needs)]
         self.clear, self.copy, self.sum_layers = (kernel(it, **defaults) for it in (_clear, _copy, _sum_layers))
+        self.sum_many_layers = kernel(_sum_many_layers, **defaults)
         self.layouts: Memo[Hashable, _Layout] = Memo(256)
 
     def launches(self, call: Call, job: _Job) -> Iterator[tuple[Kernel, Sequence[Any]]]:
@@ -195,7 +198,8 @@ class _Backward:
         for position, result in results.items():
             if layers := layout.layers.get(parameters[position]):
                 partial_sums = held["gradient", parameters[position]].reshape(layers, result.size)
-                yield self.sum_layers, (partial_sums, _flat(result))
+                summing = self.sum_layers if layers < _MANY_LAYERS else self.sum_many_layers
+                yield summing, (partial_sums, _flat(result))
 
 
 class _Layout:
@@ -239,14 +243,19 @@ def _copy(source: Array, out: Array) -> None:
         out[index] = source[index]
 
 
-def _sum_layers(layers: Array, out: Array) -> None:
+def _sum_layers(layers: Array, out: Array, *, RUN: int = _SUMMED_RUN, AT_ONCE: int = _LAYERS_AT_ONCE) -> None:
     """In a fixed order. Reducing each tile of layers would leave that to its layout, and so to the device."""
-    for run in lang.grid(out.shape[0], tile=_SUMMED_RUN):
-        total = lang.zeros(_SUMMED_RUN, f32)
-        for first in lang.range(0, layers.shape[0], _LAYERS_AT_ONCE):
-            for layer in [layers[first + number, run] for number in range(_LAYERS_AT_ONCE)]:
+    for run in lang.grid(out.shape[0], tile=RUN):
+        total = lang.zeros(RUN, f32)
+        for first in lang.range(0, layers.shape[0], AT_ONCE):
+            for layer in [layers[first + number, run] for number in range(AT_ONCE)]:
                 total += layer
         out[run] = total
+
+
+def _sum_many_layers(layers: Array, out: Array) -> None:
+    """The same sums, in more blocks that each wait for memory less often."""
+    _sum_layers(layers, out, RUN=_NARROW_RUN, AT_ONCE=_MANY_LAYERS)
 
 
 _derived: Memo[Hashable, _Backward] = Memo(128)

@@ -77,7 +77,7 @@ class Run:
         found = find(*self._described(step))
         self._pass: Any = weakref.ref(found)  # a cache that outlives its model must not keep the weights
         self._inputs = [torch.empty_like(tensor) for tensor in step.call.tensors]
-        self._forms = list(map(_form, self._inputs))
+        self._forms = list(map(_form, step.call.titles, self._inputs))
         self._slots: list[Tensor] = []
         for layer, start in zip(cache.layers, self._starts, strict=True):
             keys, values = (_with_room(held, self._room) for held in (layer.keys, layer.values))
@@ -116,22 +116,23 @@ class Run:
         has_room = step.seen == self._first + self._taken and self._taken + step.tokens <= self._room
         return is_untouched and has_room and (setting, step.key) == self._setting and self.recorded is not None
 
-    def start(self, arguments: dict[str, Any]) -> HeadStart | None:
+    def start(self, cache: Any, arguments: dict[str, Any]) -> HeadStart | None:
         """For a call that looks like the next step, as the GPU is idle. If it is not, only a spare slot is written."""
         if self._graph is None or self._losses or self._taken >= self._room or self.recorded is None:
             return None
-        tensors = [value for name, value in arguments.items() if type(value) is Tensor and name != MASK]
+        tensors = {name: value for name, value in arguments.items() if type(value) is Tensor and name != MASK}
         mask, seen = arguments.get(MASK), self._first + self._taken
         if (
             torch.is_grad_enabled()
-            or list(map(_form, tensors)) != self._forms
+            or cache.layers[0].keys is not self._shown[0]  # after a crop, the run's position may lie past the model's
+            or list(map(_form, tensors, tensors.values())) != self._forms
             or (mask is not None and (type(mask) is not Tensor or mask.shape != (len(self._mask), seen + 1)))
             or torch.is_inference_mode_enabled() != self._mask.is_inference()
             or torch.cuda.current_stream(self._mask.device) != self._stream
         ):
             return None
-        self._stage(tensors, mask, seen, seen + 1)
-        return HeadStart(self, [*tensors, mask], self._replay())
+        self._stage([*tensors.values()], mask, seen, seen + 1)
+        return HeadStart(self, [*tensors.values(), mask], self._replay())
 
     def take(self, step: Step, holds: Callable[[], bool], early: HeadStart | None) -> Any:
         """The model's output; or None, with the cache as it was, if the model has changed since it was recorded.
@@ -180,8 +181,8 @@ def _with_room(held: Tensor, room: int) -> Tensor:
     return slots
 
 
-def _form(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.dtype, tensor.device
+def _form(name: str, tensor: Tensor) -> tuple[Any, ...]:
+    return name, tensor.shape, tensor.dtype, tensor.device
 
 
 def _tensors_of(cache: Any) -> list[Tensor]:

@@ -114,8 +114,8 @@ def _fused_step(model: Any, call: PagedCall, cache: Any) -> Any:
 
 
 def _head_start(arguments: dict[str, Any]) -> HeadStart | None:
-    run = next((_runs.get(value) for value in arguments.values() if type(value) is DynamicCache), None)
-    return run.start(arguments) if run else None
+    cache = next((value for value in arguments.values() if type(value) is DynamicCache), None)
+    return run.start(cache, arguments) if cache is not None and (run := _runs.get(cache)) else None
 
 
 def _fused(model: Any, call: Call, early: HeadStart | None) -> Any:

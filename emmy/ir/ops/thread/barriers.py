@@ -1,6 +1,6 @@
 """Barriers, fences, mbarriers, and programmatic dependent launch."""
 
-from emmy.ir.core import Operand
+from emmy.ir.core import Operand, Operands
 from emmy.ir.ops.thread.instruction import Instruction
 from emmy.ir.types import bool_, i32
 
@@ -68,9 +68,8 @@ class CpAsyncArrive(MbarrierOp):
 
 
 class MbarrierExpect(MbarrierOp):
-    """A second operand is how many of the bytes will not come."""
-
     kind = "mbarrier.arrive.expect_tx"
+    spared = Operands(i32)  # at most one: how many of the bytes will not come
     bytes: int
 
     def spell(self, r: list[str], x: list[str]) -> str:
