@@ -19,42 +19,41 @@ from emmy.ir.schedule import shared_tiles
 from emmy.passes.cost.sizes import Sizes
 from emmy.passes.cost.workload import Number, Phase, Product, Transfer, Workload
 
-LAUNCH = 2090.0  # until the first tile has its first operands
-CLUSTER = 572.0  # more, for a cluster to start
-DRAM_SHARE = 0.863  # of the bus's rate
-L2_BYTES = 86.5  # a clock, for each SM of the card
-SM_BYTES = 73.6  # the most that one SM can draw in a clock
-SLOT_BYTES = 36.5  # at which one slot of a ring fills
+LAUNCH = 2050.0  # until the first tile has its first operands
+CLUSTER = 705.0  # more, for a cluster to start
+DRAM_SHARE = 0.904  # of the bus's rate
+L2_BYTES = 126.0  # a clock, for each SM of the card
+SM_BYTES = 90.5  # the most that one SM can draw in a clock
+SLOT_BYTES = 32.3  # at which one slot of a ring fills
 SHARED_BYTES = 128.0
-FILLING = 0.303  # what a byte that is copied into shared memory takes of its time, beside one that is read
+FILLING = 0.126  # what a byte that is copied into shared memory takes of its time, beside one that is read
 LATENCY = 850.0  # of global memory under load
-BOX, STEP = 31.0, 22.4  # to issue one TMA box; to go round a ring once
+BOX, STEP = 39.2, 16.1  # to issue one TMA box; to go round a ring once
 BESIDE_RINGS = 600.0  # the shortest step that has a load into registers, which runs only one step ahead
 BARRIER = 40.0
-THROTTLED = 0.0965  # the share of reading shared memory that shows, since it costs power and so clock
-L2_POWER = 0.0582  # the share of L2's time that shows for the same reason
-TILE, OUTPUT_BYTES = 946.0, 30.8  # a tile's end, in which the tensor cores rest
+THROTTLED = 0.0944  # the share of reading shared memory that shows, since it costs power and so clock
+L2_POWER = 0.081  # the share of L2's time that shows for the same reason
+TILE, OUTPUT_BYTES = 946.0, 30.5  # a tile's end, in which the tensor cores rest
 BLOCK = 10.0  # to start one, which no other block hides
-RAGGED_OUTPUT_BYTES = 5.82  # where rows end inside a sector
-APART = 0.0214  # what L2 serves more where neighbours are the blocks of a split, which share no operand
-EDGE, ZEROS = 5.16, 1.0  # what a row outside its array costs, in fetched rows: if TMA fills it, or it is trimmed
-NARROW = 0.657  # what the unused part of a cache line costs TMA
+RAGGED_OUTPUT_BYTES = 5.66  # where rows end inside a sector
+APART = 0.0401  # what L2 serves more where neighbours are the blocks of a split, which share no operand
+EDGE, ZEROS = 5.16, 1.54  # what a row outside its array costs, in fetched rows: if TMA fills it, or it is trimmed
+NARROW = 0.674  # what the unused part of a cache line costs TMA
 OFF_LINE = 0.37  # what TMA pays more for rows that do not start on a cache line
-ALONE = 36.5  # for each step of a single warpgroup, whose gaps no other fills
+ALONE = 50.8  # for each step of a single warpgroup, whose gaps no other fills
 TWO_SLOTS = 0.03  # of each step, in a ring with no slot to spare
-MULTICAST = 63.1  # more latency, as a slot fills only once the whole cluster has left it
-COLD = 1.98  # what L2 serves more for the array that makes up all of the bytes
-NEAR = 1.8
-NEAR2 = 1.46
-ASTRAY = 1.19  # more again if clusters do not share it, since they scatter its readers over the card
-MEETING, REMOTE_BYTES = 221.0, 15.3  # to meet each other block of a split, and to hand over sums
+MULTICAST = 73.0  # more latency, as a slot fills only once the whole cluster has left it
+COLD = 3.05  # what L2 serves more for the array that makes up all of the bytes
+NEAR = 1.21  # blocks that one fetch serves with no cluster, where neighbours ask for the same lines
+ASTRAY = 0.784  # more again if clusters do not share it, since they scatter its readers over the card
+MEETING, REMOTE_BYTES = 150.0, 12.7  # to meet each other block of a split, and to hand over sums
 MMA_SYNC_SHARE = 0.6  # of the rate that wgmma reaches
 FMA_FLOPS = 200.0
 EXPOSED, EXPOSED_IF_SMALL = 0.13, 0.5  # of reading and issuing, where the warps that multiply do that too
 BESIDE_PRODUCTS = 0.5  # the share of other arithmetic that products do not hide
 SPILL = 8.0  # issue slots for each register, in each step
-OVERLAP = 3.91  # limits combine as this norm: two that are equal cost about a fifth more than either
-IN_A_STEP = 7.89  # the same for the units of one SM
+OVERLAP = 3.54  # limits combine as this norm: two that are equal cost about a fifth more than either
+IN_A_STEP = 17.7  # the same for the units of one SM
 ISSUE_SLOTS = 128  # of one SM in a clock
 _WARPS_TO_FILL, _LINE_BYTES, _SECTOR_BYTES = 8, 128, 32
 _AHEAD_BYTES = 128  # in each thread, of the loads that run ahead
@@ -136,12 +135,8 @@ def time_of(workload: Workload, sizes: Sizes, arrangement: Arrangement, target: 
                 cold = (COLD + ASTRAY * ((together > 1) & (peers == 1))) * (
                     sizes.array_bytes.get(it.array, 0) / all_bytes
                 ) ** 2
-                is_near = it.is_streamed and len(it.axes) > 1 and not it.axes[-2]
-                near = (
-                    np.where((together == 1) * (covered[-2] > 1), NEAR, np.where(cluster[-2] == 1, NEAR2, 1))
-                    if is_near
-                    else 1
-                )
+                is_same_below = it.is_streamed and len(it.axes) > 1 and not it.axes[-2]  # the next block's tile
+                near = np.where((together == 1) & (covered[-2] > 1), NEAR, 1) if is_same_below else 1
                 traffic = traffic + lines * (1 + cold) * blocks * size / (peers * near)
 
     dram_rate = DRAM_SHARE * target.dram_bytes_per_second / target.clock_hz
@@ -229,8 +224,11 @@ class _Phase:
         loads = [it for it in phase.transfers if not it.is_write]
         self.waiting = BARRIER * phase.barriers + LATENCY * any(not it.is_early for it in loads)
         if streams:
-            filling = LATENCY + MULTICAST * (peers > 1) + sum(it.bytes for it in streams) / SLOT_BYTES
-            ahead = np.maximum(stages_of(workload, target) - 1, 0.5)
+            rings = max(
+                min(len(phase.products), len(streams) // 2), 1
+            )  # products that share nothing free their own slots
+            filling = LATENCY + MULTICAST * (peers > 1) + sum(it.bytes for it in streams) / (rings * SLOT_BYTES)
+            ahead = np.maximum(stages_of(workload, target) - 1 / rings, 0.5)
             beside = BESIDE_RINGS * any(it.is_early and not it.is_streamed for it in loads)
             late = np.maximum(0, np.maximum(filling / ahead, beside) - self.busy)
             self.waiting = self.waiting + late + TWO_SLOTS * self.busy * (ahead <= 1)

@@ -23,6 +23,8 @@ from emmy.runtime.memo import Memo
 from emmy.settings import STREAM_K
 
 _MOST_SCHEDULED = 24  # at about 15 ms each
+_MOST_SKETCHED = 1500
+_MOST_MISJUDGED, _ASTRAY = 200, 1.4  # sizes that the kernel refuses, or that take so many times their rough time
 _WORTH_A_LOOK = 0.98  # of the best time so far, for a candidate's rough time
 _WORTH_A_COMPILE, _WORTH_A_CHANGE = 1.03, 1.1
 _EXACT_FITS, _ROUND = 4, 16  # once so many tiles are compiled, the shapes evidently vary, and new sizes are round
@@ -58,6 +60,7 @@ class Search:
         self.names, self.fixed, self.trace, self.facts, self.memory = names, fixed, trace, facts, memory
         self.rated: dict[_Candidate, Choice] = {}
         self.errors: list[EmmyError] = []
+        self.untraceable: set[Hashable] = set()  # constants
         self.usual: _Candidate | None = None  # whose bits all must have
 
     def best(self, count: int) -> list[Choice]:
@@ -66,12 +69,20 @@ class Search:
         if self.fixed.get("batch_invariant"):  # the first plain size that can run, which no length has chosen
             plain = (_Candidate(tuple((name, size) for name in self.names)) for size in (*_PLAIN_SIZES, *_LARGE_SIZES))
             self.usual = next(filter(self._rate, plain), None)
-        for tried, (candidate, rough) in enumerate(self._promising()):
+        tried, misjudged = 0, set[Hashable]()
+        for candidate, rough in self._promising():
+            if candidate.constants in misjudged or (len(misjudged) >= _MOST_MISJUDGED and rough < np.inf):
+                continue
             best = min(map(self._time, rated), default=np.inf)
-            is_settled = len(rated) >= 2 * count - 1 and (rough >= _WORTH_A_LOOK * best or best < _BRIEF)
+            # Where the kernel refuses the sketch's favourites, its order says little of the rest.
+            is_beaten = rough >= (_ASTRAY if self.untraceable else _WORTH_A_LOOK) * best
+            is_settled = len(rated) >= 2 * count - 1 and (is_beaten or best < _BRIEF)
             if is_settled or (tried >= _MOST_SCHEDULED and rated):
                 break
-            self._rate(candidate)
+            is_astray = self._rate(candidate) and self._time(candidate) > _ASTRAY * rough > 0
+            tried += candidate.constants not in self.untraceable
+            if is_astray or candidate.constants in self.untraceable:
+                misjudged.add(candidate.constants)  # with any other split or cluster too
         if not rated:
             raise self.errors[0]
         winner = min(rated, key=self._time)
@@ -113,7 +124,7 @@ class Search:
         if sketch := self.memory.sketches[0]:
             times = 1e6 * sketch.clocks(self.facts) / sketch.target.clock_hz
             tie = _TIED * times.min() if times.size and times.min() < _BRIEF else 0
-            for row in np.argsort(np.maximum(times, tie), kind="stable")[: 3 * _MOST_SCHEDULED]:
+            for row in np.argsort(np.maximum(times, tie), kind="stable")[:_MOST_SKETCHED]:
                 split, cluster = sketch.splits[row], tuple(sketch.clusters[row].tolist())
                 options: dict[str, Any] = {"split": split} if split != 1 and "split" not in self.fixed else {}
                 options |= {"cluster": cluster} if max(cluster, default=1) > 1 else {}
@@ -143,7 +154,7 @@ class Search:
 
     def _rate(self, candidate: _Candidate) -> bool:
         try:
-            trace = self.memory.traces.get(candidate) or self.trace(dict(candidate.constants), dict(candidate.options))
+            trace = self.memory.traces.get(candidate) or self._traced(candidate)
             trace.check(self.facts)
             workload, target = trace.variant.workload, trace.settings.target
         except EmmyError as error:
@@ -158,6 +169,13 @@ class Search:
             dict(candidate.constants), dict(candidate.options), microseconds, int(timing.blocks)
         )
         return True
+
+    def _traced(self, candidate: _Candidate) -> Trace:
+        try:
+            return self.trace(dict(candidate.constants), dict(candidate.options))
+        except EmmyError:
+            self.untraceable.add(candidate.constants)
+            raise
 
     def _arithmetic(self, candidate: _Candidate) -> Hashable:
         """Equal for candidates that give the same bits. Tile sizes do not matter to a plain loop of products."""
