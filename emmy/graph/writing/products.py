@@ -28,9 +28,12 @@ def write_products(group: Products, schedule: Schedule) -> Kernel:
     if len(bodies) > 1:
         lines, columns, span = [f"starts = side_by_side(BN, {', '.join(map(str, widths))})"], "starts[-1]", "span"
         work = []
-        for number, body in enumerate(bodies):
-            work.append(f"with emmy.when((starts[{number}] <= span.start) & (span.start < starts[{number + 1}])):")
-            work += indented([f"cols = emmy.span(emmy.maximum(span.start - starts[{number}], 0), BN)", *body.lines])
+        for number, body in reversed(list(enumerate(bodies))):
+            own = [f"cols = emmy.span(emmy.maximum(span.start - starts[{number}], 0), BN)", *body.lines]
+            if work:  # as arms of one branch they exclude each other, and so their loops can be split
+                condition = f"with emmy.when(span.start < starts[{number + 1}]):"
+                own = [condition, *indented(own), "with emmy.otherwise():", *indented(work)]
+            work = own
     else:
         work = first.lines
     if first.ends is not None:

@@ -30,6 +30,7 @@ FILLING = 0.126  # what a byte that is copied into shared memory takes of its ti
 LATENCY = 850.0  # of global memory under load
 BOX, STEP = 39.2, 16.1  # to issue one TMA box; to go round a ring once
 BESIDE_RINGS = 600.0  # the shortest step that has a load into registers, which runs only one step ahead
+PACKED_BESIDE_RINGS = 1750.0  # if its elements are narrow: packing them waits for them in their own step
 BARRIER = 40.0
 THROTTLED = 0.0944  # the share of reading shared memory that shows, since it costs power and so clock
 L2_POWER = 0.081  # the share of L2's time that shows for the same reason
@@ -229,7 +230,8 @@ class _Phase:
             )  # products that share nothing free their own slots
             filling = LATENCY + MULTICAST * (peers > 1) + sum(it.bytes for it in streams) / (rings * SLOT_BYTES)
             ahead = np.maximum(stages_of(workload, target) - 1 / rings, 0.5)
-            beside = BESIDE_RINGS * any(it.is_early and not it.is_streamed for it in loads)
+            sides = [it.bits for it in loads if it.is_early and it.is_stepping and not it.is_streamed]
+            beside = BESIDE_RINGS * bool(sides) if min(sides, default=32) >= 32 else PACKED_BESIDE_RINGS
             late = np.maximum(0, np.maximum(filling / ahead, beside) - self.busy)
             self.waiting = self.waiting + late + TWO_SLOTS * self.busy * (ahead <= 1)
         elif any(it.is_early for it in loads):

@@ -77,6 +77,8 @@ class Transfer:
     is_streamed: bool  # through shared memory
     is_early: bool  # it runs ahead of its step
     row_bytes: Number
+    bits: int  # of an element
+    is_stepping: bool  # it moves with the steps of its loop
 
 
 @dataclass
@@ -272,7 +274,18 @@ class _Surveyor:
         is_in_l1 = isinstance(op, Load) and not is_streamed and any(_is_shifted(op, it) for it in phase.ops[:-1])
         size = (not is_in_l1) * bytes_moved(op) * (2 if isinstance(op, Atomic) else 1)
         number = self.program.parameters.index(op.array)
-        return Transfer(size, number, axes, isinstance(op, Write), is_streamed, is_early, max(row, 1))
+        is_stepping = bool(phase.loops) and phase.loops[-1].index in (*read, *op.operands)
+        return Transfer(
+            size,
+            number,
+            axes,
+            isinstance(op, Write),
+            is_streamed,
+            is_early,
+            max(row, 1),
+            op.array.dtype.bits,
+            is_stepping,
+        )
 
     def runs_ahead(self, load: Load, loop: Loop) -> bool:
         is_small = load.layout is None or not self.program.schedule.has_products or words_of(load.result) <= 8

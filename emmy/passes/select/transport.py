@@ -258,7 +258,18 @@ def _room_for_other_streams(program: Program, context: Context) -> int:
 def _operands(region: Region) -> set[Value]:
     """Those of the products, but for work that is redone, which needs no room of its own."""
     found = {tile for dot in region.own(Dot) for tile in dot.factors}
-    return found.union(*(_operands(inner) for op in region.ops for inner in op.regions if not is_rare(op, inner)))
+    for op in region.ops:
+        arms = [_operands(inner) for inner in op.regions if not is_rare(op, inner)]
+        # Only one arm runs, so those that are computed take turns in one place. Loaded ones may each need a ring.
+        found |= max(arms, key=lambda tiles: sum(tile.type.bytes for tile in tiles), default=set())
+        found |= {tile for tiles in arms for tile in tiles if _is_loaded(tile)}
+    return found
+
+
+def _is_loaded(tile: Value) -> bool:
+    while move := tile.made_by(Transpose, Reshape):
+        tile = move.source
+    return tile.made_by(Load) is not None
 
 
 def _padding(dot: Dot) -> int:
