@@ -27,7 +27,7 @@ def write_products(group: Products, schedule: Schedule) -> Kernel:
     lines, span = [], "cols"
     if len(bodies) > 1:
         lines, columns, span = [f"starts = side_by_side(BN, {', '.join(map(str, widths))})"], "starts[-1]", "span"
-        work = []
+        work: list[str] = []
         for number, body in reversed(list(enumerate(bodies))):
             own = [f"cols = emmy.span(emmy.maximum(span.start - starts[{number}], 0), BN)", *body.lines]
             if work:  # as arms of one branch they exclude each other, and so their loops can be split
