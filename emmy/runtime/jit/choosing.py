@@ -47,6 +47,7 @@ class Memory:
     """What the searches for one kernel and signature have found."""
 
     traces: dict[_Candidate, Trace] = field(default_factory=dict)
+    arithmetic: dict[_Candidate, Hashable] = field(default_factory=dict)
     chosen: dict[_Candidate, None] = field(default_factory=dict)
     sketches: list[Sketch | None] = field(default_factory=list)  # at most one
     rankings: Memo[Hashable, list[Choice]] = field(default_factory=lambda: Memo(1024))
@@ -178,18 +179,24 @@ class Search:
             raise
 
     def _arithmetic(self, candidate: _Candidate) -> Hashable:
-        """Equal for candidates that give the same bits. Tile sizes do not matter to a plain loop of products."""
-        trace = self.memory.traces[candidate]
-        program, split = trace.variant.workload.program, trace.settings.split or 1
-        with_sums = trace.program if trace.settings.batch_invariant else program  # a pass has written them out
-        if any(op.result.dtype.is_float for op in with_sums.ops(Reduce, Permute, Bincount)):
-            return candidate
-        if split == STREAM_K:  # the sizes decide which sums are shared
-            return split, candidate.constants
-        loops = program.ops(Loop)
-        is_plain = all(isinstance(it.last.op, Dot | Loop) for loop in loops for it in loop.carried)
-        is_plain &= all(dot.accumulate == "fp32" or dot.promote_every for dot in program.ops(Dot))
-        is_plain &= split == 1 and all(loop.operands[0].constant is not None for loop in loops)
-        depths = [dot.k_range for dot in program.ops(Dot)]
-        cores = frozenset(dot.instruction.arithmetic for dot in program.ops(Dot))  # some tiles of FP8 are widened
-        return split, cores, None if is_plain else (*(loop.step.constant for loop in program.ops(For)), *depths)
+        known = self.memory.arithmetic
+        if candidate not in known:
+            known[candidate] = _arithmetic_of(candidate, self.memory.traces[candidate])
+        return known[candidate]
+
+
+def _arithmetic_of(candidate: _Candidate, trace: Trace) -> Hashable:
+    """Equal for candidates that give the same bits. Tile sizes do not matter to a plain loop of products."""
+    program, split = trace.variant.workload.program, trace.settings.split or 1
+    with_sums = trace.program if trace.settings.batch_invariant else program  # a pass has written them out
+    if any(op.result.dtype.is_float for op in with_sums.ops(Reduce, Permute, Bincount)):
+        return candidate
+    if split == STREAM_K:  # the sizes decide which sums are shared
+        return split, candidate.constants
+    loops = program.ops(Loop)
+    is_plain = all(isinstance(it.last.op, Dot | Loop) for loop in loops for it in loop.carried)
+    is_plain &= all(dot.accumulate == "fp32" or dot.promote_every for dot in program.ops(Dot))
+    is_plain &= split == 1 and all(loop.operands[0].constant is not None for loop in loops)
+    depths = [dot.k_range for dot in program.ops(Dot)]
+    cores = frozenset(dot.instruction.arithmetic for dot in program.ops(Dot))  # some tiles of FP8 are widened
+    return split, cores, None if is_plain else (*(loop.step.constant for loop in program.ops(For)), *depths)
