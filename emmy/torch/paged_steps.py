@@ -69,10 +69,17 @@ class Step(PagedAttentionCache):
 def split(arguments: dict[str, Any]) -> tuple[Step, dict[str, Any]]:
     """The engine's arguments as a step, and those that are left for the model."""
     cache = arguments["cache"]
+    _wait_for_inputs(arguments["input_ids"].device)
     layers, windows, page = (_by_allocators if hasattr(cache, "layer_to_allocator") else _by_groups)(cache)
     index = torch.int32 if all(len(layer.keys) < 1 << 31 for layer in layers.values()) else torch.int64
     groups = [_group(arguments, number, page, window, index) for number, window in sorted(windows.items())]
     return Step(layers, groups), {name: value for name, value in arguments.items() if name not in _ENGINES_OWN}
+
+
+def _wait_for_inputs(device: torch.device) -> None:
+    """Without `use_async_batching`, the engine writes them on the default stream, and computes on another."""
+    if device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+        torch.cuda.current_stream(device).wait_stream(torch.cuda.default_stream(device))
 
 
 def _by_groups(cache: Any) -> tuple[dict[int, Layer], dict[int, int | None], int]:
