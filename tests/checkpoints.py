@@ -3,7 +3,6 @@
 import copy
 import json
 
-import gguf
 import numpy as np
 import pytest
 import safetensors.torch
@@ -11,6 +10,8 @@ import tokenizers
 import torch
 import transformers
 from small_models import VOCABULARY
+
+gguf = pytest.importorskip("gguf")
 
 TEMPLATE = (
     "{% for turn in messages %}{{ 'w3' if turn.role == 'system' else 'w4' }} {{ turn.content }} {% endfor %}"

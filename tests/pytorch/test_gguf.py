@@ -1,11 +1,10 @@
 """GGUF files give the gguf package's weights, exactly, in the model that they were converted from."""
 
-import gguf
 import numpy as np
 import pytest
 import torch
 import transformers
-from checkpoints import random_blocks, save_gguf
+from checkpoints import gguf, random_blocks, save_gguf
 from small_models import VOCABULARY, WINDOW, build, tokens
 
 import emmy
