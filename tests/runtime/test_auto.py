@@ -1,6 +1,8 @@
 """`emmy.auto`, the choices that follow from it, and the coach."""
 
+import gc
 import re
+import weakref
 
 import numpy as np
 import pytest
@@ -236,3 +238,20 @@ def test_the_estimate_does_not_follow_from_earlier_calls(h100):
     for m in (8, 40, 130, 200, 320):
         used.choose(*operands(m, 4096, 4096))
     assert len({kernel.choose(*operands(300, 4096, 4096)).microseconds for kernel in (fresh, used)}) == 1
+
+
+def test_a_search_that_met_a_refusal_keeps_no_array_alive():
+    @emmy.kernel
+    def fill(x, *, BLOCK=emmy.auto):
+        emmy.check(x.shape[0] <= BLOCK, "a tile holds it all")
+        for span in emmy.grid(x.shape[0], tile=BLOCK):
+            x[span] = 1.0
+
+    alive = weakref.ref(x := blank(1000))
+    gc.disable()
+    try:
+        assert fill.choose(x).constants["BLOCK"] >= 1000
+        del x
+        assert alive() is None
+    finally:
+        gc.enable()

@@ -66,6 +66,12 @@ class Search:
 
     def best(self, count: int) -> list[Choice]:
         """At most that many, best first, which all give the same bits. Raises the first error if none can run."""
+        try:
+            return self._best(count)
+        finally:
+            self.errors.clear()  # their tracebacks lead back here, and that cycle would hold every caller's arrays
+
+    def _best(self, count: int) -> list[Choice]:
         rated, chosen = self.rated, self.memory.chosen
         if self.fixed.get("batch_invariant"):  # the first plain size that can run, which no length has chosen
             plain = (_Candidate(tuple((name, size) for name in self.names)) for size in (*_PLAIN_SIZES, *_LARGE_SIZES))
