@@ -59,11 +59,12 @@ class Sketch:
         self.constants = np.tile(sizes, (len(pairs), 1))
         self.splits = np.repeat(np.array([split for split, _ in pairs], object), len(sizes))
         self.clusters = np.repeat([cluster for _, cluster in pairs], len(sizes), 0)
-        is_stream_k = self.splits == STREAM_K
-        self.arrangement = Arrangement(
-            np.where(is_stream_k, 1, self.splits).astype(int), list(self.clusters.T), is_stream_k
-        )
-        self.workload = _scaled(probes, self.constants / PROBE)
+        # The sizes lie along a row and the pairs down a column, so what depends on one alone is worked out once.
+        column = np.array([[split] for split, _ in pairs], object)
+        is_stream_k, sides = column == STREAM_K, np.array([cluster for _, cluster in pairs]).T[..., None]
+        self.arrangement = Arrangement(np.where(is_stream_k, 1, column).astype(int), list(sides), is_stream_k)
+        self.ratios = sizes / PROBE
+        self.workload = _scaled(probes, self.ratios)
 
     def _values(self, probe: Workload) -> list[int]:
         """For the constant that this probe doubles."""
@@ -75,13 +76,13 @@ class Sketch:
         return _DEPTHS if {a.k for a, b in pairs if a.k != b.k} == {PROBE} and not sides else _POWERS
 
     def clocks(self, facts: Sequence[Any]) -> np.ndarray:
-        sizes = _scaled([sizes_of(probe, facts) for probe in self.probes], self.constants / PROBE)
+        sizes = _scaled([sizes_of(probe, facts) for probe in self.probes], self.ratios)
         timing, splits = time_of(self.workload, sizes, self.arrangement, self.target), self.arrangement.split
         clocks = timing.clocks
         if self.may_stay_whole and any(phase.products for phase in self.workload.phases):
             is_full = timing.blocks >= splits * self.target.sms  # then only its last wave is worth sharing
             clocks = np.where(np.where(is_full, splits > 1, self.arrangement.is_stream_k), np.inf, clocks)
-        return np.broadcast_to(clocks, self.splits.shape)
+        return np.broadcast_to(clocks, (len(splits), len(self.ratios))).ravel()
 
 
 def _suits_tensor_cores(workload: Workload) -> Any:

@@ -17,6 +17,7 @@ from emmy.ir.ops import Bincount, Dot, For, Loop, Permute, Reduce
 from emmy.passes.cost.sizes import sizes_of
 from emmy.passes.cost.sketch import PROBE, Sketch, Unlike
 from emmy.passes.cost.timing import arrangement_of, time_of
+from emmy.passes.cost.workload import Workload
 from emmy.runtime.jit.choice import Choice
 from emmy.runtime.jit.programs import Trace
 from emmy.runtime.memo import Memo
@@ -47,6 +48,7 @@ class Memory:
     """What the searches for one kernel and signature have found."""
 
     traces: dict[_Candidate, Trace] = field(default_factory=dict)
+    unschedulable: set[_Candidate] = field(default_factory=set)
     arithmetic: dict[_Candidate, Hashable] = field(default_factory=dict)
     chosen: dict[_Candidate, None] = field(default_factory=dict)
     sketches: list[Sketch | None] = field(default_factory=list)  # at most one
@@ -160,10 +162,12 @@ class Search:
         return not isinstance(plan, str) and (plan.keeps_bits or bool(self.names))
 
     def _rate(self, candidate: _Candidate) -> bool:
+        if self.rated and candidate in self.memory.unschedulable:  # its error is wanted only while none can run
+            return False
         try:
             trace = self.memory.traces.get(candidate) or self._traced(candidate)
             trace.check(self.facts)
-            workload, target = trace.variant.workload, trace.settings.target
+            workload, target = self._scheduled(candidate, trace), trace.settings.target
         except EmmyError as error:
             self.errors.append(error)
             return False
@@ -182,6 +186,13 @@ class Search:
             return self.trace(dict(candidate.constants), dict(candidate.options))
         except EmmyError:
             self.untraceable.add(candidate.constants)
+            raise
+
+    def _scheduled(self, candidate: _Candidate, trace: Trace) -> Workload:
+        try:
+            return trace.variant.workload
+        except EmmyError:
+            self.memory.unschedulable.add(candidate)
             raise
 
     def _arithmetic(self, candidate: _Candidate) -> Hashable:
