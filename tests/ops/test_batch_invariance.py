@@ -26,9 +26,16 @@ def assert_only_with_the_option(results, target):
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("format", [None, *(pytest.param(it, marks=pytest.mark.long) for it in ("int4", "fp8"))])
 def test_linear(target, format):
-    x, weight = normal(600, 8192), normal(64, 8192, seed=1)
-    weight = ops.quantize(weight, format) if format else weight
-    assert_only_with_the_option(lambda: (ops.linear(x[-m:], weight, out_dtype=F32)[-1] for m in (1, 600)), target)
+    """The columns differ in size, or FP8's short partial sums would add up exactly in any order."""
+
+    def results(n, k):
+        sizes = np.exp2(-np.linspace(0, 8, k)).astype(np.float16)
+        x, weight = normal(600, k) * sizes, normal(n, k, seed=1) * sizes
+        weight = ops.quantize(weight, format) if format else weight
+        return lambda: (ops.linear(x[-m:], weight, out_dtype=F32)[-1] for m in (1, 600))
+
+    cases = [results(64, 8192), *([results(1024, 2048)] if format else [])]  # the cost model says where a sum is split
+    assert all(agree(case, target, True) for case in cases) and not all(agree(case, target, False) for case in cases)
 
 
 @pytest.mark.long
