@@ -6,7 +6,7 @@ import contextlib
 import functools
 import math
 import numbers
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import emmy
@@ -104,3 +104,16 @@ def _result_dtype(dtype: Any, dtypes: tuple[emmy.DType, ...]) -> emmy.DType:
 @functools.cache
 def _as_emmys(dtype: Any) -> emmy.DType:
     return emmy.view(emmy.empty(0, dtype)).dtype
+
+
+def wanted_gradients(
+    wrt: Any, into: Any, sources: Mapping[str, emmy.View | None], hint: str = ""
+) -> list[tuple[str, emmy.View]]:
+    """The arrays that `wrt` names, in its order. `hint` ends the error for any other name."""
+    known = {name: source for name, source in sources.items() if source is not None}
+    is_named = isinstance(wrt, tuple | list) and all(isinstance(name, str) and name in known for name in wrt)
+    if not is_named or len(set(wrt)) != len(wrt):
+        raise emmy.EmmyError(f"`wrt` is {wrt!r}, but must be a tuple of different names from {tuple(known)}.{hint}")
+    if into is not None and not (isinstance(into, tuple | list) and len(into) == len(wrt)):
+        raise emmy.EmmyError(f"`into` must be a tuple with an array for each of {tuple(wrt)}.")
+    return [(name, known[name]) for name in wrt]

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import emmy
 from emmy import Array, Span, Tile, View
 from emmy.ops import gemm
-from emmy.ops.arguments import extra_output, floats, real, shaped
+from emmy.ops.arguments import extra_output, floats, real, shaped, wanted_gradients
 from emmy.ops.flash.scores import LOG2_E, LOWEST
 from emmy.ops.norms import add_rows
 
@@ -139,14 +139,9 @@ def linear_cross_entropy_backward(
     head = _checked(x, weight, targets, bias, scale, softcap, ignore_index)
     grad, lse = shaped("grad", grad, head.x.shape[:1], head.x), shaped("lse", lse, head.x.shape[:1], head.x, emmy.f32)
     sources = {name: array for name, array in _arrays_in(head) if name != "targets"}
-    is_named = isinstance(wrt, tuple | list) and all(isinstance(name, str) and name in sources for name in wrt)
-    if not is_named or len(set(wrt)) != len(wrt):
-        raise emmy.EmmyError(f"`wrt` is {wrt!r}, but must be a tuple of different names from {tuple(sources)}.")
-    if into is not None and not (isinstance(into, tuple | list) and len(into) == len(wrt)):
-        raise emmy.EmmyError(f"`into` must be a tuple with an array for each of {tuple(wrt)}.")
     inputs, results, views = [*_arrays_in(head), ("grad", grad), ("lse", lse)], [], {}
-    for number, name in enumerate(wrt):
-        given, source = None if into is None else into[number], sources[name]
+    for number, (name, source) in enumerate(wanted_gradients(wrt, into, sources)):
+        given = None if into is None else into[number]
         result, views[name] = extra_output(f"into[{number}]", given, source.shape, source.dtype, head.x, inputs)
         results.append(result)
         inputs.append((f"into[{number}]", views[name]))

@@ -7,8 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import emmy
-from emmy import View
-from emmy.ops.arguments import extra_output, output, refuse_overlap, shaped
+from emmy.ops.arguments import extra_output, output, refuse_overlap, shaped, wanted_gradients
 from emmy.ops.flash import checks
 from emmy.ops.flash.gradients import launch_backward
 from emmy.ops.flash.launch import Scoring, blocks_for, launch, mend_nans
@@ -97,7 +96,8 @@ def attention_backward(
         sources["mask"] = emmy.view(options["mask"])
     inputs = [("grad", grad), ("q", q), ("k", k), ("v", v), ("out", out), ("lse", lse), *checks.arrays_in(scoring)]
     results, views = [], {}
-    for number, (name, source) in enumerate(_wanted(wrt, into, sources)):
+    hint = " A mask has a gradient only if it is given as floats, and sinks only if they are given."
+    for number, (name, source) in enumerate(wanted_gradients(wrt, into, sources, hint)):
         dtype = q.dtype if name in ("k", "v") else source.dtype
         given = None if into is None else into[number]
         result, view = extra_output(f"into[{number}]", given, source.shape, dtype, q, inputs)
@@ -120,16 +120,3 @@ def mask_blocks(
     scoring = Scoring(1.0, causal or window is not None, window, softcap, mask)
     scoring = scoring._replace(is_invariant=emmy.current_options(like=mask).batch_invariant)
     return tuple(blocks_for(q, k, v, dtype, scoring) or (None, None))  # type: ignore[return-value]
-
-
-def _wanted(wrt: Any, into: Any, sources: dict[str, View | None]) -> list[tuple[str, View]]:
-    known = {name: source for name, source in sources.items() if source is not None}
-    is_named = isinstance(wrt, tuple | list) and all(isinstance(name, str) and name in known for name in wrt)
-    if not is_named or len(set(wrt)) != len(wrt):
-        raise emmy.EmmyError(
-            f"`wrt` is {wrt!r}, but must be a tuple of different names from {tuple(known)}. "
-            "A mask has a gradient only if it is given as floats, and sinks only if they are given."
-        )
-    if into is not None and not (isinstance(into, tuple | list) and len(into) == len(wrt)):
-        raise emmy.EmmyError(f"`into` must be a tuple with an array for each of {tuple(wrt)}.")
-    return [(name, known[name]) for name in wrt]
