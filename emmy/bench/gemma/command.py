@@ -1,7 +1,6 @@
 """Time Gemma 4 12B, whole and kernel by kernel, beside eager PyTorch and torch.compile."""
 
 import argparse
-import importlib.util
 import tempfile
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 from emmy.bench.gemma.config import COMPILED, EAGER, EMMY, Config
 from emmy.bench.harness import files, runner
 from emmy.bench.harness.report import Report, Row, summarize
-from emmy.bench.harness.turns import Job, in_turn
+from emmy.bench.harness.turns import Job, in_turn, require_transformers
 from emmy.errors import EmmyError
 from emmy.hardware.targets import TARGETS
 
@@ -32,8 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if min(*args.prefill, args.decode) < 8:
         raise EmmyError("--prefill and --decode must be 8 or more.")
-    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
-        raise EmmyError("this needs PyTorch and transformers. In Emmy's folder, run `pip install '.[torch]'`.")
+    require_transformers()
     baseline = files.load(args.baseline, "gemma", ("facts", "results")) if args.baseline else None
     peers = () if baseline else (EAGER,) if args.no_compile else (EAGER, COMPILED)
     options = {name: value for name in ("target", "accumulate") if (value := getattr(args, name))}

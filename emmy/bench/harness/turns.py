@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import importlib.util
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -15,6 +16,12 @@ Facts = dict[str, Any]
 class Job(NamedTuple):
     arguments: tuple[Any, ...]
     environment: Mapping[str, str] = {}
+
+
+def require_transformers() -> None:
+    """Without an import, which is left to the workers."""
+    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+        raise EmmyError("this needs PyTorch and transformers. In Emmy's folder, run `pip install '.[torch]'`.")
 
 
 def in_turn(

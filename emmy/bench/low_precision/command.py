@@ -2,13 +2,12 @@
 
 import argparse
 import functools
-import importlib.util
 import json
 from typing import Any
 
 from emmy.bench.harness import files, runner
 from emmy.bench.harness.report import Report, summarize
-from emmy.bench.harness.turns import Job, in_turn
+from emmy.bench.harness.turns import Job, in_turn, require_transformers
 from emmy.bench.harness.workloads import PROJECTIONS, gemm_set
 from emmy.bench.low_precision.products import EMMY, FAMILIES, PEER
 from emmy.errors import EmmyError
@@ -31,8 +30,8 @@ def run(args: argparse.Namespace) -> int:
         raise EmmyError(f"--depth must be a multiple of {_PATTERN}, to end on a global layer, not {args.depth}.")
     chosen = runner.select([*define(args).cases, *MODEL_TOKENS], args.only)
     models, products = ([name for name in chosen if (name in MODEL_TOKENS) is wanted] for wanted in (True, False))
-    if models and not all(map(importlib.util.find_spec, ("torch", "transformers"))):
-        raise EmmyError("this needs PyTorch and transformers. In Emmy's folder, run `pip install '.[torch]'`.")
+    if models:
+        require_transformers()
     status = runner.run(define, argparse.Namespace(**vars(args) | {"only": products})) if products else 0
     record = json.loads(args.json.read_text()) if args.json and products else {"benchmark": "low-precision"}
     record["model"] = results = {}

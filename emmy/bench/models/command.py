@@ -1,13 +1,12 @@
 """Time seven whole models beside eager PyTorch and torch.compile, on random weights."""
 
 import argparse
-import importlib.util
 import os
 from typing import Any
 
 from emmy.bench.harness import files, runner
 from emmy.bench.harness.report import summarize
-from emmy.bench.harness.turns import Facts, Job, in_turn
+from emmy.bench.harness.turns import Facts, Job, in_turn, require_transformers
 from emmy.bench.models.catalogue import BACKEND, EAGER, EMMY, MAIN_PROMPTS, PEERS, Case, cases
 from emmy.errors import EmmyError
 
@@ -21,8 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
-        raise EmmyError("this needs PyTorch and transformers. In Emmy's folder, run `pip install '.[torch]'`.")
+    require_transformers()
     if args.jobs < 1:
         raise EmmyError("--jobs must be 1 or more.")
     every = cases()

@@ -2,14 +2,13 @@
 
 import argparse
 import importlib
-import importlib.util
 import statistics
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from emmy.bench.harness import files
-from emmy.bench.harness.turns import Facts
+from emmy.bench.harness.turns import Facts, require_transformers
 from emmy.bench.harness.worker import Lost, Worker
 from emmy.bench.serving.workload import COMPILED, DEFAULT, EMMY, EMMY_WITHOUT_GRAPHS, GRAPHS, PADDED, Workload
 from emmy.errors import EmmyError
@@ -28,8 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
-        raise EmmyError("this needs PyTorch and transformers. In Emmy's folder, run `pip install '.[torch]'`.")
+    require_transformers()
     if min(args.depth, args.requests, args.rounds, args.new_tokens - 1) < 1:
         raise EmmyError("--depth, --requests and --rounds must be 1 or more, and --new-tokens 2 or more.")
     workload, worker = Workload(args.depth, args.requests, args.new_tokens), Worker(args.timeout, {})

@@ -1,11 +1,10 @@
 """Time a training step of Llama 3.2 1B beside torch.compile, and measure its peak memory, on random bf16 weights."""
 
 import argparse
-import importlib.util
 from pathlib import Path
 
 from emmy.bench.harness import files
-from emmy.bench.harness.turns import Facts, Job, in_turn
+from emmy.bench.harness.turns import Facts, Job, in_turn, require_transformers
 from emmy.bench.training.catalogue import BACKEND, BATCH, COMPILED, CONTENDERS, DEPTH, EAGER, EMMY, LENGTH
 from emmy.errors import EmmyError
 
@@ -20,8 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
-        raise EmmyError("this needs PyTorch and transformers. In Emmy's folder, run `pip install '.[torch]'`.")
+    require_transformers()
     if min(args.depth, args.batch, args.length - 1) < 1:
         raise EmmyError("--depth and --batch must be 1 or more, and --length 2 or more.")
     names = tuple(name for flag, name in CONTENDERS.items() if flag in args.only or name == EAGER)
