@@ -15,6 +15,7 @@ import emmy
 from emmy.graph.ir.nodes import Node
 from emmy.graph.library.paging import attend_to_pages
 from emmy.torch import operators
+from emmy.torch.capture import masks
 from emmy.torch.hugging_face import PAGED, arguments_fault, tensors_fault
 from emmy.torch.lowering.rules import Context, Unsupported, lowers
 from emmy.torch.marks import is_recorded, mark_of
@@ -57,7 +58,7 @@ def _attention(
     emmy_step: Step | None = None,
     **rest: Any,
 ) -> tuple[Tensor, None]:
-    mark, is_causal = mark_of(module), getattr(module, "is_causal", True) if is_causal is None else is_causal
+    mark, is_causal = mark_of(module), masks.is_causal_without_a_mask(module, is_causal)
     reason = arguments_fault(dropout, scaling, more, rest) or tensors_fault(query, key, value, attention_mask, None)
     reason = reason or _step_fault(emmy_step, key, value, attention_mask, is_causal)
     if reason and isinstance(emmy_step, Trial):
