@@ -8,6 +8,7 @@ import pytest
 from assembler import assemble
 
 import emmy
+from emmy.ops.gemm import product
 
 
 @emmy.kernel
@@ -35,6 +36,13 @@ def spilled_and_noted(bm, bn, count=1, **options):
 )
 def test_the_producers_threads_count(bm, bn, warps):
     assert spilled_and_noted(bm, bn, target="sm_90a", warps=warps) == (0, False)
+
+
+def test_a_producer_with_many_panels_and_its_own_share_does_not_spill():
+    a, shares = np.zeros((512, 512), np.float16), np.zeros((4, 512, 512), np.float32)
+    with emmy.options(device="cpu", target="sm_90a"):
+        compiled = emmy.kernel(product).compile(a.T, a, shares, None, in_shares=True, BM=192, BN=256, BK=64)
+    assert " 0 bytes spill stores" in assemble(compiled.ptx).log
 
 
 @pytest.mark.parametrize("target", ["sm_90a", "sm_89"])
