@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from emmy.backend.thread import ThreadBuilder
+from emmy.hardware.registers import MANY_PRODUCTS
 from emmy.hardware.targets import Target
 from emmy.ir.core import Op, Region, Value
 from emmy.ir.facts import Facts
@@ -68,14 +69,18 @@ class Lowering(ThreadBuilder):
         self.shared = self.emit(SharedBase(), (), [i32])[0]
 
     def run(self, region: Region) -> None:
-        place = self.lane, self.warp, {start: self.lowered[start] for start in self.tile_starts}
+        place = self.lane, self.warp, self.shared, {start: self.lowered[start] for start in self.tile_starts}
+        is_crowded = sum(dot.instruction.is_asynchronous for dot in region.own(Dot)) >= MANY_PRODUCTS
         for op in region.ops:
             self.location = op.location
+            if is_crowded and (op is region.ops[0] or isinstance(op, Dot)):  # each makes its addresses anew
+                self.shared = self.pin(self.shared)
+                self._pin_place()
             rule = next(self.rules[kind] for kind in type(op).__mro__ if kind in self.rules)
             self.lowered.update(zip(op.results, rule(self, op) or (), strict=True))
             if op.regions and op.holds(Dot):
                 self._pin_place()
-        self.lane, self.warp, starts = place
+        self.lane, self.warp, self.shared, starts = place
         self.lowered.update(starts)
 
     def _pin_place(self) -> None:

@@ -4,6 +4,7 @@ from emmy.ir.layout import LANES
 
 REGISTER_FILE = 1 << 16  # in one SM
 SPARE_REGISTERS = 32  # the fewest that a thread's addresses, counters and operands get by with
+MANY_PRODUCTS = 5  # in one step, from which their addresses are too many to hold
 _MOST_REGISTERS = 255
 _PARTITIONS = 4  # each warp lives in one of an SM's quarters
 _BESIDE_WGMMA = 26  # ptxas refuses a wgmma unless a thread starts with this many beyond the instruction's own

@@ -31,7 +31,7 @@ PARTIALS: dict[str, Callable[..., tuple[TileLike, ...]]] = {
     "add": lambda r, x, y: (1, 1),
     "sub": lambda r, x, y: (1, -1),
     "mul": lambda r, x, y: (y, x),
-    "div": lambda r, x, y: (1 / y, -r * (1 / y)),
+    "div": lambda r, x, y: (1 / y, -(x * (1 / y)) * (1 / y)),  # so that a row needs one division, and not `r`
     "fma": lambda r, x, y, z: (y, x, 1),
     "fmod": lambda r, x, y: (1, -floor(x / y)),
     "pow": lambda r, x, y: (where(y == 0, 0, y * x ** (y - 1)), where(r == 0, 0, r * log(x))),

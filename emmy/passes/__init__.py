@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from emmy.ir.program import Program
 from emmy.passes.context import Context, Note
 from emmy.passes.layout.deferring import defer_reductions
+from emmy.passes.layout.ordering import order_for_registers
 from emmy.passes.layout.placement import assign_layouts
 from emmy.passes.layout.warps import choose_warps
 from emmy.passes.layout.widening import widen_loads
@@ -58,6 +59,7 @@ SCHEDULE_PASSES = PassTable(
     narrow=narrow,
     lower_high_loops=lower_high_loops,
     choose_warps=choose_warps,
+    order_for_registers=order_for_registers,
     assign_layouts=assign_layouts,
     defer_reductions=defer_reductions,
     widen_loads=widen_loads,

@@ -6,9 +6,11 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from emmy.ir.core import Region, Value
+from emmy.ir.dead_code import slice_of
 from emmy.ir.facts import minimum_terms
-from emmy.ir.ops import Dot, For, Grid, Load, Loop, Store, Write
+from emmy.ir.ops import Dot, For, Grid, Load, Loop, Reduce, Store, Write
 from emmy.ir.program import Program
+from emmy.ir.types import bf16, f16, f32
 from emmy.lang.gradients.activity import active_values, refuse_what_cannot_be_undone
 from emmy.lang.gradients.ownership import DATA, Ownership, are_disjoint
 
@@ -56,6 +58,24 @@ class Plan:
 
     def loops_around(self, op: Load | Write) -> list[For]:
         return [outer for outer in self.ownership.paths[op] if isinstance(outer, For)]
+
+    def worth_keeping(self, loop: For) -> list[Value]:
+        """Of a step's values: a variable that was rounded to 16 bits, and a reduction's result with no gradient."""
+        rounded = [
+            op.result
+            for op in loop.body.ops
+            if op.kind == "cast" and op.operands[0] in loop.body.arguments[1:]
+            if op.operands[0].dtype is f32 and op.result.dtype in (f16, bf16)
+        ]
+        reduced = [
+            value
+            for value in dict.fromkeys(loop.body.results)
+            if value not in self.active and value.dtype is f32
+            if any(
+                isinstance(op, Reduce) and op.source.type.size > value.type.size for op in slice_of(loop.body, [value])
+            )
+        ]
+        return rounded + reduced
 
     def loads_of(self, array: Value) -> list[Load]:
         return [load for load in self.routes if load.array is array]

@@ -207,6 +207,8 @@ def _dot(op: Dot, grad: Tile, found: Gradients) -> None:
             continue
         if is_whole and (turn := own.made_by(Transpose)) and turn.axes == (1, 0) and turn in found.region.ops:
             own, left, right = turn.source, right.T, left.T
+        if (cast := own.made_by("cast")) and cast in found.region.ops and cast.operands[0].dtype is f32:
+            own = cast.operands[0]  # whose gradient so far can then start the sum
         start = found.of(own) if is_whole else zeros((left.shape[0], right.shape[1]))
         total = _product(left, right, start)
         if is_whole:

@@ -49,6 +49,7 @@ class Sweep:
         self.writer = Writer(self.program, plan.grid.location or Location("<kernel>", 0), [])
         self.needs: dict[Need, Value] = {}
         self.primals = {it: self.need(Need("argument", it), Value(it.type, it.name)) for it in plan.program.parameters}
+        self.recalled: dict[Value, Value] = {}  # results that come from a tape, so that their operations may go
         self.slot: Tile  # the number of the forward grid's step
 
     def deliver(self, load: Load, found: Gradients) -> None:
@@ -104,6 +105,7 @@ class Sweep:
         for region in (inner for own in copy.regions for inner in own.regions()):
             region.ops = [it for it in region.ops if not isinstance(it, Write | Print)]
         self.writer.region.ops.append(copy)
+        self.primals.update({value: self.recalled[value] for value in op.results if value in self.recalled})
         return copy
 
     def sweep(self, region: Region, found: Gradients) -> None:
@@ -131,6 +133,12 @@ class Sweep:
             for carried, argument in zip(op.carried, copy.body.arguments[1:], strict=True):
                 self.keep(tape_of("variable", carried.argument, op), Tile(argument), step)
         copy.body.ops[:0] = head.ops
+        for value in self.plan.worth_keeping(op):
+            with self.writer.inside(Region()) as store:
+                self.keep(tape_of("value", value, op), self.primal(value), step)
+            maker = self.primals[value].op
+            assert maker is not None
+            copy.body.replace(maker, [maker, *store.ops])
 
     def _undo_load(self, load: Load, found: Gradients) -> None:
         if load.value in self.plan.active:  # the fill shows wherever another fill would
@@ -178,6 +186,8 @@ class Sweep:
     def enter_step(self, op: For, step: Tile) -> None:
         for argument in op.body.arguments[1:]:
             self.primals[argument] = self.kept(tape_of("variable", argument, op), step).to(argument.dtype)._read()
+        for value in self.plan.worth_keeping(op):
+            self.recalled[value] = self.kept(tape_of("value", value, op), step)._read()
 
     def _undo_loop(self, op: For, found: Gradients) -> None:
         """Where the loops are exchanged, it also keeps what gives each step's gradients of the variables."""

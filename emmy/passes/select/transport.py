@@ -56,11 +56,17 @@ class _Selector(Builder):
         self.accesses = Counter(op.alias_group for op in program.ops(ArrayOp))
         self.operand: dict[Value, Value] = {}  # a tile's stand-in for products: shared, or a block
         self.merged: dict[Value, Value] = {}  # a box of other than two spans, as a matrix in shared memory
+        self.indirect: set[Load] = set()  # those that are worth a place in a ring
         self.open_regions: list[Region] = []
         self.room = _room_for_other_streams(program, context)
 
     def visit(self, region: Region, in_loop: bool, rare: bool) -> None:
         ops, region.ops = region.ops, []
+        indirect = [op for op in ops if in_loop and isinstance(op, Load) and self.is_indirect(op)]
+        large = [op for op in indirect if op.result.type.size >= _SMALLEST_INDIRECT_STREAM]
+        self.indirect.update(large)
+        if any(map(self.takes_tma, large)):  # small ones then share its slot
+            self.indirect.update(filter(self.takes_tma, indirect))
         self.open_regions.append(region)
         with self.inside(region):
             for op in ops:
@@ -70,7 +76,7 @@ class _Selector(Builder):
                 if isinstance(op, Load) and rare:
                     self.leave_in_place(op)
                 elif isinstance(op, Load):
-                    op = self.load(op, in_loop)
+                    op = self.load(op)
                 elif isinstance(op, Store) and not in_loop:
                     self.store(op)
                 elif isinstance(op, Transpose) and op.source in self.operand:
@@ -88,12 +94,27 @@ class _Selector(Builder):
             block, type = Block(spans=load.spans, shape=load.shape), GlobalTileType(load.result.dtype, load.shape)
             self.operand[load.result] = self.value(block, load.operands, type)
 
-    def load(self, load: Load, in_loop: bool) -> Op:
+    def is_indirect(self, load: Load) -> bool:
+        """Whether threads work on it, and then hand it to a product."""
+        if len(load.shape) != 2 or self.products_fed(load.result, (Transpose,)):
+            return False
+        return bool(self.products_fed(load.result, (Elementwise, Move)))
+
+    def takes_tma(self, load: Load) -> bool:
+        return self.context.settings.transport != "cp_async" and not self.tma_refusal(load.access)
+
+    def tma_refusal(self, access: Access) -> str | None:
+        return (
+            tma_rules.load_refusal(access, self.written)
+            or tma_rules.box_refusal(access)
+            or tma_rules.copy_refusal(access, self.facts, TMA_LOAD, self.context.target)
+        )
+
+    def load(self, load: Load) -> Op:
         """Returns what gives its tile from now on."""
         demanded, size, rank = load.demands_tma, load.result.type.bytes, len(load.shape)
         products = self.products_fed(load.result, (Transpose, Reshape) if rank > 2 else (Transpose,))
-        indirect = in_loop and rank == 2 and load.result.type.size >= _SMALLEST_INDIRECT_STREAM
-        if not (demanded or products or (indirect and self.products_fed(load.result, (Elementwise, Move)))):
+        if not (demanded or products or load in self.indirect):
             self.note(load, "into registers, as it feeds no product directly")
             return load
         if not (demanded or products) and size > self.room:
@@ -140,8 +161,7 @@ class _Selector(Builder):
 
     def choose(self, load: Load, products: list[Dot]) -> tuple[CopyInstruction | None, str]:
         access, target, wanted = load.access, self.context.target, self.context.settings.transport
-        never = tma_rules.load_refusal(access, self.written)
-        no_tma = never or tma_rules.box_refusal(access) or tma_rules.copy_refusal(access, self.facts, TMA_LOAD, target)
+        never, no_tma = tma_rules.load_refusal(access, self.written), self.tma_refusal(access)
         if not no_tma and len(access.shape) != 2 and self.fold_limits(access)[2]:
             no_tma = "a span can end inside the array, at a place that the host does not know"
         if load.demands_tma and no_tma:
