@@ -90,6 +90,20 @@ class Lowering(ThreadBuilder):
             self.lowered[start] = [self.pin(self.scalar(start))]
 
     @contextmanager
+    def set_apart(self, arm: Region) -> Iterator[None]:
+        """Nothing for this arm is worked out ahead of it, where it would crowd the products."""
+        scalars = [
+            it for it in arm.inputs() if isinstance(it.type, TileType) and it.dtype in (i32, i64) and not it.shape
+        ]
+        place = self.lane, self.warp, self.shared, {it: self.lowered[it] for it in scalars if it.constant is None}
+        if self.schedule.has_products:
+            self.lane, self.warp, self.shared = map(self.pin, place[:3])
+            self.lowered.update({value: [self.pin(own)] for value, (own,) in place[3].items()})
+        yield
+        self.lane, self.warp, self.shared = place[:3]
+        self.lowered.update(place[3])
+
+    @contextmanager
     def lane_pinned(self) -> Iterator[None]:
         lane, self.lane = self.lane, self.pin(self.lane)
         yield

@@ -19,6 +19,7 @@ _HIDES = -60_000.0  # a score that gets this, or less, has no weight beside one 
 _LOWEST_F16, _SWALLOWS = -65504.0, -1e30
 # x <op> y as x - y <= bound, or as y - x <= bound
 _INEQUALITIES = {"le": (1, 0), "lt": (1, -1), "ge": (-1, 0), "gt": (-1, -1)}
+_AS_IN_PYTORCH = "hide_nans=False"  # which spares a masked step a launch in every layer. The option overrules it.
 
 
 def is_supported(q: Node, v: Node) -> bool:
@@ -49,6 +50,7 @@ def attention(
         facts += [f"{name}={value}" for name, value in options.items() if name != "scale"]
         operands += b.call(f"emmy.ops.mask_blocks({{}}, {', '.join(facts)})", [mask], None, None)
         texts.append("blocks=({4}, {5})")
+    texts += [_AS_IN_PYTORCH] * (mask is not None or "causal" in options or "window" in options)
     text = f"emmy.ops.attention({{0}}, {{1}}, {{2}}, {', '.join(texts)}, out={{{len(operands)}}})"
     (out,) = b.call(text, operands, ((batch, heads, queries, v.shape[3]), q.dtype))
     return b.slice(out, 3, 0, width)
@@ -60,7 +62,8 @@ def attention_and_lse(b: Builder, q: Node, k: Node, v: Node, **options: Any) -> 
         k, v = _without_repeats(b, k, v)
     operands = [q, k, v]
     text = _options_text(_with_rules(b, q, k, options), operands)
-    text = f"emmy.ops.attention({{0}}, {{1}}, {{2}}{text}, out={{{len(operands)}}}, lse={{{len(operands) + 1}}})"
+    text = f"emmy.ops.attention({{0}}, {{1}}, {{2}}{text}, {_AS_IN_PYTORCH}, "
+    text += f"out={{{len(operands)}}}, lse={{{len(operands) + 1}}})"
     return b.call(text, operands, ((*q.shape[:3], v.shape[3]), q.dtype), (q.shape[:3], emmy.f32))
 
 

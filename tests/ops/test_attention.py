@@ -100,12 +100,22 @@ def test_a_hidden_nan_stays_hidden_and_one_that_is_seen_shows(device, name):
     q, k, v = operands(queries=queries, keys=80 if name == "causal" else 700, dim=32)
     wanted, wanted_lse = exact(q, k, v, **options)
     k[:, :, -10], v[:, :, -10, 3], v[:, :, -10, 4] = k[:, :, -10] if name == "causal" else np.nan, np.nan, np.inf
-    assert np.isnan(attention(q, k, v, **options)[:, :, -min(11, queries)]).any()
-    out, lse = attention(q, k, v, **options, hide_nans=True, return_lse=True)
+    assert np.isnan(attention(q, k, v, **options, hide_nans=False)[:, :, -min(11, queries)]).any()
+    out, lse = attention(q, k, v, **options, hide_nans=name == "packed heads" or None, return_lse=True)
     if name == "causal":
         assert np.isnan(out[:, :, -10:, 3]).all() and np.isposinf(out[:, :, -10:, 4]).all()
         out[:, :, -10:, 3:5] = wanted[:, :, -10:, 3:5]
     assert_matches(out, lse, wanted, wanted_lse, F16)
+
+
+@pytest.mark.parametrize("queries", [3, 20])
+def test_a_nan_that_the_causal_rule_hides_costs_no_launch(device, queries):
+    q, k, v = operands(queries=queries, keys=24, dim=32)
+    wanted = exact(q, k, v, causal=True)[0]
+    v[:, 0, -1, 5] = np.nan
+    wanted[:, : q.shape[1] // k.shape[1], -1, 5] = np.nan
+    assert len(emmy.compile(attention, q, k, v, causal=True)) == 1
+    np.testing.assert_allclose(attention(q, k, v, causal=True), wanted, atol=2e-3)
 
 
 @both_ends

@@ -67,7 +67,8 @@ def test_hidden_nans(place, way):
         )
 
     assert not any(it.isnan().any() for it in with_gradients(attend(True), q, k, v))
-    assert with_gradients(attend(False), q, k, v)[0].isnan().all()
+    out, dq, *_ = with_gradients(attend(False), q, k, v)
+    assert dq.isnan().all() and bool(out.isnan().all()) == (way == "the back end")
 
 
 def test_the_backward_pass_holds_no_scores():

@@ -31,14 +31,14 @@ def scoring_of(
     q: View, k: View, *, causal: Any = False, window: Any = None, scale: Any = None, softcap: Any = None,
     mask: Any = None, kv_lengths: Any = None, score_mod: Any = None, blocks: Any = None, segment_ids: Any = None,
     page_table: Any = None, sinks: Any = None, dropout: Any = 0.0, seed: Any = None, score_args: Any = (),
-    k_scale: Any = None, v_scale: Any = None, hide_nans: Any = False,
+    k_scale: Any = None, v_scale: Any = None, hide_nans: Any = None,
 ) -> Scoring:  # fmt: skip
     scoring = Scoring(1.0, page_table=None if page_table is None else _page_table(page_table, q, k, kv_lengths))
     keys, arguments = dense_shape(q.shape, k.shape, scoring), _score_args(score_args, score_mod, q)
     rate, options = _dropout(dropout), emmy.current_options(like=q)
     if segment_ids is not None or page_table is not None or rate or options.batch_invariant:
         blocks = None  # `mask_blocks` knows none of these, and they change the tiles or the blocks that may be skipped
-    return scoring._replace(
+    scoring = scoring._replace(
         scale=q.shape[3] ** -0.5 if scale is None else _scale("scale", scale),
         causal=flag("causal", causal) or window is not None,
         window=None if window is None else checked_window(window, keys[2]),
@@ -54,9 +54,20 @@ def scoring_of(
         k_scale=None if k_scale is None else _head_scale("k_scale", k_scale, k),
         v_scale=None if v_scale is None else _head_scale("v_scale", v_scale, k),
         score_args=arguments,
-        hide_nans=flag("hide_nans", hide_nans) or options.hide_nans,
+        hide_nans=(hide_nans is not None and flag("hide_nans", hide_nans)) or options.hide_nans,
         is_invariant=options.batch_invariant,
     )
+    is_added = scoring.mask is not None and scoring.mask.dtype is not emmy.bool
+    mends = _loads_hidden_values(scoring, q.shape[2]) and (hide_nans is None or scoring.hide_nans)
+    return scoring._replace(mends=mends or (is_added and scoring.hide_nans))
+
+
+def _loads_hidden_values(scoring: Scoring, queries: int) -> bool:
+    """Beside an added mask's. A single query's steps hold only the keys that it sees, unless their places are fixed."""
+    if scoring.segment_ids is not None or (scoring.mask is not None and scoring.mask.dtype is emmy.bool):
+        return True
+    has_fixed_steps = scoring.page_table is not None or scoring.is_invariant or scoring.mask is not None
+    return scoring.causal and (queries > 1 or (scoring.window is not None and has_fixed_steps))
 
 
 def arrays_in(scoring: Scoring) -> Iterator[tuple[str, View]]:

@@ -5,10 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 import emmy
-from emmy import Array, Span, Tile
+from emmy import Array, Tile
 from emmy.ops.flash.cache import Cache
+from emmy.ops.flash.mending import redo
 from emmy.ops.flash.plan import MOST, Given, Plan, bounded, unflatten
 from emmy.ops.flash.scores import LOWEST, Exponents, amplified, dropped, modified, row_products
+from emmy.ops.flash.softmax import Softmax, finish
 from emmy.ops.flash.visits import KeyWalk, ranked_rows, row_blocks
 
 
@@ -34,32 +36,15 @@ def attend(
             softmax.acc += dropped(weights, q, rows, keys, given).to(q.dtype) @ cache.values(keys)
 
         acc = amplified(softmax.acc, given, cache.v_scale)
-        if sums is None:
-            finish(out, lse, given.sinks, rows.at, value_dims, acc, softmax.natural_largest(), softmax.total[:, 0])
-        else:
+        if sums is not None:
             out[split, *rows.at, value_dims] = acc
             sums[split, *rows.at, 0], sums[split, *rows.at, 1] = softmax.largest[:, 0], softmax.total[:, 0]
-
-
-class Softmax:
-    """For each row, the largest score so far, the sum of the weights beside it, and that of the weighted values."""
-
-    def __init__(self, given: Given, plan: Plan) -> None:
-        self.exponents = Exponents(given.scale if plan.fused else None)
-        self.acc = emmy.zeros((plan.rows, plan.value_width))
-        self.largest, self.total = emmy.full((plan.rows, 1), LOWEST, emmy.f32), emmy.zeros((plan.rows, 1))
-
-    def weigh(self, scores: Tile) -> Tile:
-        """Takes in a block of scores, and gives the weights whose values the caller must add to `acc`."""
-        new = emmy.maximum(self.largest, self.exponents.largest(scores))
-        weights, decay = self.exponents.weights(scores, new), self.exponents.exp(self.largest - new)
-        self.largest[...] = new
-        self.total[...] = emmy.fma(self.total, decay, weights.sum(1, keepdims=True))
-        self.acc *= decay
-        return weights
-
-    def natural_largest(self) -> Tile:
-        return self.exponents.natural(self.largest[:, 0])
+        else:
+            with emmy.when(emmy.isfinite(acc.sum()) if plan.mends else True):
+                finish(out, lse, given.sinks, rows.at, value_dims, acc, softmax.natural_largest(), softmax.total[:, 0])
+            if plan.mends:
+                with emmy.otherwise():
+                    redo(q, cache, out, lse, rows, given, plan)
 
 
 def query_grid(q: Array, k: Array, splits: Tile | int, given: Given, plan: Plan) -> Any:
@@ -67,22 +52,6 @@ def query_grid(q: Array, k: Array, splits: Tile | int, given: Given, plan: Plan)
     heads, section = (k if given.page_table is None else q).shape[0] * k.shape[1], bounded(given.section)
     emmy.check((heads <= MOST) & (q.shape[2] * plan.packed <= MOST), "there are more than 2**29 heads or queries")
     return emmy.grid((bounded(heads) // section, row_blocks(q, plan), section, splits, plan.group // plan.packed))
-
-
-def finish(
-    out: Array, lse: Array | None, sinks: Array | None, at: tuple[Any, ...], dims: Span, acc: Tile, largest: Tile,
-    total: Tile,
-) -> None:  # fmt: skip
-    """Normalises. A row with no key is zero."""
-    if sinks is not None:  # one more score, with no value
-        sink = sinks[at[1]].to(emmy.f32)
-        new = emmy.maximum(largest, sink)
-        decay = emmy.exp(largest - new)
-        acc, largest, total = acc * decay[..., None], new, total * decay + emmy.exp(sink - new)
-    out[*at, dims] = (acc * emmy.where(total == 0, 0.0, 1 / total)[..., None]).to(out.dtype)
-    if lse is not None:
-        with emmy.when(dims.start == 0):
-            lse[at] = largest + emmy.log(total)
 
 
 @emmy.kernel

@@ -39,7 +39,8 @@ class Scoring(NamedTuple):
     k_scale: float | View | None = None
     v_scale: float | View | None = None
     score_args: tuple[View, ...] = ()
-    hide_nans: bool = False
+    hide_nans: bool = False  # in the backward pass
+    mends: bool = False  # the forward pass keeps hidden NaNs out
     is_invariant: bool = False  # the option `batch_invariant`
 
     @property
@@ -60,20 +61,24 @@ def launch(
     if blocks is None and is_summarised(problem, scoring.mask) and (has_few_rows(problem) or not tiling.packed):
         blocks = _summary(scoring, tiling)
     plan = plan_of(problem, tiling, scoring)
+    is_plain = tiling.splits == 1 and scoring.mask is None and scoring.segment_ids is None  # so that it has no summary
+    own_plan = plan._replace(mends=scoring.mends and is_plain)
     attend = scheduled(kernels.attend, tiling.warps, tiling.stages, tiling.cluster)
     given = given_of(scoring, blocks, _rows_in_a_block(tiling), tiling.keys, tiling.section)
     if scoring.is_invariant and scoring.mask is not None and scoring.page_table is None and k.shape[2]:
         given = given._replace(origins=origins_of(scoring.mask))
     options = given.flat()
     if tiling.splits == 1:
-        attend(q, k, v, out, lse, None, *options, plan=plan)
-        return
-    partials = emmy.empty((tiling.splits, *out.shape), emmy.f32, like=out)
-    sums = emmy.empty((tiling.splits, *out.shape[:3], 2), emmy.f32, like=out)
-    attend(q, k, v, partials, None, sums, *options, plan=plan)
-    splits = 1 << (tiling.splits - 1).bit_length()  # so that a growing cache seldom compiles anew
-    dims, fused_scale = combined_dims(splits, problem.value_width), scoring.scale if plan.fused else None
-    kernels.combine(partials, sums, out, lse, fused_scale, scoring.sinks, SPLITS=splits, DIMS=dims)
+        attend(q, k, v, out, lse, None, *options, plan=own_plan)
+    else:
+        partials = emmy.empty((tiling.splits, *out.shape), emmy.f32, like=out)
+        sums = emmy.empty((tiling.splits, *out.shape[:3], 2), emmy.f32, like=out)
+        attend(q, k, v, partials, None, sums, *options, plan=plan)
+        splits = 1 << (tiling.splits - 1).bit_length()  # so that a growing cache seldom compiles anew
+        dims, fused_scale = combined_dims(splits, problem.value_width), scoring.scale if plan.fused else None
+        kernels.combine(partials, sums, out, lse, fused_scale, scoring.sinks, SPLITS=splits, DIMS=dims)
+    if scoring.mends and not is_plain:
+        mend(q, k, v, out, lse, *given_of(scoring, None, None, plan.keys, 1).flat(), plan=plan)
 
 
 def dense_shape(q: Shape, k: Shape, scoring: Scoring) -> Shape:
@@ -167,14 +172,6 @@ def _mask_arrays(mask: View | None, blocks: Blocks | None, rows: int | None, ste
     if mask.dtype is not emmy.bool:
         return mask, order, None
     return None, order, bits[..., : 1 if repeats else queries].broadcast_to((batch, heads, *bits.shape[2:4], queries))
-
-
-def mend_nans(q: View, k: View, v: View, out: View, lse: View | None, scoring: Scoring) -> None:
-    """After `launch`."""
-    if 0 not in out.shape:
-        problem = problem_of(q.shape, k.shape, v.shape, q.dtype, scoring)
-        plan = plan_of(problem, tiling_for(problem, q, q.dtype), scoring)
-        mend(q, k, v, out, lse, *given_of(scoring, None, None, plan.keys, 1).flat(), plan=plan)
 
 
 _choose = functools.lru_cache(maxsize=4096)(choose)

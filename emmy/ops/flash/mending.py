@@ -1,7 +1,4 @@
-"""Under `hide_nans`, redoes the rows that a hidden NaN or Inf has reached through its weight of zero.
-
-It is a kernel of its own, since as a branch in `attend` it makes that spill registers.
-"""
+"""Redoes the rows that a hidden NaN or Inf has reached through its weight of zero."""
 
 from __future__ import annotations
 
@@ -9,11 +6,11 @@ import math
 from typing import Any
 
 import emmy
-from emmy import Array, Tile
+from emmy import Array
 from emmy.ops.flash.cache import Cache
-from emmy.ops.flash.kernels import Softmax, finish
 from emmy.ops.flash.plan import Given, Plan, unflatten
 from emmy.ops.flash.scores import amplified, dropped, modified
+from emmy.ops.flash.softmax import Softmax, finish
 from emmy.ops.flash.visits import KeyWalk, Rows, mask_at, masked, row_blocks, rows_at
 
 _STEP = 16
@@ -23,21 +20,24 @@ _STEP = 16
 def mend(q: Array, k: Array, v: Array, out: Array, lse: Array | None, *options: Any, plan: Plan) -> None:
     """Its tiles are `attend`'s. All the rows of one have met the same keys and values, so the first speaks for them."""
     emmy.static((q.shape[3], k.shape[3], v.shape[3], out.shape[3]))
-    given, single = unflatten(options), plan._replace(rows=1, keys=_STEP, packed=1, hides_nans=True)
+    given = unflatten(options)
     for batch, heads, block in emmy.grid((q.shape[0], q.shape[1] // plan.packed, row_blocks(q, plan))):
-        first, first_head = block * plan.rows, heads * plan.packed
-        with emmy.when(_is_spoilt(out, batch, first_head + first % plan.packed, first // plan.packed)):
-            for place in emmy.range(first, emmy.minimum(first + plan.rows, q.shape[2] * plan.packed)):
-                head, query = first_head + place % plan.packed, place // plan.packed
-                row = rows_at(q, batch, head, emmy.span(query, 1), single)
-                _redo(q, Cache(k, v, batch, head // plan.group, q.dtype, given, single), out, lse, row, given, single)
+        first, head = block * plan.rows, heads * plan.packed
+        with emmy.when(~emmy.isfinite(out[batch, head + first % plan.packed, first // plan.packed, :]).all()):
+            rows = rows_at(q, batch, head, emmy.span(first, plan.rows), plan)
+            redo(q, Cache(k, v, batch, head // plan.group, q.dtype, given, plan), out, lse, rows, given, plan)
 
 
-def _is_spoilt(out: Array, batch: Tile, head: Tile, query: Tile) -> Tile:
-    return ~emmy.isfinite(out[batch, head, query, :]).all()
+def redo(q: Array, cache: Cache, out: Array, lse: Array | None, rows: Rows, given: Given, plan: Plan) -> None:
+    """One row at a time, for a whole tile."""
+    single = plan._replace(rows=1, keys=_STEP, packed=1, hides_nans=True)
+    for place in emmy.range(rows.first, emmy.minimum(rows.first + plan.rows, q.shape[2] * plan.packed)):
+        query, member = divmod(place, plan.packed)
+        row = rows_at(q, rows.at[0], rows.first_head + member, emmy.span(query, 1), single)
+        _redo_row(q, cache, out, lse, row, given, single)
 
 
-def _redo(q: Array, cache: Cache, out: Array, lse: Array | None, row: Rows, given: Given, plan: Plan) -> None:
+def _redo_row(q: Array, cache: Cache, out: Array, lse: Array | None, row: Rows, given: Given, plan: Plan) -> None:
     """Without tensor cores, so that it can leave each hidden value out."""
     walk, softmax = KeyWalk(row, q.shape[2], cache.length, given, plan), Softmax(given, plan)
     query = q[*row.at, emmy.span(0, plan.key_width)].to(emmy.f32)

@@ -10,7 +10,7 @@ import emmy
 from emmy.ops.arguments import extra_output, output, refuse_overlap, shaped, wanted_gradients
 from emmy.ops.flash import checks
 from emmy.ops.flash.gradients import launch_backward
-from emmy.ops.flash.launch import Scoring, blocks_for, launch, mend_nans
+from emmy.ops.flash.launch import Scoring, blocks_for, launch
 
 _OPTIONS = list(inspect.signature(checks.scoring_of).parameters)[2:]
 
@@ -40,7 +40,7 @@ def attention(
     k_scale: Any = None,
     v_scale: Any = None,
     lse: Any = None,
-    hide_nans: bool = False,
+    hide_nans: bool | None = None,
 ) -> Any:
     """softmax(scale · q @ k.T) @ v for [batch, heads, length, dim] arrays, where `k` and `v` may have fewer heads.
 
@@ -54,7 +54,8 @@ def attention(
     `page_table`, `k` and `v` are [pages, heads, page size, dim]. `sinks` has a score for each head that has no value.
     `dropout` needs a `seed`. `score_mod` also gets the arrays in `score_args`. `k_scale` and `v_scale` multiply the
     keys and the values, and are a number or one for each key head. `lse` is an array to write the log-sum-exp to.
-    `hide_nans` keeps every hidden NaN and Inf out of the result, at the price of one more kernel.
+    A hidden NaN or Inf stays out of the result, unless an added mask hides it. `hide_nans=True` covers that too, and
+    `False` spares the work.
     """
     q, k, v = checks.operands(q, k, v, page_table is not None)
     scoring = checks.scoring_of(
@@ -70,8 +71,6 @@ def attention(
     if checks.flag("return_lse", return_lse) or lse is not None:
         lse, sums = extra_output("lse", lse, q.shape[:3], emmy.f32, q, [*inputs, ("out", view)])
     launch(q, k, v, view, sums, scoring)
-    if scoring.hide_nans:
-        mend_nans(q, k, v, view, sums, scoring)
     return (result, lse) if return_lse else result
 
 

@@ -25,6 +25,7 @@ class Plan(NamedTuple):
     score_mod: Callable[..., Tile] | None
     masks_keys_only: bool = False  # every query has the same row of the mask
     hides_nans: bool = False  # the backward pass keeps hidden scores, keys and values out of its sums
+    mends: bool = False  # the forward kernel itself redoes a tile whose result is not finite
     has_fixed_steps: bool = False  # every tile of a sequence cuts its keys at the same places
 
 

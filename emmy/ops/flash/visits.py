@@ -21,6 +21,7 @@ class Rows(NamedTuple):
     first_query: Tile
     last_query: Tile
     first_head: Tile
+    first: Tile  # its place among the rows that these heads have
 
 
 def row_blocks(q: Array, plan: Plan) -> Tile:
@@ -36,12 +37,12 @@ def ranked_rows(q: Array, batch: Tile, head: Tile, rank: Tile, plan: Plan) -> Ro
 def rows_at(q: Array, batch: Tile, head: Tile, rows: Span, plan: Plan) -> Rows:
     first, last = rows.start // plan.packed, emmy.minimum((rows.stop - 1) // plan.packed, q.shape[2] - 1)
     if plan.packed == 1:
-        return Rows((batch, head, rows), head, rows.index[:, None], first, last, head)
+        return Rows((batch, head, rows), head, rows.index[:, None], first, last, head, rows.start)
     heads, queries = head + rows.index % plan.packed, rows.index // plan.packed
     at: tuple[Any, ...] = batch, heads, queries
     if plan.one_query:  # the same rows as a span, which is copied faster than a gather
         at = batch, emmy.span(head + rows.start, plan.rows, stop=head + plan.packed), 0
-    return Rows(at, heads[:, None], queries[:, None], first, last, head)
+    return Rows(at, heads[:, None], queries[:, None], first, last, head, rows.start)
 
 
 class Seen:

@@ -21,7 +21,7 @@ from emmy.ir.ops import (
     shared_source,
 )
 from emmy.ir.program import Program
-from emmy.ir.shared import BARRIER_BYTES, SLAB_ROWS, SLABS_PER_WARP, Buffer, aligned
+from emmy.ir.shared import BARRIER_BYTES, SLAB_ROWS, SLABS_PER_WARP, Buffer, Ring, aligned
 from emmy.passes.context import Context
 from emmy.passes.select.tma_rules import inner_span
 
@@ -29,6 +29,7 @@ _ALIGNMENT = 1024  # that of the widest swizzle
 # Larger exchanges go in rounds. Beside products, the rings have better use for the room.
 _SCRATCH_BYTES, _SCRATCH_BYTES_BESIDE_PRODUCTS, _LEAST_SCRATCH_BYTES = 40 << 10, 18 << 10, 1 << 10
 _STAGES_WITH_PRODUCER, _STAGES = 8, 4
+_STAGES_WORTH_KEEPING = 3  # in a loop, beside a second slot for what a tile loads only once
 _SLOTS_WORTH_KEEPING = 4  # in all rings together; a TMA store's buffers may cost them any more
 
 
@@ -52,7 +53,7 @@ def allocate_shared(program: Program, context: Context) -> None:
     meeting_barriers = sum(_meeting_barriers(program, op) for op in program.ops(CombineParts))
 
     def size(stages: int, extra: int) -> int:
-        slots = {ring: stages if ring.runs_ahead else 1 for ring in rings}
+        slots = {ring: stages if ring.runs_ahead else ring.stages for ring in rings}
         tiles = sum(aligned(count * ring.slot_bytes, _ALIGNMENT) for ring, count in slots.items())
         barriers = sum(2 * count * BARRIER_BYTES for ring, count in slots.items() if ring.instruction.has_mbarrier)
         return staged + extra + max(tiles, meeting.bytes) + barriers + meeting_barriers
@@ -86,6 +87,11 @@ def allocate_shared(program: Program, context: Context) -> None:
     sizes = [warps * SLABS_PER_WARP * SLAB_ROWS * width for width in (128, 64) if stores]
     staging = Buffer(next((size for size in sizes if deepest(size) >= kept), 0))
     stages = deepest(staging.bytes)
+    for ring in _filled_once_a_tile(program):  # with one slot, each tile starts with a wait for memory
+        ring.stages = 2
+        if deepest(staging.bytes) < (wanted or min(stages, _STAGES_WORTH_KEEPING)):
+            ring.stages = 1
+    stages = deepest(staging.bytes)
 
     for op in stores if staging.bytes else ():
         op.staging = staging
@@ -94,6 +100,20 @@ def allocate_shared(program: Program, context: Context) -> None:
     meeting.offset = staged + staging.bytes
     _place_rings(program, stages, scratch, meeting)
     _explain_rings(program, context)
+
+
+def _filled_once_a_tile(program: Program) -> list[Ring]:
+    """The rings outside loops that a producer could fill for a block's next tile."""
+    schedule = program.schedule
+    if (
+        not (schedule.producer and schedule.order.is_persistent and program.grid)
+        or program.ops(CombineParts)
+        or __import__("os").environ.get("ONEQ")
+    ):
+        return []
+    return [
+        it.ring for it in program.grid.body.find(Fill) if it.ring.instruction.has_mbarrier and not it.ring.runs_ahead
+    ]
 
 
 def _meeting_buffer(program: Program) -> Buffer:
@@ -118,7 +138,7 @@ def _place_rings(program: Program, stages: int, scratch: int, meeting: Buffer) -
     """Behind them come the scratch area and the mbarriers, which need less alignment."""
     rings, end = program.rings, meeting.offset
     for ring in rings:
-        ring.stages, ring.offset = stages if ring.runs_ahead else 1, end
+        ring.stages, ring.offset = stages if ring.runs_ahead else ring.stages, end
         end += aligned(ring.stages * ring.slot_bytes, _ALIGNMENT)
     end = max(end, meeting.offset + meeting.bytes)
     program.schedule.scratch = Buffer(scratch, end)

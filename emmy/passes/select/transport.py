@@ -1,6 +1,6 @@
 """Chooses how each product's operands travel: by TMA, by `cp.async`, or through registers."""
 
-from collections import Counter
+from collections import defaultdict
 from dataclasses import replace
 from functools import reduce
 
@@ -20,6 +20,7 @@ from emmy.ir.ops import (
     Dot,
     Elementwise,
     FromShared,
+    If,
     Load,
     Loop,
     Move,
@@ -53,7 +54,14 @@ class _Selector(Builder):
         super().__init__(program.body)
         self.program, self.context = program, context
         self.facts, self.users, self.written = Facts(program), program.users(), program.written_groups()
-        self.accesses = Counter(op.alias_group for op in program.ops(ArrayOp))
+        self.accesses: dict[int, list[Op]] = defaultdict(list)  # by alias group
+        for op in program.ops(ArrayOp):
+            self.accesses[op.alias_group].append(op)
+        self.excluded: dict[Op, set[Op]] = defaultdict(set)  # what never runs in a store's own step
+        for branch in program.ops(If):
+            for own, other in (branch.regions, branch.regions[::-1]):
+                for store in own.find(Store):
+                    self.excluded[store].update(other.find(ArrayOp))
         self.operand: dict[Value, Value] = {}  # a tile's stand-in for products: shared, or a block
         self.merged: dict[Value, Value] = {}  # a box of other than two spans, as a matrix in shared memory
         self.indirect: set[Load] = set()  # those that are worth a place in a ring
@@ -229,10 +237,10 @@ class _Selector(Builder):
 
     def store(self, store: Store) -> None:
         """Gives `extents` to a store that TMA could make. `allocate` knows if its layout and the room allow it."""
-        access, group = store.access, store.alias_group
+        access = store.access
         if (
             self.context.settings.transport == "cp_async"
-            or self.accesses[group] > 1  # nothing orders a TMA store with the block's other accesses
+            or self.meets_others(store)  # nothing orders a TMA store with the block's other accesses
             or tma_rules.block_refusal(access)
             or tma_rules.copy_refusal(access, self.facts, TMA_STORE, self.context.target)
             or access.shape[0] % SLAB_ROWS
@@ -242,6 +250,10 @@ class _Selector(Builder):
         folded, extents, patches = self.fold_limits(access)
         if not patches:
             store.operands, store.extents = folded.operands(), extents
+
+    def meets_others(self, store: Store) -> bool:
+        """Whether its step of the grid can reach the same memory again. A branch takes only one of its arms."""
+        return any(op is not store and op not in self.excluded[store] for op in self.accesses[store.alias_group])
 
     def transposed(self, operand: Value) -> Value:
         type = replace(operand.type, shape=operand.shape[::-1])
