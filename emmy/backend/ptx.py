@@ -10,12 +10,10 @@ from emmy.backend.llvm_text import to_llvm
 from emmy.errors import Location
 from emmy.hardware.targets import Target
 from emmy.ir.launch import Launch
-from emmy.ir.ops.thread import Instruction, Red, ScaledMma, StoreRemote, TmaLoad
+from emmy.ir.ops.thread import Instruction, ScaledMma
 from emmy.ir.program import Program
 
 _LOWEST_VERSIONS = {"sm_80": 70, "sm_86": 71, "sm_89": 78, "sm_90": 80, "sm_90a": 80, "sm_120": 87}
-_TMA_INTO_OWN_BLOCK = 86  # the version that brought .shared::cta
-_ST_ASYNC_AND_VECTOR_ATOMICS = 81
 _SMALL_PARAMETER_BYTES, _LARGE_PARAMETERS = 4096, 81  # the limit before this version
 _LOCK = threading.Lock()  # a target machine serves one thread at a time
 
@@ -26,10 +24,6 @@ def to_ptx(program: Program, launch: Launch, target: Target, locations: Sequence
 
     version = _LOWEST_VERSIONS[target.arch]  # the lower, the older the drivers that can load it
     version = max([version, *(op.ptx_version for op in program.ops(Instruction))])
-    if any(op.space == "cta" for op in program.ops(TmaLoad)):
-        version = max(version, _TMA_INTO_OWN_BLOCK)
-    if program.ops(StoreRemote) or any(len(op.own_operands) > 2 for op in program.ops(Red)):
-        version = max(version, _ST_ASYNC_AND_VECTOR_ATOMICS)
     if launch.parameter_bytes > _SMALL_PARAMETER_BYTES:
         version = max(version, _LARGE_PARAMETERS)
     text = to_llvm(program, launch, locations)

@@ -8,6 +8,7 @@ import pytest
 
 import emmy
 from emmy import f32
+from emmy.bench.gradients.kernels import cross_entropy
 from emmy.ir.core import DEFINITIONS, Effect, Level
 from emmy.ir.ops import FUNCTIONS, Elementwise
 from emmy.lang.gradients.rules import RULES
@@ -398,3 +399,28 @@ def test_a_wrong_gradient_is_found():
         check_gradients(
             on_a_tile, lambda x: x * x, normal(4), torch.empty(4), function=lambda x: x * emmy.stop_gradient(x)
         )
+
+
+@emmy.kernel
+def rounded_state(q, k, v, out, *, CHUNK=64):
+    for head in emmy.grid(q.shape[0]):
+        state = emmy.zeros((emmy.static(k.shape[2]), emmy.static(v.shape[2])))
+        for steps in emmy.tiles(q.shape[1], CHUNK):
+            out[head, steps, :] = (q[head, steps, :] @ state.to(q.dtype)).to(out.dtype)
+            state += k[head, steps, :].T @ v[head, steps, :]
+
+
+def test_a_state_that_is_only_used_rounded_is_kept_rounded(device):
+    def reference(q, k, v):
+        chunk = torch.arange(q.shape[1]) // 16
+        return (q @ k.mT * (chunk[:, None] > chunk)) @ v
+
+    q, k, v = (normal(2, 48, 16, dtype=torch.bfloat16, seed=seed) for seed in range(3))
+    check_gradients(rounded_state, reference, q, k, v, out := torch.empty_like(q), CHUNK=16)
+    assert workspace(explained(rounded_state, q, k, v, out, wrt=("q", "k", "v"), CHUNK=16)) == 2 * 3 * 16 * 16 * 2
+
+
+def test_a_running_maximum_is_kept_and_not_reduced_again():
+    logits, labels, out = torch.empty(4, 5000), torch.zeros(4, dtype=torch.int64), torch.empty(4)
+    (kernel,) = emmy.compile(emmy.vjp, cross_entropy, logits, labels, out, cotangents={"out": out}, wrt="logits")
+    assert kernel.ir("simplify").count("combine='max'") == 1

@@ -177,3 +177,19 @@ def test_a_product_that_is_redone_reads_its_operand_before_that_is_overwritten(d
     expected = (exact(2 * w, x) / 1024).astype(np.float16)
     in_place(w, x)
     np.testing.assert_array_equal(x, expected)
+
+
+def test_what_a_tile_loads_once_comes_a_tile_ahead(device):
+    @emmy.kernel
+    def scores(q, k, out):
+        for head, rows in emmy.grid(q.shape[:2], tile=(None, 64)):
+            queries, total = q[head, rows, :], emmy.zeros((64, 16))
+            for keys in emmy.tiles(k.shape[0], 16):
+                total += queries @ k[keys, :].T
+            out[head, rows, :] = total
+
+    q, k, out = small_integers(100, 200, 16), small_integers(32, 16, seed=1), np.zeros((100, 200, 16), np.float32)
+    scores(q, k, out)
+    np.testing.assert_array_equal(out, exact(q, k[:16].T) + exact(q, k[16:].T))
+    if emmy.target().has("warp_roles"):
+        assert "ring for `q`: 2 stages" in scores.compile(q, k, out).explain()

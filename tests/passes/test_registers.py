@@ -73,3 +73,25 @@ def test_any_large_tile_is_refused_or_assembles(seed):
     else:
         assert noted or spilled <= 256, shape
         assert spilled or not noted, shape
+
+
+@emmy.kernel
+def stores_last(a, b, c, *, SIDE):
+    for number in emmy.grid(c.shape[0]):
+        rows, ks = emmy.span(0, SIDE), emmy.span(0, 32)
+        products = [a[number, rows, ks] @ b[each, ks, rows] for each in range(5)]
+        old = c[number, 0, rows, rows]
+        for each, tile in enumerate(products):
+            c[number, each, rows, rows] = tile + old if each == 4 else tile
+
+
+def test_products_wait_for_their_turn_where_all_would_spill(device):
+    a, b, c = (
+        np.random.default_rng(0).integers(-2, 3, shape) for shape in [(2, 128, 32), (5, 32, 128), (2, 5, 128, 128)]
+    )
+    wanted = a[:, None] @ b
+    wanted[:, 4] += c[:, 0]  # which is read before it is overwritten
+    stores_last(*(operands := (a.astype(np.float16), b.astype(np.float16), c.astype(np.float32))), SIDE=128)
+    np.testing.assert_array_equal(operands[2], wanted)
+    compiled = stores_last.compile(*operands, SIDE=128)
+    assert "is reordered" in compiled.explain() and "will spill" not in compiled.explain()

@@ -134,3 +134,19 @@ def test_shifted_spans_load_wide(device, dtype, length):
         inside = (at >= 0) & (at < np.minimum(positions // 512 * 512 + 517, length))
         np.testing.assert_array_equal(out[:, :length], np.where(inside, x[at % length], 7))
     assert "a shifted span, from aligned vectors" in shift.compile(x, out, 1).explain()
+
+
+def test_a_few_scales_share_the_slot_of_their_codes(device):
+    @emmy.kernel
+    def scaled(a, codes, scales, c):
+        for rows, cols in emmy.grid(c.shape, tile=(64, 64)):
+            acc = emmy.zeros((64, 64))
+            for ks in emmy.tiles(a.shape[1], 64):
+                acc += a[rows, ks] @ (codes[ks, cols].to(emmy.f16) * scales[emmy.span(ks.start // 64, 1), cols])
+            c[rows, cols] = acc
+
+    a, codes, scales = normal(70, 200), RANDOM.integers(-8, 8, (200, 80)).astype(np.int8), normal(4, 80)
+    scaled(a, codes, scales, c := np.zeros((70, 80), np.float32))
+    np.testing.assert_array_equal(c, modelled(a, codes.astype(np.float16) * scales.repeat(64, 0)[:200], "fp32"))
+    if emmy.target().has("tma"):
+        assert "ring for `codes` and `scales`" in scaled.compile(a, codes, scales, c).explain()

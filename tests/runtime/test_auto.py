@@ -12,6 +12,7 @@ from products import modelled
 import emmy
 from emmy.bench.first_try import kernels
 from emmy.examples import delta_rule
+from emmy.passes.cost import timing
 from emmy.runtime.jit import programs
 
 
@@ -255,3 +256,11 @@ def test_a_search_that_met_a_refusal_keeps_no_array_alive():
         assert alive() is None
     finally:
         gc.enable()
+
+
+def test_a_run_of_eight_lengths_is_rated_once(h100, monkeypatch):
+    first = kernels.matmul.choose(*operands(1000, 512, 512))
+    monkeypatch.setattr(timing, "_counts", None)
+    assert kernels.matmul.choose(*operands(993, 512, 512)) == first
+    with pytest.raises(TypeError):
+        kernels.matmul.choose(*operands(992, 512, 512))

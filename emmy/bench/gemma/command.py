@@ -81,7 +81,8 @@ def _describe(name: str, result: dict[str, Any]) -> str:
     times, peaks = result["ms"], result["bytes"]
     cells = [f"{EMMY} {times[EMMY]:.2f} ms"]
     cells += [f"{peer} {times[peer]:.2f} ({times[peer] / times[EMMY]:.2f}×)" for peer in times if peer != EMMY]
-    for key, how in {"new length ms": "at a new length", "generate ms": "through generate"}.items():
+    others = {"new length ms": "at a new length", "new tiles ms": "at a far one", "generate ms": "through generate"}
+    for key, how in others.items():
         if key in result:
             cells.append(f"{EMMY} {how} {result[key]:.2f}")
     return f"{name:14}{', '.join(cells)}; peak {peaks[EMMY] / 1e9:.3f} GB, {EAGER} {peaks[EAGER] / 1e9:.3f}"

@@ -65,10 +65,16 @@ class Prefill(Measurement):
             name: functools.partial(self.peer, self.peers[name]) for name in self.config.peers
         }
         milliseconds = _race(contenders | {EMMY: lambda: ours})
-        shorter = [functools.partial(ours.func, self.ids[:, cut:], logits_to_keep=1) for cut in (1, 2, 3)]
+
+        def first_call(*cuts: int) -> float:
+            shorter = [self.ids[:, min(cut, self.ids.shape[1] - 2) :] for cut in cuts]
+            calls = (functools.partial(ours.func, ids, logits_to_keep=1) for ids in shorter)
+            return 1000 * statistics.median(map(wall_seconds, calls))
+
         return {
             "ms": milliseconds,
-            "new length ms": 1000 * statistics.median(map(wall_seconds, shorter)),
+            "new length ms": first_call(1, 2, 3),
+            "new tiles ms": first_call(8, 16, 24),  # the cost model rates each run of eight lengths once
             "bytes": {EAGER: peak_bytes(self.peer(self.stock), self.stock), EMMY: peak_bytes(ours, self.stock)},
         }
 

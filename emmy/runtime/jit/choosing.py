@@ -18,6 +18,8 @@ from emmy.passes.cost.sizes import sizes_of
 from emmy.passes.cost.sketch import PROBE, Sketch, Unlike
 from emmy.passes.cost.timing import arrangement_of, time_of
 from emmy.passes.cost.workload import Workload
+from emmy.runtime.arrays.views import View
+from emmy.runtime.jit.arguments import Argument, facts_of
 from emmy.runtime.jit.choice import Choice
 from emmy.runtime.jit.programs import Trace
 from emmy.runtime.memo import Memo
@@ -29,6 +31,7 @@ _MOST_MISJUDGED, _ASTRAY = 200, 1.4  # sizes that the kernel refuses, or that ta
 _WORTH_A_LOOK = 0.98  # of the best time so far, for a candidate's rough time
 _WORTH_A_COMPILE, _WORTH_A_CHANGE = 1.03, 1.1
 _EXACT_FITS, _ROUND = 4, 16  # once so many tiles are compiled, the shapes evidently vary, and new sizes are round
+_SIDE_UNIT, _LONGEST_EXACT = 8, 256
 _BRIEF = 2.0  # µs, in which a kernel does little but start
 _TIED = 1.02  # brief kernels this close keep one order, or every new length would bring another to the front
 _PLAIN_SIZES, _LARGE_SIZES = (64, 128, 32, 16, 256, 8), [1 << power for power in range(9, 16)]
@@ -52,15 +55,24 @@ class Memory:
     arithmetic: dict[_Candidate, Hashable] = field(default_factory=dict)
     chosen: dict[_Candidate, None] = field(default_factory=dict)
     sketches: list[Sketch | None] = field(default_factory=list)  # at most one
+    # By the rounded facts, so that the lengths in one run of eight share the work.
+    orders: Memo[Hashable, tuple[np.ndarray, np.ndarray]] = field(default_factory=lambda: Memo(256))
+    ratings: Memo[Hashable, Choice] = field(default_factory=lambda: Memo(8192))
     rankings: Memo[Hashable, list[Choice]] = field(default_factory=lambda: Memo(1024))
 
 
 class Search:
     def __init__(
-        self, names: Sequence[str], fixed: Mapping[str, Any], trace: Tracing, facts: Sequence[Any], memory: Memory
+        self,
+        names: Sequence[str],
+        fixed: Mapping[str, Any],
+        trace: Tracing,
+        arguments: Sequence[Argument],
+        memory: Memory,
     ) -> None:
         """`fixed` has the options that the user has set."""
-        self.names, self.fixed, self.trace, self.facts, self.memory = names, fixed, trace, facts, memory
+        self.names, self.fixed, self.trace, self.memory = names, fixed, trace, memory
+        self.facts, self.rounded = facts_of(arguments), _rounded_facts(arguments)
         self.rated: dict[_Candidate, Choice] = {}
         self.errors: list[EmmyError] = []
         self.untraceable: set[Hashable] = set()  # constants
@@ -131,18 +143,24 @@ class Search:
         if not self.memory.sketches:
             self.memory.sketches.append(self._sketch())
         if sketch := self.memory.sketches[0]:
-            times = 1e6 * sketch.clocks(self.facts) / sketch.target.clock_hz
-            tie = _TIED * times.min() if times.size and times.min() < _BRIEF else 0
-            for row in np.argsort(np.maximum(times, tie), kind="stable")[:_MOST_SKETCHED]:
+            for row, time in self._order(sketch):
                 split, cluster = sketch.splits[row], tuple(sketch.clusters[row].tolist())
                 options: dict[str, Any] = {"split": split} if split != 1 and "split" not in self.fixed else {}
                 options |= {"cluster": cluster} if max(cluster, default=1) > 1 else {}
                 constants = zip(self.names, map(int, sketch.constants[row]), strict=True)
-                yield _Candidate(tuple(constants), tuple(options.items())), times[row]
+                yield _Candidate(tuple(constants), tuple(options.items())), time
         for size in _PLAIN_SIZES if self.names else (1,):
             yield _Candidate(tuple((name, size) for name in self.names)), np.inf if sketch else 0
         for size in _LARGE_SIZES if self.names else ():  # where a check wants a whole row in one tile
             yield _Candidate(tuple((name, size) for name in self.names)), np.inf
+
+    def _order(self, sketch: Sketch) -> Iterator[tuple[int, float]]:
+        if (order := self.memory.orders.get(self.rounded)) is None:
+            times = 1e6 * sketch.clocks(self.rounded) / sketch.target.clock_hz
+            tie = _TIED * times.min() if times.size and times.min() < _BRIEF else 0
+            rows = np.argsort(np.maximum(times, tie), kind="stable")[:_MOST_SKETCHED]
+            order = self.memory.orders.remember(self.rounded, (rows.astype(np.int32), times[rows]))
+        return zip(*order, strict=True)
 
     def _sketch(self) -> Sketch | None:
         """None where the kernel takes only some sizes."""
@@ -174,11 +192,11 @@ class Search:
         self.memory.traces[candidate] = trace
         if self.usual and self._arithmetic(candidate) != self._arithmetic(self.usual):
             return False
-        timing = time_of(workload, sizes_of(workload, self.facts), arrangement_of(workload), target)
-        microseconds = 1e6 * float(timing.clocks) / target.clock_hz
-        self.rated[candidate] = Choice(
-            dict(candidate.constants), dict(candidate.options), microseconds, int(timing.blocks)
-        )
+        if (rating := self.memory.ratings.get((candidate, self.rounded))) is None:
+            timing = time_of(workload, sizes_of(workload, self.rounded), arrangement_of(workload), target)
+            microseconds = 1e6 * float(timing.clocks) / target.clock_hz
+            rating = Choice(dict(candidate.constants), dict(candidate.options), microseconds, int(timing.blocks))
+        self.rated[candidate] = self.memory.ratings.remember((candidate, self.rounded), rating)
         return True
 
     def _traced(self, candidate: _Candidate) -> Trace:
@@ -200,6 +218,16 @@ class Search:
         if candidate not in known:
             known[candidate] = _arithmetic_of(candidate, self.memory.traces[candidate])
         return known[candidate]
+
+
+def _rounded_facts(arguments: Sequence[Argument]) -> tuple[Any, ...]:
+    """The sides of a product's tiles are multiples of 8, so this keeps their number. Rows keep their bytes."""
+
+    def rounded(view: View) -> tuple[int, ...]:
+        axes = zip(view.shape, view.strides, strict=True)
+        return tuple(n + -n % _SIDE_UNIT * (n > _LONGEST_EXACT and stride != 1) for n, stride in axes)
+
+    return tuple(rounded(it) if isinstance(it, View) else it.value for it in arguments if it is not None)
 
 
 def _arithmetic_of(candidate: _Candidate, trace: Trace) -> Hashable:

@@ -59,7 +59,7 @@ class Traces:
         key = signature, *[facts[index][axis] for index, axis in sorted(axes)]
         memory = self._searches.get(key) or Memory()
         if (ranking := memory.rankings.get((*facts, count))) is None:
-            search = Search(open_constants(self._parameters.function, constants), requests, traced, facts, memory)
+            search = Search(open_constants(self._parameters.function, constants), requests, traced, arguments, memory)
             ranking = memory.rankings.remember((*facts, count), search.best(count))
             axes = {axis for it in list(memory.traces.values()) for axis in it.static_axes}
             self._searches.remember((signature, *[facts[index][axis] for index, axis in sorted(axes)]), memory)

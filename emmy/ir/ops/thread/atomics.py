@@ -69,6 +69,10 @@ class Red(Sized, GlobalAccess):
     combine: str
     dtype: str
 
+    @property
+    def ptx_version(self) -> int:
+        return 81 if len(self.own_operands) > 2 else 0  # for vectors
+
     def spell(self, r: list[str], x: list[str]) -> str:
         dtype, words = DTYPES[self.dtype], x[1:]
         type = _type(self.combine, dtype) + "x2" * (dtype.bits == 16 and self.bytes > 2)

@@ -49,6 +49,10 @@ class TmaLoad(BulkCopyIn, GlobalAccess):
 
     kind, address_operand, is_heavy = "tma.load", 1, True
 
+    @property
+    def ptx_version(self) -> int:
+        return 86 if self.space == "cta" else 0
+
     def spell(self, r: list[str], x: list[str]) -> str:
         coordinates = x[3:-1] if self.multicast else x[3:]
         operands = f"[{x[0]}], [{x[1]}, {vector(coordinates)}], [{x[2]}]"

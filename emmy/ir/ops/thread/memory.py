@@ -56,6 +56,10 @@ class StoreRemote(Sized):
     kind, space, needs = "st.async", "shared::cluster", "clusters"
     address, barrier, rank, values = Operand(i32), Operand(i32), Operand(i32), Operands(i32)
 
+    @property
+    def ptx_version(self) -> int:
+        return 81
+
     def spell(self, r: list[str], x: list[str]) -> str:
         find = f"mapa.shared::cluster.u32 far, {x[0]}, {x[2]}; mapa.shared::cluster.u32 full, {x[1]}, {x[2]};"
         name = f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.{_WIDTHS[self.bytes]}"
