@@ -19,6 +19,7 @@ from emmy.ir.ops import (
     Grid,
     LastPart,
     Load,
+    Loop,
     Print,
     Stream,
     Write,
@@ -33,6 +34,7 @@ _WARPGROUP, _MOST_WARPS = 4, 32
 _PRODUCER_REGISTERS = {8: 40, 12: 32}  # by the warps that compute. With others, all keep what they had at entry.
 _ROOMY_PRODUCER_REGISTERS, _SMALL_SUMS = 56, 32
 _MANY_BOXES = 8  # of one copy, whose coordinates then crowd the producer
+_MANY_LOADS, _MODEST_PRESSURE = 3, 176
 _LARGEST_CLUSTER = 8
 
 
@@ -70,11 +72,18 @@ def _with_producer(program: Program, gathers: bool) -> Schedule:
         for op in program.ops(AsyncLoad)
         for it in op.results
     )
-    if warps == FULL_WARPS and (gathers or has_small_sums or has_narrow_boxes):
+    if warps == FULL_WARPS and (gathers or has_small_sums or has_narrow_boxes or _has_many_loads(program)):
         kept = _ROOMY_PRODUCER_REGISTERS
     entry = launch_registers(warps + _WARPGROUP)
     consumer = Role("consumer", warps, (entry * (warps + _WARPGROUP) - kept * _WARPGROUP) // warps // 8 * 8)
     return replace(schedule, roles=[consumer, Role("producer", _WARPGROUP, kept)], entry_registers=entry)
+
+
+def _has_many_loads(program: Program) -> bool:
+    """In one step, beside products that can spare the producer some registers."""
+    peak = peak_pressure(program, program.schedule.warps)
+    has_room = not program.schedule.sums_in_f16 and (peak is None or peak.registers <= _MODEST_PRESSURE)
+    return has_room and any(len(loop.body.own(Stream)) >= _MANY_LOADS for loop in program.ops(Loop))
 
 
 def _crowded_by_producer(program: Program) -> Dot | None:
