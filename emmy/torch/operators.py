@@ -1,5 +1,6 @@
 """`emmy.ops` as custom operators, `torch.ops.emmy.*`, which autograd, `torch.func` and `torch.compile` all take."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -210,8 +211,17 @@ def _save_operands(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*tensors)
 
 
+@functools.cache
+def _summing_in_f32(options: str) -> str:
+    """Gradients are often too small for f16 sums."""
+    return encode(decode(options) | {"accumulate": "fp32"})
+
+
 def _product_gradients(ctx: Any, a: Tensor, b: Tensor, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
-    options = encode(decode(ctx.options) | {"accumulate": "fp32"})  # gradients are often too small for f16 sums
+    options, matmul = (
+        _summing_in_f32(ctx.options),
+        _run_matmul if all(map(is_unobserved, (a, b, gradient))) else _matmul,
+    )
     left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
     gradient = gradient.unsqueeze(-1) if b.ndim == 1 else gradient
     gradient = gradient.unsqueeze(-2) if a.ndim == 1 else gradient
@@ -219,9 +229,9 @@ def _product_gradients(ctx: Any, a: Tensor, b: Tensor, gradient: Tensor) -> tupl
         left, gradient = (one.reshape(math.prod(one.shape[:-1]), one.shape[-1]) for one in (left, gradient))
     for_a = for_b = None
     if ctx.needs_input_grad[0]:
-        for_a = _matmul(gradient, right.mT, options).sum_to_size(left.shape).reshape(a.shape)
+        for_a = matmul(gradient, right.mT, options).sum_to_size(left.shape).reshape(a.shape)
     if ctx.needs_input_grad[1]:
-        for_b = _matmul(left.mT, gradient, options).sum_to_size(right.shape).reshape(b.shape)
+        for_b = matmul(left.mT, gradient, options).sum_to_size(right.shape).reshape(b.shape)
     return for_a, for_b
 
 

@@ -10,10 +10,11 @@ from typing import NamedTuple
 from emmy.ir.access import Access, Index
 from emmy.ir.core import Op, Region, Value
 from emmy.ir.dead_code import keep_only, needed_by
+from emmy.ir.facts import minimum_terms
 from emmy.ir.ops import AtomicAdd, Check, Grid, Load, Loop, Write
 from emmy.ir.program import Program
 from emmy.ir.types import TileType, bool_, f32, i64
-from emmy.lang.functions import arange, where
+from emmy.lang.functions import arange, maximum, minimum, where
 from emmy.lang.gradients import memory
 from emmy.lang.gradients.memory import Need, tape_of
 from emmy.lang.gradients.ownership import DATA, rises_with
@@ -188,7 +189,7 @@ class _Exchanged(_Kernel):
             if not varies:
                 first = where(self._arrive(first), first, count)
             elif rises:  # as under a causal mask
-                (first,) = loop((0, count, 1), [first], count_idle)
+                first = maximum(loop((0, count, 1), [first], count_idle)[0], 0)  # which proves it fit for 32 bits
             totals = loop((first, count, 1), [zeros(load.shape) for load in self.loads], step)
             self._arrive(Tile(self.writer.const(0, i64)))
             self.enter_step(op, self.step)
@@ -209,7 +210,10 @@ class _Exchanged(_Kernel):
                 self.repeat(op)
         self.writer.line = self.loop.location
         start, stop, stride = map(self.primal, self.loop.controls)
-        self.primals[self.loop.index] = (start + self.step * stride)._read()
+        index, sources = start + self.step * stride, self.plan.ownership.sources
+        for end in minimum_terms(self.loop.stop):  # no step gets further, so this only shows that 32 bits will do
+            index = index if sources(end) else minimum(index, maximum(self.primal(end).to(i64), start))
+        self.primals[self.loop.index] = index._read()
         return self.primal(self.loop.index) < stop
 
     def _add(self, totals: list[Tile]) -> list[Tile]:

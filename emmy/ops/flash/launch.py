@@ -61,15 +61,17 @@ def launch(
     if blocks is None and is_summarised(problem, scoring.mask) and (has_few_rows(problem) or not tiling.packed):
         blocks = _summary(scoring, tiling)
     plan = plan_of(problem, tiling, scoring)
-    is_plain = tiling.splits == 1 and scoring.mask is None and scoring.segment_ids is None  # so that it has no summary
-    own_plan = plan._replace(mends=scoring.mends and is_plain)
+    # The check makes a tile's warps meet. In one wave that costs less than another kernel, and in more it costs more.
+    tiles = q.shape[0] * q.shape[1] // plan.packed * emmy.cdiv(q.shape[2] * plan.packed, plan.rows)
+    has_no_summary = scoring.mask is None and scoring.segment_ids is None
+    mends_itself = scoring.mends and has_no_summary and tiling.splits == 1 and tiles <= emmy.target(like=q).sms
     attend = scheduled(kernels.attend, tiling.warps, tiling.stages, tiling.cluster)
     given = given_of(scoring, blocks, _rows_in_a_block(tiling), tiling.keys, tiling.section)
     if scoring.is_invariant and scoring.mask is not None and scoring.page_table is None and k.shape[2]:
         given = given._replace(origins=origins_of(scoring.mask))
     options = given.flat()
     if tiling.splits == 1:
-        attend(q, k, v, out, lse, None, *options, plan=own_plan)
+        attend(q, k, v, out, lse, None, *options, plan=plan._replace(mends=mends_itself))
     else:
         partials = emmy.empty((tiling.splits, *out.shape), emmy.f32, like=out)
         sums = emmy.empty((tiling.splits, *out.shape[:3], 2), emmy.f32, like=out)
@@ -77,7 +79,7 @@ def launch(
         splits = 1 << (tiling.splits - 1).bit_length()  # so that a growing cache seldom compiles anew
         dims, fused_scale = combined_dims(splits, problem.value_width), scoring.scale if plan.fused else None
         kernels.combine(partials, sums, out, lse, fused_scale, scoring.sinks, SPLITS=splits, DIMS=dims)
-    if scoring.mends and not is_plain:
+    if scoring.mends and not mends_itself:
         mend(q, k, v, out, lse, *given_of(scoring, None, None, plan.keys, 1).flat(), plan=plan)
 
 
@@ -95,6 +97,7 @@ def problem_of(q: Shape, k: Shape, v: Shape, dtype: emmy.DType, scoring: Scoring
     problem = Problem(
         batch * kv_heads, q[1] // kv_heads, *sizes, modified, dtype.bits // 8, looks_up, scoring.is_invariant
     )
+    problem = problem._replace(sees_all=scoring.is_mask_alone and mask is None and not scoring.is_invariant)
     is_in_bits = mask is None or (mask.dtype is emmy.bool and is_summarised(problem, mask))
     return problem if is_in_bits else problem._replace(modified=True)
 

@@ -13,8 +13,6 @@ from emmy.ops.flash.scores import amplified, dropped, modified
 from emmy.ops.flash.softmax import Softmax, finish
 from emmy.ops.flash.visits import KeyWalk, Rows, mask_at, masked, row_blocks, rows_at
 
-_STEP = 16
-
 
 @emmy.kernel
 def mend(q: Array, k: Array, v: Array, out: Array, lse: Array | None, *options: Any, plan: Plan) -> None:
@@ -30,7 +28,7 @@ def mend(q: Array, k: Array, v: Array, out: Array, lse: Array | None, *options: 
 
 def redo(q: Array, cache: Cache, out: Array, lse: Array | None, rows: Rows, given: Given, plan: Plan) -> None:
     """One row at a time, for a whole tile."""
-    single = plan._replace(rows=1, keys=_STEP, packed=1, hides_nans=True)
+    single = plan._replace(rows=1, keys=16 if plan.key_width <= 256 else 8, packed=1, hides_nans=True)
     for place in emmy.range(rows.first, emmy.minimum(rows.first + plan.rows, q.shape[2] * plan.packed)):
         query, member = divmod(place, plan.packed)
         row = rows_at(q, rows.at[0], rows.first_head + member, emmy.span(query, 1), single)

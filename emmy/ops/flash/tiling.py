@@ -19,6 +19,7 @@ class Problem(NamedTuple):
     element_bytes: int = 2  # of an operand
     looks_up: bool = False  # segments or pages, which need a few registers
     is_invariant: bool = False  # a row's bits may follow only from the head sizes and the dtype
+    sees_all: bool = False  # every tile goes through all the keys
 
 
 class Tiling(NamedTuple):
@@ -93,8 +94,24 @@ def _for_warpgroups(problem: Problem, target: Any) -> Tiling:
         return Tiling(64, keys, warps=4) if few_tiles else Tiling(128, keys * 3 // 2 if width <= 192 else keys, warps=8)
     if problem.modified or (problem.looks_up and width > 64):
         return Tiling(128, 64, warps=8)
+    if width <= 64 and problem.sees_all and not problem.looks_up:
+        return min(_NARROW_STEPS, key=lambda tiling: _narrow_time(problem, tiling, target))
     # A third warpgroup hides the softmax of narrow heads, but its taller tiles waste more of a short sequence.
     return Tiling(192, 96, warps=12) if width <= 64 and problem.queries >= 2048 else Tiling(128, 128, warps=8, stages=2)
+
+
+# For heads of up to 64: the time of one step, in units of a tile's start and end. They were fitted on an H200.
+_NARROW_STEPS = {
+    Tiling(128, 128, warps=8, stages=2): 0.86,
+    Tiling(128, 208, warps=8, stages=2): 1.42,
+    Tiling(192, 96, warps=12): 0.95,
+    Tiling(192, 128, warps=12): 1.19,
+}
+
+
+def _narrow_time(problem: Problem, tiling: Tiling, target: Any) -> float:
+    waves = emmy.cdiv(problem.kv_heads * problem.group * emmy.cdiv(problem.queries, tiling.rows), target.sms)
+    return waves * (1 + emmy.cdiv(problem.keys, tiling.keys) * _NARROW_STEPS[tiling])
 
 
 def _for_warps(problem: Problem, target: Any, hybrid: bool) -> Tiling:

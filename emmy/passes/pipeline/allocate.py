@@ -105,11 +105,7 @@ def allocate_shared(program: Program, context: Context) -> None:
 def _filled_once_a_tile(program: Program) -> list[Ring]:
     """The rings outside loops that a producer could fill for a block's next tile."""
     schedule = program.schedule
-    if (
-        not (schedule.producer and schedule.order.is_persistent and program.grid)
-        or program.ops(CombineParts)
-        or __import__("os").environ.get("ONEQ")
-    ):
+    if not (schedule.producer and schedule.order.is_persistent and program.grid) or program.ops(CombineParts):
         return []
     return [
         it.ring for it in program.grid.body.find(Fill) if it.ring.instruction.has_mbarrier and not it.ring.runs_ahead

@@ -111,7 +111,8 @@ class Search:
         own_time = self._time(winner)  # callers choose by it, so it must not follow from earlier calls
         winner = self._rounded(winner) if len(chosen) >= _EXACT_FITS else winner
         arithmetic, limit = self._arithmetic(winner), max(_WORTH_A_COMPILE * self._time(winner), _BRIEF)
-        kept = [it for it in list(chosen) if self._arithmetic(it) == arithmetic and self._rate(it)]
+        alike = (it for it in list(chosen) if self._arithmetic(it) == arithmetic and not _dwarfs(it, winner))
+        kept = [it for it in alike if self._rate(it)]
         winner = min((it for it in kept if self._time(it) <= limit), key=self._time, default=winner)
         chosen[winner] = None
         others = sorted((it for it in rated if it != winner and self._arithmetic(it) == arithmetic), key=self._time)
@@ -218,6 +219,11 @@ class Search:
         if candidate not in known:
             known[candidate] = _arithmetic_of(candidate, self.memory.traces[candidate])
         return known[candidate]
+
+
+def _dwarfs(candidate: _Candidate, other: _Candidate) -> bool:
+    """The model is fitted to tiles that suit their arrays, and knows little of one that is mostly padding."""
+    return any(size >= 4 * own for (_, size), (_, own) in zip(candidate.constants, other.constants, strict=True))
 
 
 def _rounded_facts(arguments: Sequence[Argument]) -> tuple[Any, ...]:

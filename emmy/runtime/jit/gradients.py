@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from emmy import lang
 from emmy.errors import EmmyError, entry_point
 from emmy.ir.core import Value
-from emmy.ir.ops import For
+from emmy.ir.layout import power_of_two_above
+from emmy.ir.ops import Dot, For, Reduce
 from emmy.ir.types import bf16, f16, f32
 from emmy.lang import Array
 from emmy.lang.gradients.kernels import Part, backward_kernels
@@ -37,7 +38,8 @@ _INHERITED = (
     "batch_invariant",
     "cache_dir",
 )
-_BLOCKS_FOR_EACH_SM = 2
+_BLOCKS_FOR_EACH_SM, _WARPS_FOR_EACH_SM = 2, 8
+_FOR_EACH_WARP = 1024  # elements
 _EQUAL_SIZES = 128, 64
 _MOST_PARTIAL_SUMS = 1 << 26  # elements, of one load's shares
 _RUN, _SUMMED_RUN, _LAYERS_AT_ONCE = 4096, 256, 16
@@ -147,7 +149,7 @@ class _Derived(Kernel):
             current().region.ops += [op.clone(mapping) for op in part.program.body.ops]
 
         replay.__name__ = part.program.name
-        super().__init__(replay, defaults)
+        super().__init__(replay, defaults | _warps_for(part))
         self.part, self._watched = part, _clear
 
     def _compiled(self, call: Call, constants: dict[str, Any]) -> CompiledKernel:
@@ -155,6 +157,15 @@ class _Derived(Kernel):
         size = sum(it.size * it.dtype.bytes for need, it in pairs if need.kind == "tape")
         compiled._remarks += [*self.part.remarks, f"It uses {size:,} bytes of workspace for values that it keeps."]
         return compiled
+
+
+def _warps_for(part: Part) -> dict[str, int]:
+    """A loop of reductions mostly waits at barriers. Blocks of fewer warps leave room for others to run meanwhile."""
+    program = part.program
+    if program.ops(Dot) or not any(loop.holds(Reduce) for loop in program.ops(For)):
+        return {}
+    largest = max(value.type.size for op in program.body.walk() for value in op.results if value.is_register_tile)
+    return {"warps": power_of_two_above(-(-largest // _FOR_EACH_WARP))} if largest <= 4 * _FOR_EACH_WARP else {}
 
 
 class _Backward:
@@ -212,7 +223,8 @@ class _Layout:
         largest = max(
             (math.prod(sizes.given[it.array]) for it, route in plan.routes.items() if route is Route.SHARES), default=1
         )
-        wanted = -(-_BLOCKS_FOR_EACH_SM * sms * shared // steps)
+        warps = backward.kernels[0].defaults.get("warps", _WARPS_FOR_EACH_SM) if backward.kernels else 1
+        wanted = -(-max(_BLOCKS_FOR_EACH_SM, _WARPS_FOR_EACH_SM // warps) * sms * shared // steps)
         shares = max(1, min(shared, wanted, _MOST_PARTIAL_SUMS // max(largest, 1)))
         self.scalars: dict[tuple[str, Hashable], Any] = {("shares", None): shares}
         self.scalars |= {("steps", it.of): sizes.most_steps(it.of) for it in needs if isinstance(it.of, For)}
