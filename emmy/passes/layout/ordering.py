@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 from emmy.hardware.registers import MANY_PRODUCTS, SPARE_REGISTERS, launch_registers
 from emmy.ir.core import Effect, Op, Region, Value
@@ -74,11 +74,12 @@ class _Scheduler:
         self.uses = Counter(value for op in ops for value in self.reads[op]) + Counter(map(_holder, needed_later))
         self.done: dict[Op, None] = {}
 
-    def _in_the_way(self, op: Op) -> Iterator[Op]:
+    def _in_the_way(self, op: Op) -> list[Op]:
         """Earlier accesses to the same memory, where either writes."""
-        for other in self.needs if isinstance(op, Load | Store) else ():
-            if isinstance(other, Load | Store) and Store in (type(op), type(other)):
-                yield from [other] * (other.alias_group == op.alias_group)
+        if not isinstance(op, Load | Store):
+            return []
+        same = (it for it in self.needs if isinstance(it, Load | Store) and it.alias_group == op.alias_group)
+        return [it for it in same if Store in (type(op), type(it))]
 
     def order(self) -> list[Op]:
         depths: dict[Op, int] = {}
