@@ -14,7 +14,7 @@ from emmy.ir.facts import minimum_terms
 from emmy.ir.ops import AtomicAdd, Check, Grid, Load, Loop, Write
 from emmy.ir.program import Program
 from emmy.ir.types import TileType, bool_, f32, i64
-from emmy.lang.functions import arange, maximum, minimum, where
+from emmy.lang.functions import arange, cdiv, maximum, minimum, where
 from emmy.lang.gradients import memory
 from emmy.lang.gradients.memory import Need, tape_of
 from emmy.lang.gradients.ownership import DATA, rises_with
@@ -210,10 +210,10 @@ class _Exchanged(_Kernel):
                 self.repeat(op)
         self.writer.line = self.loop.location
         start, stop, stride = map(self.primal, self.loop.controls)
-        index, sources = start + self.step * stride, self.plan.ownership.sources
+        step, sources = self.step, self.plan.ownership.sources
         for end in minimum_terms(self.loop.stop):  # no step gets further, so this only shows that 32 bits will do
-            index = index if sources(end) else minimum(index, maximum(self.primal(end).to(i64), start))
-        self.primals[self.loop.index] = index._read()
+            step = step if sources(end) else minimum(step, cdiv(maximum(self.primal(end), start) - start, stride))
+        self.primals[self.loop.index] = (start + step * stride)._read()
         return self.primal(self.loop.index) < stop
 
     def _add(self, totals: list[Tile]) -> list[Tile]:
