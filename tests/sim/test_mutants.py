@@ -87,14 +87,16 @@ def mutants(program, threads):
 
 
 def launches(options, tile, monkeypatch):
-    """What `simulate` is given where rings wrap, blocks take several tiles, K is 0, and one hybrid sum overflows."""
+    """What `simulate` is given where rings wrap, blocks take several tiles, K is 0, a tile lacks panels, and one
+    hybrid sum overflows.
+    """
     calls = []
     monkeypatch.setattr(emmy.cpu.sim, "simulate", lambda *call: calls.append(call))
     kernel = emmy.kernel(product, device="sim", stages=3, **options)
     (bm, bn, bk), plain = tile, {"a_axes": (), "b_axes": (), "epilogue": None}
     a, b, out = (np.ones(shape, np.float16) for shape in ((3 * bm, 5 * bk), (5 * bk, 2 * bn), (3 * bm, 2 * bn)))
     a[0, 0] = b[0, 0] = 1000
-    for m, n, k in [(bm, bn, 5 * bk), (3 * bm, 2 * bn, 3 * bk), (bm, bn, 0)]:
+    for m, n, k in [(bm, bn, 5 * bk), (3 * bm, 2 * bn, 3 * bk), (bm, bn, 0), (bm, 64, 3 * bk)]:
         kernel(a[:m, :k], b[:k, :n], out[:m, :n], None, BM=bm, BN=bn, BK=bk, **plain)
     assert len({id(program) for program, *_ in calls}) == 1
     return calls[0][0], [call[1:] for call in calls]

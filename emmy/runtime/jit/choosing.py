@@ -72,7 +72,8 @@ class Search:
     ) -> None:
         """`fixed` has the options that the user has set."""
         self.names, self.fixed, self.trace, self.memory = names, fixed, trace, memory
-        self.facts, self.rounded = facts_of(arguments), _rounded_facts(arguments)
+        self.arguments, self.facts = arguments, facts_of(arguments)
+        self.rounded = tuple(self.facts)  # the facts that candidates are rated for
         self.rated: dict[_Candidate, Choice] = {}
         self.errors: list[EmmyError] = []
         self.untraceable: set[Hashable] = set()  # constants
@@ -144,6 +145,8 @@ class Search:
         if not self.memory.sketches:
             self.memory.sketches.append(self._sketch())
         if sketch := self.memory.sketches[0]:
+            if self.names and any(phase.products for phase in sketch.workload.phases):
+                self.rounded = _rounded_facts(self.arguments)
             for row, time in self._order(sketch):
                 split, cluster = sketch.splits[row], tuple(sketch.clusters[row].tolist())
                 options: dict[str, Any] = {"split": split} if split != 1 and "split" not in self.fixed else {}
