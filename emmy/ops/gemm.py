@@ -17,7 +17,7 @@ _PARTIALS_FOR_EACH_SM = 1 << 16  # elements
 _NOWHERE = 1 << 60  # the address of an array that is only planned
 _HOPELESS = 1.5
 _SECOND_KERNEL = 1.0  # µs
-_PARTIALS_OVER_DRAM = 2.0  # the rate at which they are read again, mostly from L2
+_SHARE_OF_L2, _L2_OVER_DRAM = 0.25, 2.0  # up to which partial sums are still there when they are read, and how fast
 
 
 class Tiling(NamedTuple):
@@ -150,7 +150,9 @@ def best_splits(microseconds: Callable[[emmy.View | None], float], out: emmy.Vie
     times = {1: microseconds(None)}
     strides = tuple(math.prod(out.shape[axis:]) for axis in range(out.ndim + 1))
     for count in counts:
-        summing = 1e6 * 4 * count * out.size / (_PARTIALS_OVER_DRAM * target.dram_bytes_per_second)
+        size = 4 * count * out.size
+        rate = target.dram_bytes_per_second * (_L2_OVER_DRAM if size <= _SHARE_OF_L2 * target.l2_bytes else 1)
+        summing = 1e6 * size / rate
         partials = emmy.View(_NOWHERE, (count, *out.shape), strides, emmy.f32, out.device, None, out.library)
         times[count] = microseconds(partials) + _SECOND_KERNEL + summing
         if times[count] > _HOPELESS * min(times.values()):

@@ -220,7 +220,7 @@ def test_transposed_memory_and_a_slice_of_a_cache(device, shape):
 def test_transposed_keys_and_values_come_by_tma_in_one_launch(target):
     q, k, v = (np.empty((2, 4096, heads, 256), F16)[:, :2048].transpose(0, 2, 1, 3) for heads in (16, 8, 8))
     with emmy.options(device="cpu", target=target):
-        (kernel,) = emmy.compile(attention, q, k, v, causal=True)
+        (kernel,) = emmy.compile(attention, q, k, v, causal=True, hide_nans=False)
     assert kernel.explain().count(": by TMA") == 3
 
 
@@ -256,7 +256,7 @@ def test_128k_keys(device):
 
 def test_long_prefill_takes_no_workspace():
     q, k, v = (np.empty((1, heads, 1 << 17, 64), F16) for heads in (2, 1, 1))
-    assert [kernel.name for kernel in emmy.compile(attention, q, k, v, causal=True)] == ["attend"]
+    assert [kernel.name for kernel in emmy.compile(attention, q, k, v, causal=True)] == ["attend", "mend"]
 
 
 @pytest.mark.nosim
