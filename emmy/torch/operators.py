@@ -55,7 +55,8 @@ def attention(
 ) -> Tensor:
     """`emmy.ops.attention`. The result lies in memory as [batch, length, heads, dim], ready for the next projection.
 
-    Dropout with no `seed` draws one from PyTorch's generator.
+    Dropout with no `seed` draws one from PyTorch's generator. `hide_nans` extends the hiding of NaNs to added masks
+    and to the gradients.
     """
     arguments = q, k, v, mask, kv_lengths, causal, window, scale, softcap, '{"hide_nans": true}' if hide_nans else ""
     if segment_ids is None and page_table is None and sinks is None and not dropout:
