@@ -312,3 +312,13 @@ def test_a_summary_serves_many_calls_of_its_kind():
         np.testing.assert_array_equal(attention(q, k, values, mask=mask, causal=True, blocks=blocks), expected)
     with pytest.raises(emmy.EmmyError, match="`blocks` was made for another call"):
         attention(q, k[:, :, :20], v[:, :, :20], mask=mask[:, :20], causal=True, blocks=blocks)
+
+
+@pytest.mark.parametrize(
+    ("heads", "length", "tile"), [(1024, 197, [128, 208]), (80, 1500, [192, 128]), (2, 197, [128, 128])]
+)
+def test_narrow_heads_get_the_tile_that_wastes_least(heads, length, tile):
+    q = np.empty((1, heads, length, 64), F16)
+    with emmy.options(device="cpu", target="sm_90a"):
+        (kernel,) = emmy.compile(attention, q, q, q)
+    assert f"product {tile}" in kernel.explain() and "spill" not in kernel.explain()

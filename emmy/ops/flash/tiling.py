@@ -94,7 +94,8 @@ def _for_warpgroups(problem: Problem, target: Any) -> Tiling:
         return Tiling(64, keys, warps=4) if few_tiles else Tiling(128, keys * 3 // 2 if width <= 192 else keys, warps=8)
     if problem.modified or (problem.looks_up and width > 64):
         return Tiling(128, 64, warps=8)
-    if width <= 64 and problem.sees_all and not problem.looks_up:
+    has_waves = problem.kv_heads * problem.group * emmy.cdiv(problem.queries, 128) > target.sms  # to repay a compile
+    if width <= 64 and problem.sees_all and has_waves and not problem.looks_up:
         return min(_NARROW_STEPS, key=lambda tiling: _narrow_time(problem, tiling, target))
     # A third warpgroup hides the softmax of narrow heads, but its taller tiles waste more of a short sequence.
     return Tiling(192, 96, warps=12) if width <= 64 and problem.queries >= 2048 else Tiling(128, 128, warps=8, stages=2)
