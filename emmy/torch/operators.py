@@ -219,10 +219,9 @@ def _summing_in_f32(options: str) -> str:
 
 
 def _product_gradients(ctx: Any, a: Tensor, b: Tensor, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
-    options, matmul = (
-        _summing_in_f32(ctx.options),
-        _run_matmul if all(map(is_unobserved, (a, b, gradient))) else _matmul,
-    )
+    is_batched = torch._C._functorch.is_legacy_batchedtensor  # under `is_grads_batched`
+    is_plain = all(map(is_unobserved, (a, b, gradient))) and not is_batched(gradient)
+    options, matmul = _summing_in_f32(ctx.options), _run_matmul if is_plain else _matmul
     left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
     gradient = gradient.unsqueeze(-1) if b.ndim == 1 else gradient
     gradient = gradient.unsqueeze(-2) if a.ndim == 1 else gradient

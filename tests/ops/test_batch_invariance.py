@@ -119,8 +119,9 @@ def test_a_sum_is_one_tree_for_any_tile_and_device(device, length, rows):
 @pytest.mark.parametrize(("dim", "queries"), [(64, 2048), (128, 256), (256, 256), (512, 256), (128, 1)])
 def test_attention_spills_nothing(target, dim, queries):
     with emmy.options(target=target, batch_invariant=True):
-        (kernel,) = emmy.compile(ops.attention, *operands(1, 64, 8, queries, 2048, dim, dtype=BF16), causal=True)
-    assert not assemble(kernel.ptx).faults()
+        kernels = emmy.compile(ops.attention, *operands(1, 64, 8, queries, 2048, dim, dtype=BF16), causal=True)
+    assert [kernel.name for kernel in kernels] in (["attend"], ["attend", "mend"])
+    assert not any(assemble(kernel.ptx).faults() for kernel in kernels)
 
 
 @pytest.mark.parametrize("other", [dict(accumulate="hybrid"), dict(split=2)], ids=str)
