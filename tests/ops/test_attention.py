@@ -322,3 +322,21 @@ def test_narrow_heads_get_the_tile_that_wastes_least(heads, length, tile):
     with emmy.options(device="cpu", target="sm_90a"):
         (kernel,) = emmy.compile(attention, q, q, q)
     assert f"product {tile}" in kernel.explain() and "spill" not in kernel.explain()
+
+
+@pytest.mark.nosim
+def test_hidden_nans_in_many_tiles_and_in_pages(device):
+    q, k, v = operands(batch=3, heads=50, kv_heads=50, queries=2, keys=32, dim=8)
+    wanted = exact(q, k, v, causal=True)[0]
+    v[:, ::7, -1, 5] = wanted[:, ::7, -1, 5] = np.nan
+    np.testing.assert_allclose(attention(q, k, v, causal=True), wanted, atol=2e-3)
+    pages = (x.reshape(3, 50, 2, 16, 8).swapaxes(1, 2).reshape(6, 50, 16, 8) for x in (k, v))
+    where = dict(page_table=np.arange(6, dtype=np.int32).reshape(3, 2), kv_lengths=np.full(3, 32, np.int32))
+    np.testing.assert_allclose(attention(q, *pages, causal=True, **where), wanted, atol=2e-3)
+
+
+def test_a_nan_that_a_mask_hides_is_mended(device):
+    q, k, v = operands(batch=1, heads=2, kv_heads=1, queries=2, keys=12, dim=8)
+    wanted = exact(q, k, v, mask=(mask := np.arange(12) != 7))[0]
+    k[:, :, 7] = v[:, :, 7] = np.nan
+    np.testing.assert_allclose(attention(q, k, v, mask=mask), wanted, atol=2e-3)
