@@ -65,7 +65,8 @@ class _Writer(ScalarWriter):
             array = f"[{zeros} x i8] zeroinitializer"
             self.declarations[f"@zeros = internal addrspace(1) constant {array}, align 128"] = None
         attributes = f'"nvvm.maxntid"="{launch.threads}"'
-        if launch.registers or program.schedule.has_products:
+        # Left to itself, ptxas spills a little to fit one more block, which a loop with no bound pays in every step.
+        if launch.registers or program.schedule.has_products or program.ops(While):
             attributes += ' "nvvm.minctasm"="1"'  # use all the registers that one block can have
         if launch.cluster > 1:
             attributes += f' "nvvm.cluster_dim"="{launch.cluster}"'
