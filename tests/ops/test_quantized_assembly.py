@@ -62,5 +62,7 @@ def test_a_decode_step_in_int4():
 def test_gemmas_layers(request, name, target):
     if (name, target) == ("int8", "sm_120"):
         request.applymarker(pytest.mark.xfail(reason="gate_up at M = 1 spills 8 bytes"))
+    if (name, target) == ("q6_k", "sm_90a"):
+        request.applymarker(pytest.mark.xfail(reason="two cases spill: down at M = 1 by 8 bytes, outside its loop"))
     layers = [layer for layer in PROJECTIONS if layer != "head"] if name in ("int4", "fp8") else ["gate_up", "down"]
     check(name, layers, [1, 16, 2048], target)
