@@ -135,7 +135,8 @@ def test_the_gradients_are_the_whole_models(ranks, case):
             assert compare(gradient, exact[name]).relative <= 2 * compare(stock[name], exact[name]).relative, name
         counts = {name: len(shapes) for name, shapes in result["calls"].items()}
         assert counts == dict(linear=LINEARS, matmul=2 * LINEARS, attention=2, attention_backward=2)
-        assert result["left"] == dict.fromkeys(["forward", "model.forward"], NOT_FUSED)
+        loss = {"loss": "head and cross-entropy, as the model is sharded"}
+        assert result["left"] == dict.fromkeys(["forward", "model.forward"], NOT_FUSED) | loss
 
 
 def test_tensor_parallel_kernels_get_half_of_each_layer(ranks):
