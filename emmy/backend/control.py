@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import nullcontext
 from functools import partial, reduce
 
 from emmy.backend.cluster import cluster_place
 from emmy.backend.state import Lowering, Rules
 from emmy.ir.core import Op, Region, Value
-from emmy.ir.ops import Ahead, Dot, For, Grid, If, Loop, OverTiles, RingOp, While
+from emmy.ir.ops import Ahead, For, Grid, If, OverTiles, RingOp, While
 from emmy.ir.ops.thread import BeginTile
 from emmy.ir.types import i32, i64
 
@@ -63,7 +62,7 @@ def _if(b: Lowering, op: If) -> list[list[Value]]:
 
     def branch(region: Region) -> list[Value]:
         carried.arriving([], before)
-        with b.set_apart(region) if region.find(Loop) and not region.find(Dot, RingOp) else nullcontext():
+        with b.set_apart(region):
             b.run(region)
         b.location = op.location
         return carried.leaving(region.results)

@@ -14,7 +14,7 @@ from emmy.ir.core import Op, Region, Value
 from emmy.ir.facts import Facts
 from emmy.ir.launch import Parameter, TensorMap
 from emmy.ir.layout import LANES, Digit, Layout, uniform_layout
-from emmy.ir.ops import Dot, Fill, RingOp
+from emmy.ir.ops import Dot, Fill, Loop, RingOp
 from emmy.ir.ops.thread import BarrierAll, BarrierSync, SharedBase
 from emmy.ir.program import Program
 from emmy.ir.shared import Ring
@@ -91,17 +91,18 @@ class Lowering(ThreadBuilder):
 
     @contextmanager
     def set_apart(self, arm: Region) -> Iterator[None]:
-        """Nothing for this arm is worked out ahead of it, where it would crowd the products."""
-        scalars = [
-            it for it in arm.inputs() if isinstance(it.type, TileType) and it.dtype in (i32, i64) and not it.shape
-        ]
-        place = self.lane, self.warp, self.shared, {it: self.lowered[it] for it in scalars if it.constant is None}
-        if self.schedule.has_products:
-            self.lane, self.warp, self.shared = map(self.pin, place[:3])
-            self.lowered.update({value: [self.pin(own)] for value, (own,) in place[3].items()})
+        """Nothing for a plain loop in this arm is worked out ahead of it, where it would crowd the products."""
+        if not (self.schedule.has_products and arm.find(Loop)) or arm.find(Dot, RingOp):
+            yield
+            return
+        scalars = (it for it in arm.inputs() if isinstance(it.type, TileType) and not it.shape and it.constant is None)
+        held = {it: self.lowered[it] for it in scalars if it.dtype in (i32, i64)}
+        place = self.lane, self.warp, self.shared
+        self.lane, self.warp, self.shared = map(self.pin, place)
+        self.lowered.update({value: [self.pin(own)] for value, (own,) in held.items()})
         yield
-        self.lane, self.warp, self.shared = place[:3]
-        self.lowered.update(place[3])
+        self.lane, self.warp, self.shared = place
+        self.lowered.update(held)
 
     @contextmanager
     def lane_pinned(self) -> Iterator[None]:

@@ -14,7 +14,7 @@ from emmy.ops.flash.mending import mend
 from emmy.ops.flash.origins import origins_of
 from emmy.ops.flash.plan import Given, Plan
 from emmy.ops.flash.segments import reach_of
-from emmy.ops.flash.tiling import FEW_ROWS, Problem, Tiling, choose, combined_dims, has_few_rows, padded
+from emmy.ops.flash.tiling import FEW_ROWS, Problem, Tiling, choose, combined_dims, has_few_rows, padded, tiles_in
 from emmy.ops.scheduling import scheduled
 
 Shape = tuple[int, ...]
@@ -62,7 +62,7 @@ def launch(
         blocks = _summary(scoring, tiling)
     plan = plan_of(problem, tiling, scoring)
     # The check makes a tile's warps meet. In one wave that costs less than another kernel, and in more it costs more.
-    tiles = q.shape[0] * q.shape[1] // plan.packed * emmy.cdiv(q.shape[2] * plan.packed, plan.rows)
+    tiles = tiles_in(problem, tiling.rows, tiling.packed)
     has_no_summary = scoring.mask is None and scoring.segment_ids is None
     mends_itself = scoring.mends and has_no_summary and tiling.splits == 1 and tiles <= emmy.target(like=q).sms
     attend = scheduled(kernels.attend, tiling.warps, tiling.stages, tiling.cluster)

@@ -50,6 +50,12 @@ def has_few_rows(problem: Problem) -> bool:
     return problem.queries <= FEW_QUERIES or problem.queries * problem.group <= FEW_ROWS
 
 
+def tiles_in(problem: Problem, rows: int, is_packed: bool = False) -> int:
+    """Of that many rows each, before the keys are split."""
+    packed = problem.group if is_packed else 1
+    return problem.kv_heads * problem.group // packed * emmy.cdiv(problem.queries * packed, rows)
+
+
 def choose(problem: Problem, target: Any, accumulate: str) -> Tiling:
     if problem.element_bytes > 2:
         tiling = _for_f32(problem)
@@ -90,11 +96,11 @@ def _for_warpgroups(problem: Problem, target: Any) -> Tiling:
     if width > 256:
         return Tiling(64, keys if width <= 512 else 32, warps=8)
     if width > 128:  # 80 keys fit, but spill
-        few_tiles = 2 * problem.kv_heads * problem.group * emmy.cdiv(problem.queries, 128) <= target.sms
+        few_tiles = 2 * tiles_in(problem, 128) <= target.sms
         return Tiling(64, keys, warps=4) if few_tiles else Tiling(128, keys * 3 // 2 if width <= 192 else keys, warps=8)
     if problem.modified or (problem.looks_up and width > 64):
         return Tiling(128, 64, warps=8)
-    has_waves = problem.kv_heads * problem.group * emmy.cdiv(problem.queries, 128) > target.sms  # to repay a compile
+    has_waves = tiles_in(problem, 128) > target.sms  # to repay a compile
     if width <= 64 and problem.sees_all and has_waves and not problem.looks_up:
         return min(_NARROW_STEPS, key=lambda tiling: _narrow_time(problem, tiling, target))
     # A third warpgroup hides the softmax of narrow heads, but its taller tiles waste more of a short sequence.
@@ -111,7 +117,7 @@ _NARROW_STEPS = {
 
 
 def _narrow_time(problem: Problem, tiling: Tiling, target: Any) -> float:
-    waves = emmy.cdiv(problem.kv_heads * problem.group * emmy.cdiv(problem.queries, tiling.rows), target.sms)
+    waves = emmy.cdiv(tiles_in(problem, tiling.rows), target.sms)
     return waves * (1 + emmy.cdiv(problem.keys, tiling.keys) * _NARROW_STEPS[tiling])
 
 
@@ -134,8 +140,7 @@ def _for_warps(problem: Problem, target: Any, hybrid: bool) -> Tiling:
 
 def _splits(problem: Problem, tiling: Tiling, target: Any) -> int:
     """As many as fill the SMs once, less those that would not shorten the longest split."""
-    packed = problem.group if tiling.packed else 1
-    tiles = problem.kv_heads * problem.group // packed * emmy.cdiv(problem.queries * packed, tiling.rows)
+    tiles = tiles_in(problem, tiling.rows, tiling.packed)
     steps = emmy.cdiv(problem.keys, tiling.keys)
     if steps <= 4:  # the second kernel would cost more than it saves
         return 1
