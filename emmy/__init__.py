@@ -15,7 +15,7 @@ from emmy.runtime.jit.choice import Choice, auto
 from emmy.runtime.jit.compiled import CompiledKernel
 from emmy.runtime.jit.devices import Options, current_options, target
 from emmy.runtime.jit.export import LoadedKernel, load_kernel
-from emmy.runtime.jit.gradients import vjp
+from emmy.runtime.jit.gradients.calls import vjp
 from emmy.runtime.jit.kernel import Kernel, compile, kernel
 from emmy.runtime.jit.options import options
 from emmy.runtime.jit.replay import replayed

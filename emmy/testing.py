@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from emmy.errors import EmmyError
-from emmy.runtime.jit.gradients import vjp
+from emmy.runtime.jit.gradients.calls import vjp
 from emmy.runtime.jit.kernel import Kernel
 
 __all__ = ["Deviation", "assert_close", "check_gradients", "cold_copies", "compare", "race"]

@@ -1,5 +1,6 @@
 """What an operator does under `torch.func` and forward-mode AD. Left to itself, a custom operator drops a tangent."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,12 +11,39 @@ from torch.autograd import forward_ad
 
 import emmy
 
+Around = Callable[[Sequence[Any]], contextlib.AbstractContextManager[Any]]  # each usual call, from its inputs
 _AUTOGRAD_KEYS = ("AutogradCPU", "AutogradCUDA", "AutogradMeta")
 
 
 def is_transformed() -> bool:
     """Whether a `torch.func` transform or a level of forward-mode AD is open."""
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def is_unobserved(tensor: Tensor) -> bool:
+    """Whether nothing records the call, so that it may skip the dispatcher, which costs more than the launch."""
+    if is_traced() or torch.is_grad_enabled() or tensor.is_meta or type(tensor) is not Tensor:
+        return False
+    return not torch._C._functorch.is_legacy_batchedtensor(tensor)  # as a gradient is under `is_grads_batched`
+
+
+def is_traced() -> bool:
+    """By torch.compile, torch.jit, a dispatch mode or a transform. They see operators, and would miss a bare launch."""
+    if torch.compiler.is_compiling():
+        return True
+    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing() or is_transformed()
+
+
+def save_inputs(ctx: Any, inputs: Sequence[Any], *more: Tensor) -> None:
+    ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in inputs), *more)
+    ctx.others = [None if isinstance(value, Tensor) else value for value in inputs]
+
+
+def saved_inputs(ctx: Any) -> tuple[list[Any], Sequence[Tensor]]:
+    """And the tensors that were saved with them."""
+    saved = ctx.saved_tensors
+    inputs = [other if tensor is None else tensor for tensor, other in zip(saved, ctx.others, strict=False)]
+    return inputs, saved[len(inputs) :]
 
 
 def transform_as(operator: Any, reference: Callable[..., Any]) -> None:
@@ -40,15 +68,13 @@ def differentiate_as(
     def save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         results = output if isinstance(output, tuple) else ()  # only an operator that gives statistics needs its own
         ctx.mark_non_differentiable(*results[1:])
-        ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in inputs), *results)
-        ctx.others = [None if isinstance(value, Tensor) else value for value in inputs]
+        save_inputs(ctx, inputs, *results)
 
     def backward(ctx: Any, gradient: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
-        saved, wanted = ctx.saved_tensors, ctx.needs_input_grad
-        inputs = [other if tensor is None else tensor for tensor, other in zip(saved, ctx.others, strict=False)]
+        (inputs, results), wanted = saved_inputs(ctx), ctx.needs_input_grad
         if torch.is_grad_enabled() or _has_tangent(gradient):
             return _by_reference(reference, gradient, wanted, inputs)
-        found = [*kernels(gradient, saved[len(inputs) :], wanted, *inputs), *[None] * len(inputs)]
+        found = [*kernels(gradient, results, wanted, *inputs), *[None] * len(inputs)]
         return tuple(one if is_wanted else None for one, is_wanted in zip(found, wanted, strict=False))
 
     operator.register_autograd(backward, setup_context=save)
@@ -67,7 +93,7 @@ def _by_reference(
     return tuple(next(found) if is_wanted else None for is_wanted in wanted)
 
 
-def refuse_derivatives(operator: Any, name: str) -> None:
+def refuse_derivatives(operator: Any, name: str, around: Around = contextlib.nullcontext) -> None:
     """Those of `torch.func` and of forward mode, for an operator with no reference."""
 
     def refuse(*inputs: Any) -> None:
@@ -76,17 +102,23 @@ def refuse_derivatives(operator: Any, name: str) -> None:
             "with `setup_context`, and `jvp` or `backward`. If its inputs are constants, pass their `.detach()`."
         )
 
-    _divert(operator, lambda tensor: _has_tangent(tensor) or _is_tracked_by_func(tensor), refuse)
+    _divert(operator, lambda tensor: _has_tangent(tensor) or _is_tracked_by_func(tensor), refuse, around)
 
 
-def _divert(operator: Any, is_special: Callable[[Tensor], bool], run: Callable[..., Any]) -> None:
+def _divert(
+    operator: Any,
+    is_special: Callable[[Tensor], bool],
+    run: Callable[..., Any],
+    around: Around = contextlib.nullcontext,
+) -> None:
     """Takes calls on special tensors before the operator's own autograd kernel, which these keys outrank."""
     usual = torch.library.get_kernel(operator._opoverload, _AUTOGRAD_KEYS[0])
 
     def choose(keys: Any, *inputs: Any) -> Any:
         if is_transformed() and any(isinstance(value, Tensor) and is_special(value) for value in inputs):
             return run(*inputs)
-        return usual.call_boxed(keys, *inputs)
+        with around(inputs):
+            return usual.call_boxed(keys, *inputs)
 
     for key in _AUTOGRAD_KEYS:
         operator._lib.impl(operator._name, choose, key, with_keyset=True)

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from emmy.torch.autodiff import is_traced
 from emmy.torch.logits import Head, deferred
 from emmy.torch.marks import Forward
-from emmy.torch.operators import is_traced, needs_gradients
+from emmy.torch.operators import needs_gradients
 from emmy.torch.sharding import has_shards
 
 

@@ -16,10 +16,10 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from emmy.ops.flash.checks import LARGEST_HEAD
-from emmy.torch.autodiff import is_transformed
+from emmy.torch.autodiff import is_traced, is_transformed
 from emmy.torch.capture import masks
 from emmy.torch.marks import Mark, is_recorded, mark_of
-from emmy.torch.operators import attention_with, is_traced
+from emmy.torch.operators import attention_with
 from emmy.torch.tensors import FLOATS, HALVES, autocast_dtype, fault
 
 # Models pass these on to every attention function. They are for other parts of the model, or are in the mask already.

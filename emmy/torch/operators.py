@@ -11,7 +11,7 @@ from torch import Tensor
 
 import emmy
 from emmy.torch import references
-from emmy.torch.autodiff import differentiate_as, is_transformed, transform_as
+from emmy.torch.autodiff import differentiate_as, is_unobserved, transform_as
 from emmy.torch.options import block, decode, encode
 
 # Attention's operators start with the arguments of `emmy::attention`, and the others go on with these.
@@ -91,18 +91,6 @@ def attention_with(q: Tensor, *arguments: Any) -> Tensor:
 
 def needs_gradients(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
-
-
-def is_unobserved(tensor: Tensor) -> bool:
-    """Whether nothing records the call, so that it may skip the dispatcher, which costs more than the launch."""
-    return not (is_traced() or torch.is_grad_enabled() or tensor.is_meta) and type(tensor) is Tensor
-
-
-def is_traced() -> bool:
-    """By torch.compile, torch.jit, a dispatch mode or a transform. They see operators, and would miss a bare launch."""
-    if torch.compiler.is_compiling():
-        return True
-    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing() or is_transformed()
 
 
 def _run_matmul(a: Tensor, b: Tensor, options: str) -> Tensor:
@@ -219,8 +207,7 @@ def _summing_in_f32(options: str) -> str:
 
 
 def _product_gradients(ctx: Any, a: Tensor, b: Tensor, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
-    is_batched = torch._C._functorch.is_legacy_batchedtensor  # under `is_grads_batched`
-    is_plain = all(map(is_unobserved, (a, b, gradient))) and not is_batched(gradient)
+    is_plain = all(map(is_unobserved, (a, b, gradient)))
     options, matmul = _summing_in_f32(ctx.options), _run_matmul if is_plain else _matmul
     left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
     gradient = gradient.unsqueeze(-1) if b.ndim == 1 else gradient

@@ -17,9 +17,9 @@ from emmy.ops.products import quantized_linear
 from emmy.ops.quantizing import checked_format
 from emmy.ops.weights import ARRAYS, flatten, unflatten
 from emmy.torch import linear_layers
-from emmy.torch.autodiff import is_transformed
+from emmy.torch.autodiff import is_transformed, is_unobserved
 from emmy.torch.marks import Forward, Mark, is_recorded, mark_of
-from emmy.torch.operators import is_unobserved, linear_with
+from emmy.torch.operators import linear_with
 from emmy.torch.options import block, decode, encode
 from emmy.torch.tensors import FLOATS, autocast_dtype, fault, realign
 

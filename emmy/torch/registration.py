@@ -1,15 +1,20 @@
 """Makes `torch.library` custom operators of functions that launch kernels."""
 
+import contextlib
 import inspect
 import itertools
 import re
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 import emmy
-from emmy.torch.autodiff import refuse_derivatives
+from emmy.runtime.jit.gradients.calls import run_and_save
+from emmy.runtime.memo import Memo
+from emmy.torch.autodiff import is_traced, is_unobserved, refuse_derivatives, save_inputs, saved_inputs
+from emmy.torch.tensors import REAL
 
 _SCALARS = {"int": "SymInt", "float": "float", "bool": "bool"}
 
@@ -32,53 +37,94 @@ def register(name: str, kernel: emmy.Kernel, outputs: Callable[..., Any], /, **c
             "It must take the kernel's inputs, which come before the kernel's outputs."
         )
 
-    def run(*inputs: Any) -> Any:
-        results = outputs(*inputs)
-        kernel(*map(_read_only, inputs), *(results if isinstance(results, tuple | list) else [results]), **constants)
-        return results
-
-    arguments = ", ".join(f"{_schema_type(parameter)} {parameter.name}" for parameter in parameters[:count])
-    returned = ", ".join(["Tensor"] * (len(parameters) - count))
-    operator = torch.library.custom_op(name, run, mutates_args=(), schema=f"({arguments}) -> ({returned})")
-    operator.register_fake(outputs)
-    refuse_derivatives(operator, name)
-
-    def gradients(inputs: Sequence[Any], cotangents: Sequence[torch.Tensor | None], wanted: Sequence[bool]) -> Any:
-        results, names = outputs(*inputs), [parameter.name for parameter in parameters]
-        results = results if isinstance(results, tuple | list) else [results]
-        seeds, wrt = dict(zip(names[count:], cotangents, strict=True)), list(itertools.compress(names, wanted))
-        return list(emmy.vjp(kernel, *inputs, *results, cotangents=seeds, wrt=wrt, **constants))
-
-    _differentiate(operator, name, arguments, gradients)
-    return operator
+    return _Operator(name, kernel, outputs, constants, parameters, count).operator
 
 
-def _differentiate(operator: Any, name: str, arguments: str, gradients: Callable[..., Any]) -> None:
-    """The backward pass is an operator too, so that torch.compile traces it without deriving or running anything."""
-    schema = f"({arguments}, Tensor?[] emmy_cotangents, bool[] emmy_wanted) -> Tensor[]"
-    derived = torch.library.custom_op(
-        f"{name}_emmy_vjp", lambda *given: gradients(given[:-2], *given[-2:]), mutates_args=(), schema=schema
-    )
-    derived.register_fake(lambda *given: [it.new_empty(it.shape) for it in itertools.compress(given, given[-1])])
+class _Operator:
+    def __init__(
+        self,
+        name: str,
+        kernel: emmy.Kernel,
+        outputs: Callable[..., Any],
+        constants: dict[str, Any],
+        parameters: list[inspect.Parameter],
+        count: int,
+    ) -> None:
+        self.name, self.kernel, self.outputs, self.constants = name, kernel, outputs, constants
+        self.names, self.count = [parameter.name for parameter in parameters], count
+        self.call = threading.local()  # between the autograd kernel and the ones that it runs
+        self.unsaved: Memo[Hashable, bool] = Memo(1024)
+        arguments = ", ".join(f"{_schema_type(parameter)} {parameter.name}" for parameter in parameters[:count])
+        schema = f"({arguments}) -> ({', '.join(['Tensor'] * (len(parameters) - count))})"
+        self.operator = torch.library.custom_op(name, self._run, mutates_args=(), schema=schema)
+        self.operator.register_fake(outputs)
+        self.operator.register_autograd(self._backward, setup_context=self._save)
+        refuse_derivatives(self.operator, name, around=self._recording)
 
-    def save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        ctx.save_for_backward(*(value if isinstance(value, torch.Tensor) else None for value in inputs))
-        ctx.others = [None if isinstance(value, torch.Tensor) else value for value in inputs]
+        # The backward pass is an operator too, so that torch.compile traces it without deriving or running anything.
+        schema = f"({arguments}, Tensor?[] emmy_cotangents, bool[] emmy_wanted) -> Tensor[]"
+        self.vjp = torch.library.custom_op(f"{name}_emmy_vjp", self._vjp, mutates_args=(), schema=schema)
+        self.vjp.register_fake(lambda *given: [it.new_empty(it.shape) for it in itertools.compress(given, given[-1])])
 
-    def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+    @contextlib.contextmanager
+    def _recording(self, inputs: Sequence[Any]) -> Iterator[None]:
+        """Has an eager call save its loops' work. A tracer would have to know the tapes' shapes."""
+        tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
+        is_own = torch.is_grad_enabled() and self.operator._backward_fn == self._backward
+        if is_own and not is_traced() and all(type(it) in REAL for it in tensors):
+            self.call.wanted = tuple(getattr(value, "requires_grad", False) for value in inputs)
+        try:
+            yield
+        finally:
+            vars(self.call).clear()
+
+    def _results(self, inputs: Sequence[Any]) -> tuple[Any, Sequence[torch.Tensor]]:
+        results = self.outputs(*inputs)
+        return results, results if isinstance(results, tuple | list) else [results]
+
+    def _run(self, *inputs: Any) -> Any:
+        returned, results = self._results(inputs)
+        given, wanted = (*map(_read_only, inputs), *results), getattr(self.call, "wanted", ())
+        if not (any(wanted) and self._run_and_save(given, wanted)):
+            self.kernel(*given, **self.constants)
+        return returned
+
+    def _run_and_save(self, given: tuple[Any, ...], wanted: tuple[bool, ...]) -> bool:
+        key = wanted, *[(getattr(it, "shape", None), getattr(it, "dtype", None)) for it in given]
+        if self.unsaved.get(key):  # to find that out costs more than the launch
+            return False
+        results = zip(self.names[self.count :], given[self.count :], strict=False)
+        outputs, wrt = [name for name, it in results if it.is_floating_point()], itertools.compress(self.names, wanted)
+        self.call.saved = run_and_save(self.kernel, given, self.constants, list(wrt), outputs)
+        return not self.unsaved.remember(key, self.call.saved is None)
+
+    def _save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        ctx.resumption, tapes = getattr(self.call, "saved", None) or (None, ())
+        save_inputs(ctx, inputs, *tapes)
+
+    def _backward(self, ctx: Any, *cotangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise emmy.EmmyError(
-                f"the derived gradient of {name} has no gradient of its own. Leave out create_graph=True, or give the "
-                "operator a backward pass in PyTorch with its `.register_autograd`."
+                f"the derived gradient of {self.name} has no gradient of its own. Leave out create_graph=True, or give "
+                "the operator a backward pass in PyTorch with its `.register_autograd`."
             )
-        inputs = [
-            other if tensor is None else tensor for tensor, other in zip(ctx.saved_tensors, ctx.others, strict=True)
-        ]
+        inputs, tapes = saved_inputs(ctx)
         seeds = [it if it is not None and it.is_floating_point() else None for it in cotangents]
-        found = iter(derived(*inputs, seeds, list(ctx.needs_input_grad)))
+        floats = [it for it in seeds if it is not None]
+        if ctx.resumption and all(map(is_unobserved, floats)):
+            found = iter(ctx.resumption.gradients((*inputs, *self._results(inputs)[1]), floats, tapes))
+        else:
+            found = iter(self.vjp(*inputs, seeds, list(ctx.needs_input_grad)))
         return tuple(next(found) if is_wanted else None for is_wanted in ctx.needs_input_grad)
 
-    operator.register_autograd(backward, setup_context=save)
+    def _vjp(self, *given: Any) -> list[torch.Tensor]:
+        *inputs, cotangents, wanted = given
+        seeds, wrt = (
+            dict(zip(self.names[self.count :], cotangents, strict=True)),
+            itertools.compress(self.names, wanted),
+        )
+        arguments = *inputs, *self._results(inputs)[1]
+        return list(emmy.vjp(self.kernel, *arguments, cotangents=seeds, wrt=list(wrt), **self.constants))
 
 
 def _positional(function: Callable[..., Any]) -> list[inspect.Parameter]:

@@ -22,4 +22,4 @@ def test_a_case_is_checked_and_timed(pretend_gpu, monkeypatch, tmp_path, case):
     status = cli.main(["bench", "gradients", "--no-compile", "--json", str(tmp_path / "out.json")])
     (row,) = json.loads((tmp_path / "out.json").read_text())["rows"]
     assert (status, row["failures"]) == (0, {})
-    assert row["microseconds"].keys() == {"Peer", "Emmy"}
+    assert row["microseconds"].keys() == {"Peer", "Emmy", "vjp alone"}

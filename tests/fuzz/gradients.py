@@ -2,10 +2,13 @@
 
 import contextlib
 import inspect
+import math
 import random
 import re
 import sys
 from collections import Counter
+from itertools import cycle
+from unittest import mock
 
 import numpy as np
 import torch
@@ -16,6 +19,7 @@ from fuzz.reference_tiles import FLOATS, convert
 
 import emmy
 from emmy.ir.ops import Dot
+from emmy.runtime.jit.gradients import calls
 from emmy.selftest.arrays import read
 
 _ROUNDING = {"f32": 2.0**-15, "f16": 2.0**-8, "bf16": 2.0**-5}  # some units in the last place, for a whole pass
@@ -51,7 +55,11 @@ def judge(case, device):
                 return "nothing to differentiate"
             seeds = {n: _real_valued(Array(given[n].dtype, given[n].shape, values=(-1, 1)), 99 + n) for n in outputs}
             cotangents = {names[n]: stack.enter_context(it.on(device)) for n, it in seeds.items()}
-            found = emmy.vjp(kernel, *values, cotangents=cotangents, wrt=[names[n] for n in inputs])
+            found = emmy.vjp(kernel, *values, cotangents=cotangents, wrt=(wrt := [names[n] for n in inputs]))
+            with mock.patch.object(calls, "_MOST_SAVED", math.inf):
+                saved = calls.run_and_save(kernel, tuple(values), {}, wrt, list(cotangents))
+            if saved:
+                found += (*saved[0].gradients(values, list(cotangents.values()), saved[1]),)
         except emmy.EmmyError as error:
             if kind := re.search(f"{_REFUSALS}|{_TOO_LARGE}", error.message):
                 return f"refused: {kind[0]}"
@@ -72,7 +80,7 @@ def judge(case, device):
         return "not finite"
     dtypes = {value.dtype.name for op in trace.program.body.walk() for value in op.results} & {*FLOATS}
     dtypes |= {"bf16" for dot in trace.program.ops(Dot) if dot.x.dtype.format}
-    for n, result, wanted in zip(inputs, found, map(torch.Tensor.numpy, exact), strict=True):
+    for n, result, wanted in zip(cycle(inputs), found, cycle(it.numpy() for it in exact)):
         scale = max(run.largest_gradient, abs(wanted).max(initial=0))
         error = abs(result - wanted).max(initial=0)
         limit = scale * max(_ROUNDING[dtype] for dtype in {*dtypes, given[n].dtype})

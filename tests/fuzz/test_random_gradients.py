@@ -7,7 +7,7 @@ pytest.importorskip("torch")
 from fuzz import gradients
 
 from emmy.lang import tangents
-from emmy.runtime.jit import gradients as derived
+from emmy.runtime.jit.gradients import backward as derived
 
 
 @pytest.mark.parametrize(

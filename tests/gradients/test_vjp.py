@@ -89,23 +89,90 @@ def test_exchanged_products_stream_and_sum_in_f32():
     assert workspace(found) == a.nbytes
 
 
+@emmy.kernel
+def squared(a, b, out, *, BM=emmy.auto, BN=emmy.auto, BK=emmy.auto):
+    for rows, cols in emmy.grid(out.shape, tile=(BM, BN)):
+        acc = emmy.zeros((BM, BN))
+        for ks in emmy.tiles(a.shape[1], BK):
+            left = a[rows, ks]
+            acc += (left * left) @ b[ks, cols]
+        out[rows, cols] = acc
+
+
 def test_batch_invariance_keeps_the_forward_tiles():
-    a, tiles = torch.empty(4096, 4096, dtype=torch.float16), dict.fromkeys(("BM", "BN", "BK"), emmy.auto)
+    a = torch.empty(4096, 4096, dtype=torch.float16)
     with emmy.options(target="sm_90a", batch_invariant=True):
-        forward = matmul_gelu.choose(a, a, a[0], torch.empty_like(a), **tiles).constants
-        found = (explained(matmul_gelu, a, a, a[0], torch.empty_like(a), wrt="a", **it) for it in (tiles, forward))
+        forward = squared.choose(a, a, torch.empty_like(a)).constants
+        found = (explained(squared, a, a, torch.empty_like(a), wrt="a", **it) for it in ({}, forward))
         assert next(found) == next(found)
 
 
-def test_open_tiles_are_chosen_for_the_backward_kernels():
-    def microseconds(**tiles):
-        found = explained(matmul_gelu, a, a, a[0], torch.empty_like(a), wrt=("a", "b"), **tiles)
-        return sum(float(re.search(r"about ([\d,.]+) µs", it)[1].replace(",", "")) for it in found)
+def microseconds(explanations):
+    return sum(float(re.search(r"about ([\d,.]+) µs", it)[1].replace(",", "")) for it in explanations)
 
-    a, tiles = torch.empty(4096, 4096, dtype=torch.float16), dict.fromkeys(("BM", "BN", "BK"), emmy.auto)
+
+def test_open_tiles_are_chosen_for_the_backward_kernels():
+    a = torch.empty(4096, 4096, dtype=torch.float16)
     with emmy.options(target="sm_90a"):
-        forward = matmul_gelu.choose(a, a, a[0], torch.empty_like(a), **tiles)
-        assert microseconds(**tiles) < 0.7 * microseconds(**forward.constants)
+        forward = squared.choose(a, a, torch.empty_like(a)).constants
+        chosen, kept = (explained(squared, a, a, torch.empty_like(a), wrt=("a", "b"), **it) for it in ({}, forward))
+    assert microseconds(chosen) < 0.8 * microseconds(kept)
+
+
+def test_plain_sums_of_products_get_tiles_of_their_own():
+    a = torch.empty(4096, 4096, dtype=torch.float16)
+    with emmy.options(target="sm_90a"):
+        best = matmul_gelu.choose(a, a, a[0], torch.empty_like(a), BM=emmy.auto, BN=emmy.auto, BK=emmy.auto)
+        found = explained(matmul_gelu, a, a, a[0], torch.empty_like(a), wrt=("a", "b"), BM=32, BN=16, BK=16)
+    assert microseconds(found[1:]) < 2.1 * best.microseconds
+
+
+@emmy.kernel
+def gated_heads(x, gate, up, out, *, BM=32, BN=16, BK=32):
+    """Two sums share `x`, the batch shares the weights, and the grid has its tiled axes first, in the other order."""
+    for cols, rows, item, head in emmy.grid(out.shape[::-1], tile=(BN, BM, None, None)):
+        first, second = emmy.zeros((BM, BN)), emmy.full((BM, BN), 0.5)
+        for ks in emmy.tiles(gate.shape[2] - 3, BK):
+            left = x[item, rows, head, ks]
+            first += left @ gate[head, cols, ks].T
+            second += left @ up[ks, cols].to(x.dtype)
+            second += left @ gate[head, cols, ks].T
+        out[head, item, rows, cols] = emmy.sigmoid(first) * second
+
+
+def test_sums_of_products_in_any_arrangement(device):
+    def reference(x, gate, up):
+        first = torch.einsum("imhk,hnk->himn", x[:, :37, :, :42], gate[..., :42])
+        return first.sigmoid() * (0.5 + torch.einsum("imhk,kn->himn", x[:, :37, :, :42], up[:42]) + first)
+
+    x, gate = (normal(*shape, dtype=torch.float16) / 2 for shape in ((2, 40, 2, 48), (2, 21, 45)))
+    arguments = x, gate, normal(48, 21) / 2, x.new_empty(2, 2, 37, 21)
+    check_gradients(gated_heads, reference, *arguments)
+    assert sum("ROWS=" in it for it in explained(gated_heads, *arguments, wrt=("x", "gate", "up"))) == 4
+
+
+@emmy.kernel
+def mixed_columns(q, k, v, out, *, CHUNK=16, COLUMNS=16):
+    for cols in emmy.grid(v.shape[1], tile=COLUMNS):
+        state = emmy.zeros((CHUNK, COLUMNS))
+        for ts in emmy.tiles(q.shape[0] - 20, CHUNK):
+            queries = q[ts, :]
+            scores = emmy.tanh(queries @ k[ts, :].T)
+            state[...] = scores @ (v[ts, cols] + 0.1 * state) + queries.sum(1, keepdims=True)
+            out[ts, cols] = state
+
+
+def test_work_that_the_summed_steps_share_is_swept_once(device):
+    def reference(q, k, v):
+        states = [v.new_zeros(16, 40)]
+        for queries, keys, values in zip(*(it[:32].split(16) for it in (q, k, v)), strict=True):
+            states.append((queries @ keys.T).tanh() @ (values + 0.1 * states[-1]) + queries.sum(1, keepdim=True))
+        return torch.cat(states[1:])
+
+    arguments = normal(52, 16) / 2, normal(52, 16, seed=1) / 2, normal(52, 40), torch.empty(32, 40)
+    check_gradients(mixed_columns, reference, *arguments)
+    *_, exchanged = emmy.compile(emmy.vjp, mixed_columns, *arguments, cotangents={"out": arguments[3]}, wrt=("q", "k"))
+    assert exchanged.ir("simplify").count("exp2") == 1  # of tanh, which only the sweep after the loop needs
 
 
 @emmy.kernel

@@ -2,20 +2,21 @@
 
 import argparse
 import functools
+import inspect
 from typing import Any
 
 import numpy as np
 
 import emmy
 from emmy import testing
-from emmy.bench.gradients.cases import CASES, ROW_CASES, Case
+from emmy.bench.gradients.cases import CASES, ROW_CASES, Case, Layer
 from emmy.bench.harness import runner
 from emmy.bench.harness.autograd import backward_of
 from emmy.bench.harness.measure import Reference, Setup
 from emmy.bench.harness.report import Report, summarize
 from emmy.bench.harness.tensors import TOLERANCES, normal
 
-PEER, EMMY = "Peer", "Emmy"
+PEER, EMMY, VJP = "Peer", "Emmy", "vjp alone"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
 def define(args: argparse.Namespace) -> runner.Benchmark:
     cases = {case.name: functools.partial(set_up, case, not args.no_compile) for case in CASES}
     settings = {"torch.compile": "left out" if args.no_compile else "included"}
-    return runner.Benchmark("gradients", cases, [PEER, EMMY], [PEER], settings, _footer)
+    return runner.Benchmark("gradients", cases, [PEER, EMMY, VJP], [PEER], settings, _footer)
 
 
 def set_up(case: Case, is_compiled: bool) -> Setup:
@@ -47,10 +48,22 @@ def set_up(case: Case, is_compiled: bool) -> Setup:
     peer = layer.peer or (torch.compile(layer.function, dynamic=False) if is_compiled else layer.function)
     contenders = {
         PEER: backward_of(peer, [*arrays], grad, fixed),
-        EMMY: lambda _: emmy.vjp(layer.kernel, *arrays, out, cotangents={"out": grad}, wrt=wrt),
+        EMMY: backward_of(_operator(layer, out), [*arrays], grad, fixed),
+        VJP: lambda _: emmy.vjp(layer.kernel, *arrays, out, cotangents={"out": grad}, wrt=wrt),
     }
     timer = functools.partial(testing.race, calls=2)
     return Setup(contenders, [None], Reference(exact, 2 * TOLERANCES["bf16"], part), timer=timer)
+
+
+def _operator(layer: Layer, out: Any) -> Any:
+    from emmy.torch import register
+
+    def outputs(*inputs: Any) -> Any:
+        return out.new_empty(out.shape)
+
+    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in layer.inputs]
+    outputs.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return register(f"emmy_bench::{layer.kernel.__name__}", layer.kernel, outputs)
 
 
 def _footer(report: Report) -> str:

@@ -21,7 +21,8 @@ class Need:
 
     An argument, a cotangent and a gradient belong to a forward parameter. The scalars are the number of shares, the
     most steps of a loop, and the first layer of a load's partial sums. A tape is [step of the grid, step of `loop`,
-    *shape], with one step where it has no loop.
+    *shape], with one step where it has no loop. One with `sides` has no tiles, so that any can read it: it is as long
+    as the grid along those two axes, which follow a step of each of the others.
     """
 
     kind: Kind
@@ -29,6 +30,7 @@ class Need:
     dtype: DType = i64
     shape: tuple[int, ...] = ()
     loop: For | None = None
+    sides: tuple[Value, ...] = ()
 
 
 def parameter(name: str, dtype: DType, rank: int | None) -> Value:

@@ -13,6 +13,7 @@ from emmy.ir.program import Program
 from emmy.ir.types import bf16, f16, f32
 from emmy.lang.gradients.activity import active_values, refuse_what_cannot_be_undone
 from emmy.lang.gradients.ownership import DATA, Ownership, are_disjoint
+from emmy.lang.gradients.products import sums_of
 
 
 class Route(enum.Enum):
@@ -52,9 +53,10 @@ class Plan:
                 shared.update(loose if route is Route.SHARES else ())
                 if route is Route.EXCHANGE:
                     self.exchanges.setdefault(Exchange(self.loops_around(load)[0], loose), []).append(load)
-        self.shared = tuple(
-            axis for axis in self.grid.starts if axis in shared
-        )  # each block loops over a share of these
+        # Each block loops over a share of these.
+        self.shared = tuple(axis for axis in self.grid.starts if axis in shared)
+        loops = dict.fromkeys(exchange.loop for exchange in self.exchanges)
+        self.sums = {loop: sums for loop in loops if (sums := sums_of(loop, program, self.ownership))}
 
     def loops_around(self, op: Load | Write) -> list[For]:
         return [outer for outer in self.ownership.paths[op] if isinstance(outer, For)]

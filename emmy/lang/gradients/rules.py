@@ -23,7 +23,7 @@ from emmy.ir.ops import (
     Take,
     Transpose,
 )
-from emmy.ir.types import TileType, bf16, f16, f32, i32, i64
+from emmy.ir.types import DType, TileType, bf16, f16, f32, i32, i64
 from emmy.lang import movement, parts
 from emmy.lang.functions import arange, broadcast_to, where
 from emmy.lang.tangents import PARTIALS
@@ -190,7 +190,7 @@ def _dot(op: Dot, grad: Tile, found: Gradients) -> None:
             op.location,
         )
     found.add(op.acc, grad)
-    dtype, ks = op.x.dtype if op.x.dtype in (f16, bf16, f32) else bf16, slice(*op.k_range)
+    dtype, ks = gradient_dtype(op.x.dtype), slice(*op.k_range)
     is_whole = op.k_range == (0, op.x.shape[1])
     for side, (own, other) in enumerate([(op.x, op.y), (op.y, op.x)]):
         if own not in found.active:
@@ -203,14 +203,14 @@ def _dot(op: Dot, grad: Tile, found: Gradients) -> None:
             factor = where((grad != 0).any(side, keepdims=True), factor, 0)
         left, right = (factor.T, seed.to(dtype)) if side else (seed.to(dtype), factor.T)
         if rows is not None and not side:
-            found.add(own, _product(left, right, zeros(own.shape)) * rows)
+            found.add(own, product(left, right, zeros(own.shape)) * rows)
             continue
         if is_whole and (turn := own.made_by(Transpose)) and turn.axes == (1, 0) and turn in found.region.ops:
             own, left, right = turn.source, right.T, left.T
         if (cast := own.made_by("cast")) and cast in found.region.ops and cast.operands[0].dtype is f32:
             own = cast.operands[0]  # whose gradient so far can then start the sum
         start = found.of(own) if is_whole else zeros((left.shape[0], right.shape[1]))
-        total = _product(left, right, start)
+        total = product(left, right, start)
         if is_whole:
             found[own] = total
         else:
@@ -218,9 +218,14 @@ def _dot(op: Dot, grad: Tile, found: Gradients) -> None:
             found.add(own, Tile(parts.replaced(zeros(own.shape)._read(), window, total._read())))
 
 
-def _product(left: Tile, right: Tile, start: Tile) -> Tile:
-    product = Dot(accumulate="fp32", k_range=(0, left.shape[1]))
-    return Tile(current().value(product, [it._read() for it in (left, right, start)], start._type))
+def gradient_dtype(factor: DType) -> DType:
+    """What a product rounds the gradient to."""
+    return factor if factor in (f16, bf16, f32) else bf16
+
+
+def product(left: Tile, right: Tile, start: Tile) -> Tile:
+    dot = Dot(accumulate="fp32", k_range=(0, left.shape[1]))
+    return Tile(current().value(dot, [it._read() for it in (left, right, start)], start._type))
 
 
 def _is_loaded(value: Value) -> bool:

@@ -9,6 +9,7 @@ from emmy.ir.core import Op, Value
 from emmy.ir.facts import Fact, Facts, linear_terms, minimum_terms
 from emmy.ir.formula import evaluate_formula, formula_of
 from emmy.ir.ops import Dim, For, Load
+from emmy.lang.gradients.memory import Need
 from emmy.lang.gradients.plan import Plan
 
 _MOST_STEPS = 1 << 24  # any more is the range of a loaded integer, and no length
@@ -32,13 +33,19 @@ class Sizes(Facts):
 
     def steps_along(self, axis: Value) -> int:
         grid = self.plan.grid
-        return max(0, -(-self._extent(axis) // grid.steps[grid.starts.index(axis)]))
+        return max(0, -(-self.extent(axis) // grid.steps[grid.starts.index(axis)]))
 
-    def _extent(self, axis: Value) -> int:
+    def extent(self, axis: Value) -> int:
         program, grid = self.plan.program, self.plan.grid
         formula = formula_of(program, grid.extents[grid.starts.index(axis)])
         assert formula is not None
         return int(evaluate_formula(formula, list(self.given.values())))
+
+    def shape_of(self, tape: Need) -> tuple[int, ...]:
+        axes = self.plan.grid.starts
+        if tape.sides:
+            return *(self.steps_along(it) for it in axes if it not in tape.sides), *map(self.extent, tape.sides)
+        return math.prod(map(self.steps_along, axes)), self.most_steps(tape.loop) if tape.loop else 1, *tape.shape
 
     def most_steps(self, loop: For) -> int:
         lengths = [self[loop.stop].high - self[loop.start].low]
@@ -69,7 +76,7 @@ class Sizes(Facts):
             if axis.constant is not None:
                 first, end = axis.constant, axis.constant + size
             elif axis not in used and ownership.steps.get(axis) == size:
-                first, end = 0, self._extent(axis)
+                first, end = 0, self.extent(axis)
             elif axis not in used and loop and (loop.start.constant, loop.step.constant) == (0, size):
                 first, end = 0, self[loop.stop].low
             else:

@@ -5,11 +5,11 @@ from dataclasses import replace
 from functools import reduce
 
 from emmy.errors import Location
-from emmy.ir.access import Access
+from emmy.ir.access import Access, Index
 from emmy.ir.core import AnyOp, Op, Region, Value
 from emmy.ir.ops import ArrayOp, Carried, Dot, For, If, Load, Loop, Print, Store, Write
 from emmy.ir.program import Program
-from emmy.ir.types import TileType, Type, bf16, f16, f32, i64
+from emmy.ir.types import TileType, Type, bf16, bool_, f16, f32, i64
 from emmy.lang.functions import broadcast_to, cdiv, maximum, where
 from emmy.lang.gradients import memory
 from emmy.lang.gradients.activity import gains_of, is_active
@@ -45,6 +45,7 @@ class Sweep:
 
     def __init__(self, plan: Plan, name: str, cotangents: dict[Value, Need]) -> None:
         self.plan, self.cotangents = plan, cotangents
+        self.steps = dict(plan.ownership.steps)
         self.program = Program(name, Region())
         self.writer = Writer(self.program, plan.grid.location or Location("<kernel>", 0), [])
         self.needs: dict[Need, Value] = {}
@@ -73,22 +74,34 @@ class Sweep:
         return op.unbound().bind([self.primals[value] for value in op.operands]).access
 
     def steps_along(self, axis: Value) -> Tile:
-        grid, number = self.plan.grid, self.plan.grid.starts.index(axis)
-        return cdiv(self.primal(grid.extents[number]), grid.steps[number])
+        return cdiv(self.extent(axis), self.steps[axis])
+
+    def extent(self, axis: Value) -> Tile:
+        return self.primal(self.plan.grid.extents[self.plan.grid.starts.index(axis)])
 
     def go_to(self, axes: Sequence[Value], number: Tile) -> None:
         """Sets these axes of the forward grid to their step of that number, the last axis fastest."""
         for axis in reversed(axes):
             number, own = (number, number) if axis is axes[0] else divmod(number, self.steps_along(axis))
-            self.primals[axis] = (own * self.plan.ownership.steps[axis])._read()
-        numbers = [(self.steps_along(it), self.primal(it) // step) for it, step in self.plan.ownership.steps.items()]
+            self.primals[axis] = (own * self.steps[axis])._read()
+        numbers = [(self.steps_along(it), self.primal(it) // step) for it, step in self.steps.items()]
         self.slot = reduce(lambda slot, it: slot * it[0] + it[1], numbers[1:], numbers[0][1])
 
     def _taped(self, tape: Need, step: Tile | None) -> Access:
+        if tape.sides:
+            return self.untiled(tape, tape.sides)
         array = self.need(tape, memory.parameter("workspace", tape.dtype, 2 + len(tape.shape)))
         return memory.whole_tile(
             array, (self.slot, Tile(self.writer.const(0, i64)) if step is None else step), tape.shape
         )
+
+    def untiled(self, tape: Need, axes: Sequence[Value]) -> Access:
+        """The tile of a tape with `sides` that has its rows and its columns along these."""
+        others = [Index((self.primal(it) // step)._read()) for it, step in self.steps.items() if it not in axes]
+        spans = [Index(self.primals[it], self.extent(it)._read(), axes.index(it)) for it in tape.sides]
+        array = self.need(tape, memory.parameter("workspace", tape.dtype, len(self.steps)))
+        always = self.writer.const(True, bool_)
+        return Access(array, always, always, (*others, *spans), tuple(self.steps[it] for it in axes))
 
     def keep(self, tape: Need, value: Tile, step: Tile | None = None) -> None:
         """It is dropped again if nothing reads it."""
@@ -108,15 +121,24 @@ class Sweep:
         self.primals.update({value: self.recalled[value] for value in op.results if value in self.recalled})
         return copy
 
+    def retrace(self, op: Op) -> None:
+        """Repeats it, and keeps what a loop's gradient or another kernel may need."""
+        self.writer.line, copy = op.location, self.repeat(op)
+        if isinstance(op, For) and isinstance(copy, For) and is_active(op, self.plan.active):
+            self._keep_variables(op, copy)
+        if op.holds(Loop) and op in self.plan.grid.body.ops:
+            for result in op.results:
+                self.keep(tape_of("result", result), self.primal(result))
+
+    def recall(self, op: Op) -> None:
+        """In the place of `retrace`, where an earlier kernel has done that."""
+        self.writer.line = op.location
+        self.primals.update({it: self.kept(tape_of("result", it)).to(it.dtype)._read() for it in op.results})
+
     def sweep(self, region: Region, found: Gradients) -> None:
         found.region = region
         for op in region.ops:
-            self.writer.line, copy = op.location, self.repeat(op)
-            if isinstance(op, For) and isinstance(copy, For) and is_active(op, self.plan.active):
-                self._keep_variables(op, copy)
-            if self.plan.exchanges and region is self.plan.grid.body and op.holds(Loop):
-                for result in op.results:
-                    self.keep(tape_of("result", result), self.primal(result))
+            self.retrace(op)
         for op in reversed(region.ops):
             self.writer.line = op.location
             if isinstance(op, Write):
@@ -201,7 +223,8 @@ class Sweep:
         is_in_order = all(gains == [] for gains in variables.values()) and not self.plan.overwrites(op.body)
         count = cdiv(maximum(stop, start) - start, stride)
         for carried, gains in variables.items() if is_exchanged else ():
-            self.keep(seed_tape(carried, gains), seeds[carried])
+            sides = self.plan.sums[op].sides if op in self.plan.sums else ()
+            self.keep(replace(seed_tape(carried, gains), sides=sides), seeds[carried])
         halves = {it: seeds[it].to(seed_tape(it, scaled[it]).dtype) for it in factored}
 
         def body(index: Tile, state: list[Tile]) -> list[Tile]:

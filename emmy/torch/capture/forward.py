@@ -14,6 +14,7 @@ from transformers.generation.continuous_batching import PagedAttentionCache
 
 import emmy
 from emmy.torch import batching, paged_steps
+from emmy.torch.autodiff import is_traced
 from emmy.torch.capture import caches, watch
 from emmy.torch.capture.calls import MASK, Call, PagedCall, parameters_of
 from emmy.torch.capture.decode import HeadStart, Run, Step
@@ -21,7 +22,6 @@ from emmy.torch.capture.passes import Pass, StandIn
 from emmy.torch.hugging_face import PAGED
 from emmy.torch.lowering.rules import Unsupported
 from emmy.torch.marks import Mark, mark_of, replace_forward
-from emmy.torch.operators import is_traced
 from emmy.torch.options import is_batch_invariant
 from emmy.torch.sharding import has_shards
 from emmy.torch.tensors import autocast_dtype
