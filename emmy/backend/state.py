@@ -59,6 +59,7 @@ class Lowering(ThreadBuilder):
         self.tile_starts: list[Value] = []  # the grid's, inside it
         self.is_shared: Value | None = None  # with stream-K, whether a pair of blocks share this tile
         self.in_producer = False
+        self.is_crowded = False  # among so many products that nothing should be worked out ahead
         self.is_lone_thread = False  # a producer that only TMA keeps busy
         self.thread = self.special("tid.x")
         self.lane = self.apply("urem", self.thread, LANES)
@@ -71,6 +72,7 @@ class Lowering(ThreadBuilder):
     def run(self, region: Region) -> None:
         place = self.lane, self.warp, self.shared, {start: self.lowered[start] for start in self.tile_starts}
         is_crowded = sum(dot.instruction.is_asynchronous for dot in region.own(Dot)) >= MANY_PRODUCTS
+        was_crowded, self.is_crowded = self.is_crowded, self.is_crowded or is_crowded
         for op in region.ops:
             self.location = op.location
             if is_crowded and (op is region.ops[0] or isinstance(op, Dot)):  # each makes its addresses anew
@@ -80,7 +82,7 @@ class Lowering(ThreadBuilder):
             self.lowered.update(zip(op.results, rule(self, op) or (), strict=True))
             if op.regions and op.holds(Dot):
                 self._pin_place()
-        self.lane, self.warp, self.shared, starts = place
+        self.is_crowded, (self.lane, self.warp, self.shared, starts) = was_crowded, place
         self.lowered.update(starts)
 
     def _pin_place(self) -> None:
@@ -136,7 +138,8 @@ class Lowering(ThreadBuilder):
         if repr(parameter) not in self.parameters:
             name = f"{owner.name}.{kind}{'' if axis is None else axis}"
             self.parameters[repr(parameter)] = parameter, Value(TileType(dtype), name)
-        return self.parameters[repr(parameter)][1]
+        value = self.parameters[repr(parameter)][1]
+        return self.pin(value) if self.is_crowded and kind in ("stride", "length") else value
 
     def length(self, array: Value, axis: int) -> Value:
         dtype = i64 if array.type.long_axes else i32

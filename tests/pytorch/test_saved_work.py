@@ -57,7 +57,7 @@ def test_the_backward_pass_has_one_product_for_each_gradient():
     assert [it.ir("simplify").count(" dot ") for it in launched] == [0, 1, 1]
 
 
-def test_nothing_larger_than_the_arrays_is_saved():
+def test_nothing_much_larger_than_the_inputs_is_saved():
     inputs = leaves("cpu", (128, 16), (16, 128))
     assert saved_bytes(product, inputs) == 0
     assert all(it.any() for it in torch.autograd.grad(product(*inputs).sum(), inputs))

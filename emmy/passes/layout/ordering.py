@@ -13,16 +13,18 @@ from emmy.passes.layout.registers import peak_pressure
 
 
 def order_for_registers(program: Program, context: Context) -> None:
+    for region in [it for it in program.body.regions() if it.own(Dot)]:
+        _order(region, program, context)
+
+
+def _order(region: Region, program: Program, context: Context) -> None:
     warps = program.schedule.warps
-    before = peak_pressure(program, warps)
-    if before is None:
-        return
-    region = next(it for it in program.body.regions() if before.dot in it.ops)
     spare = SPARE_REGISTERS * (4 if len(region.own(Dot)) >= MANY_PRODUCTS else 1)
-    if before.registers + spare <= launch_registers(warps):
+    before = peak_pressure(program, warps, region)
+    if before is None or before.registers + spare <= launch_registers(warps):
         return
     written, region.ops = region.ops, _reordered(region)
-    after = peak_pressure(program, warps)
+    after = peak_pressure(program, warps, region)
     if after and after.registers < before.registers:
         saved = before.registers - after.registers
         context.note(before.dot.location, f"the work around this product is reordered, which frees {saved} registers")

@@ -36,7 +36,7 @@ def is_within_warps(op: Op) -> bool:
     return op.effect is Effect.PURE and not is_collective
 
 
-def peak_pressure(program: Program, warps: int) -> Pressure | None:
+def peak_pressure(program: Program, warps: int, among: Region | None = None) -> Pressure | None:
     """At the product across which the most floats and sums are live. One with no layout yet is spread evenly."""
 
     def registers(value: Value) -> int:
@@ -44,7 +44,8 @@ def peak_pressure(program: Program, warps: int) -> Pressure | None:
         return (layout.registers if layout else value.type.size // (LANES * warps)) * value.dtype.bits // 32
 
     sums = {dot.result.type for dot in program.ops(Dot)}
-    pressures = (Pressure(dot, sum(map(registers, live))) for dot, live in _live_tiles(program.body, set(), sums))
+    lives = (it for it in _live_tiles(program.body, set(), sums) if among is None or it[0] in among.ops)
+    pressures = (Pressure(dot, sum(map(registers, live))) for dot, live in lives)
     return max(pressures, key=lambda pressure: pressure.registers, default=None)
 
 

@@ -20,7 +20,7 @@ from emmy.runtime.jit.options import requested
 from emmy.runtime.memo import Memo
 
 _EQUAL_SIZES = 128, 64
-_MOST_SAVED = 1.0  # times the bytes of the call's arrays
+_MOST_SAVED = 2.0  # times the bytes of the call's inputs
 
 
 @entry_point
@@ -90,7 +90,7 @@ def run_and_save(
 ) -> tuple[Resumption, list[Any]] | None:
     """Runs the call so that its backward pass need not run its loops again, and gives the tapes for that.
 
-    None, with nothing run, where they would be larger than the call's arrays, or no such kernel can be had. The plain
+    None, with nothing run, where they would be over twice the size of the inputs, or no such kernel can be had. The plain
     call and `vjp` then do the work, or say why they cannot.
     """
     if type(forward) is not Kernel or requested(forward.defaults).get("tune"):
@@ -103,11 +103,11 @@ def run_and_save(
         seeds = {(at := _position(call, name, "cotangents", True)): call.arguments[at].dtype for name in outputs}
         own = forward.defaults | (call.choice.options if call.choice else {})
         backward = backward_for(call, inputs, seeds, inherited(forward), saving=own)
-        workspace, arrays = backward.workspace(call), [it for it in call.arguments if isinstance(it, View)]
-        room = _MOST_SAVED * sum(it.size * it.dtype.bytes for it in arrays)
+        read = [it for at, it in enumerate(call.arguments) if isinstance(it, View) and at not in call.trace.written]
+        workspace, room = backward.workspace(call), _MOST_SAVED * sum(it.size * it.dtype.bytes for it in read)
         if _chooses_tiles(call, backward) or not 0 < workspace.saved_bytes <= room:
             return None
-        return Resumption(workspace, inputs, tuple(seeds)), workspace.save(values, like=arrays[0])
+        return Resumption(workspace, inputs, tuple(seeds)), workspace.save(values, like=read[0])
     except EmmyError:
         return None
 
