@@ -19,41 +19,43 @@ from emmy.ir.schedule import shared_tiles
 from emmy.passes.cost.sizes import Sizes
 from emmy.passes.cost.workload import Number, Phase, Product, Transfer, Workload
 
-LAUNCH = 2050.0  # until the first tile has its first operands
-CLUSTER = 705.0  # more, for a cluster to start
-DRAM_SHARE = 0.904  # of the bus's rate
-L2_BYTES = 126.0  # a clock, for each SM of the card
-SM_BYTES = 90.5  # the most that one SM can draw in a clock
-SLOT_BYTES = 32.3  # at which one slot of a ring fills
+LAUNCH = 2120.0  # until the first tile has its first operands
+CLUSTER = 524.0  # more, for a cluster to start
+DRAM_SHARE = 0.889  # of the bus's rate
+L2_BYTES = 123.0  # a clock, for each SM of the card
+SM_BYTES = 144.0  # the most that one SM can draw in a clock
+SLOT_BYTES = 37.2  # at which one slot of a ring fills
 SHARED_BYTES = 128.0
-FILLING = 0.126  # what a byte that is copied into shared memory takes of its time, beside one that is read
+FILLING = 0.229  # what a byte that is copied into shared memory takes of its time, beside one that is read
 LATENCY = 850.0  # of global memory under load
-BOX, STEP = 39.2, 16.1  # to issue one TMA box; to go round a ring once
+BOX, STEP = 40.2, 21.1  # to issue one TMA box; to go round a ring once
 BESIDE_RINGS = 600.0  # the shortest step that has a load into registers, which runs only one step ahead
 PACKED_BESIDE_RINGS = 1750.0  # if its elements are narrow: packing them waits for them in their own step
 BARRIER = 40.0
-THROTTLED = 0.0944  # the share of reading shared memory that shows, since it costs power and so clock
-L2_POWER = 0.081  # the share of L2's time that shows for the same reason
-TILE, OUTPUT_BYTES = 946.0, 30.5  # a tile's end, in which the tensor cores rest
+THROTTLED = 0.121  # the share of reading shared memory that shows, since it costs power and so clock
+L2_POWER = 0.216  # the share of L2's time that shows for the same reason
+STALLED = 0.05  # the share of waiting for slots that shows even where a lower clock would hide it
+TILE, OUTPUT_BYTES = 919.0, 29.4  # a tile's end, in which the tensor cores rest
 BLOCK = 10.0  # to start one, which no other block hides
-RAGGED_OUTPUT_BYTES = 5.66  # where rows end inside a sector
-APART = 0.0401  # what L2 serves more where neighbours are the blocks of a split, which share no operand
-EDGE, ZEROS = 5.16, 1.54  # what a row outside its array costs, in fetched rows: if TMA fills it, or it is trimmed
-NARROW = 0.674  # what the unused part of a cache line costs TMA
-OFF_LINE = 0.37  # what TMA pays more for rows that do not start on a cache line
-ALONE = 50.8  # for each step of a single warpgroup, whose gaps no other fills
+RAGGED_OUTPUT_BYTES = 5.87  # where rows end inside a sector
+APART = 0.0136  # what L2 serves more where neighbours are the blocks of a split, which share no operand
+EDGE, ZEROS = 5.16, 2.07  # what a row outside its array costs, in fetched rows: if TMA fills it, or it is trimmed
+NARROW = 0.679  # what the unused part of a cache line costs TMA
+OFF_LINE = 0.42  # what TMA pays more for rows that do not start on a cache line
+ALONE = 40.6  # for each step of a single warpgroup, whose gaps no other fills
 TWO_SLOTS = 0.03  # of each step, in a ring with no slot to spare
-MULTICAST = 73.0  # more latency, as a slot fills only once the whole cluster has left it
-COLD = 3.05  # what L2 serves more for the array that makes up all of the bytes
-NEAR = 1.21  # blocks that one fetch serves with no cluster, where neighbours ask for the same lines
-ASTRAY = 0.784  # more again if clusters do not share it, since they scatter its readers over the card
-MEETING, REMOTE_BYTES = 150.0, 12.7  # to meet each other block of a split, and to hand over sums
+MULTICAST = 474.0  # more latency, as a slot fills only once the whole cluster has left it
+COLD = 2.87  # what L2 serves more for the array that makes up all of the bytes
+NEAR = 1.79  # blocks that ask for the same lines at once, from which L2 merges their requests
+MERGED = 0.411  # and serves each with one fetch, as this power of their number
+ASTRAY = 1.26  # more again if clusters do not share it, since they scatter its readers over the card
+MEETING, REMOTE_BYTES = 191.0, 15.0  # to meet each other block of a split, and to hand over sums
 MMA_SYNC_SHARE = 0.6  # of the rate that wgmma reaches
 FMA_FLOPS = 200.0
 EXPOSED, EXPOSED_IF_SMALL = 0.13, 0.5  # of reading and issuing, where the warps that multiply do that too
 BESIDE_PRODUCTS = 0.5  # the share of other arithmetic that products do not hide
 SPILL = 8.0  # issue slots for each register, in each step
-OVERLAP = 3.54  # limits combine as this norm: two that are equal cost about a fifth more than either
+OVERLAP = 4.11  # limits combine as this norm: two that are equal cost about a fifth more than either
 IN_A_STEP = 17.7  # the same for the units of one SM
 ISSUE_SLOTS = 128  # of one SM in a clock
 _WARPS_TO_FILL, _LINE_BYTES, _SECTOR_BYTES = 8, 128, 32
@@ -137,7 +139,7 @@ def time_of(workload: Workload, sizes: Sizes, arrangement: Arrangement, target: 
                     sizes.array_bytes.get(it.array, 0) / all_bytes
                 ) ** 2
                 is_same_below = it.is_streamed and len(it.axes) > 1 and not it.axes[-2]  # the next block's tile
-                near = np.where((together == 1) & (covered[-2] > 1), NEAR, 1) if is_same_below else 1
+                near = _served_by_one_fetch(workload, covered[-2], cluster[-2] * split, target) if is_same_below else 1
                 traffic = traffic + lines * (1 + cold) * blocks * size / (peers * near)
 
     dram_rate = DRAM_SHARE * target.dram_bytes_per_second / target.clock_hz
@@ -145,6 +147,7 @@ def time_of(workload: Workload, sizes: Sizes, arrangement: Arrangement, target: 
     l2, port = traffic * (1 + APART * (split > 1)) / (L2_BYTES * target.sms), tiles * fetched / SM_BYTES
     power = L2_POWER * l2 * has_products
     latency = np.ceil(waves / resident) * tiles / waves * (waiting + busy)
+    working = np.maximum(tiles * busy + power + STALLED * np.maximum(latency - tiles * busy, 0), latency)
     exposed = waves * (exposed + (TILE if has_products else BLOCK)) + (waves * (split > 1) + is_tail_shared) * _meeting(
         workload, split
     )
@@ -153,13 +156,19 @@ def time_of(workload: Workload, sizes: Sizes, arrangement: Arrangement, target: 
     clocks = (
         LAUNCH
         + CLUSTER * ((together > 1) | is_stream_k)
-        + _combined([np.maximum(tiles * busy + power, latency), port, l2, dram], OVERLAP)
+        + _combined([working, port, l2, dram], OVERLAP)
         + exposed
     )
     limits = {**parts, "DRAM": dram, "L2": l2, "each SM's path to memory": port}
     limits["latency"] = np.ceil(waves / resident) * waiting
     useful = blocks * math.prod(filled) * flops / target.sms
     return Timing(clocks, limits, np.maximum(useful, dram * DRAM_SHARE), blocks, runs)
+
+
+def _served_by_one_fetch(workload: Workload, rows: Number, apart: Number, target: Target) -> Number:
+    """Neighbouring blocks go down a band's rows of tiles, and their requests for the same lines are merged."""
+    band = np.minimum(rows, np.sqrt(target.sms * workload.steps[-1] / workload.steps[-2]))
+    return np.where(apart == 1, np.maximum(band / NEAR, 1) ** MERGED, 1)
 
 
 def _box_bytes(transfer: Transfer) -> Number:
