@@ -218,7 +218,9 @@ def _product_gradients(ctx: Any, a: Tensor, b: Tensor, gradient: Tensor) -> tupl
     if ctx.needs_input_grad[0]:
         for_a = matmul(gradient, right.mT, options).sum_to_size(left.shape).reshape(a.shape)
     if ctx.needs_input_grad[1]:
-        for_b = matmul(left.mT, gradient, options).sum_to_size(right.shape).reshape(b.shape)
+        is_turned = right.stride(-2) == 1  # as a layer's weight is. Autograd would copy a gradient that lay otherwise.
+        for_b = matmul(gradient.mT, left, options).mT if is_turned else matmul(left.mT, gradient, options)
+        for_b = for_b.sum_to_size(right.shape).reshape(b.shape)
     return for_a, for_b
 
 

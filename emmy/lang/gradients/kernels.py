@@ -35,7 +35,7 @@ def backward_kernels(plan: Plan, cotangents: dict[Value, Need], saves: bool) -> 
         for group in [[load] for load in loads] if exchange.loop in plan.sums else [loads]:
             own_name = "_".join([name, *dict.fromkeys(str(load.array.name).partition("[")[0] for load in group)])
             if exchange.loop in plan.sums:
-                resize = functools.partial(Products, plan, own_name, exchange, *group)
+                resize = functools.partial(Products, plan, own_name, exchange, group[0])
                 writers.append(resize(_ANY_SIZES))
                 resizers[writers[-1]] = resize
             else:

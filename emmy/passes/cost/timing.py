@@ -153,12 +153,7 @@ def time_of(workload: Workload, sizes: Sizes, arrangement: Arrangement, target: 
     )
     if len(workload.phases) == 1:  # a block loads, works and stores in turn, which the last ones show
         exposed = exposed + (busy + fetched / SM_BYTES) / 2
-    clocks = (
-        LAUNCH
-        + CLUSTER * ((together > 1) | is_stream_k)
-        + _combined([working, port, l2, dram], OVERLAP)
-        + exposed
-    )
+    clocks = LAUNCH + CLUSTER * ((together > 1) | is_stream_k) + _combined([working, port, l2, dram], OVERLAP) + exposed
     limits = {**parts, "DRAM": dram, "L2": l2, "each SM's path to memory": port}
     limits["latency"] = np.ceil(waves / resident) * waiting
     useful = blocks * math.prod(filled) * flops / target.sms

@@ -4,12 +4,12 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Collection
 
-from emmy.hardware.registers import MANY_PRODUCTS, SPARE_REGISTERS, launch_registers
+from emmy.hardware.registers import launch_registers
 from emmy.ir.core import Effect, Op, Region, Value
 from emmy.ir.ops import Broadcast, Dot, FromShared, Load, Reshape, Store, Stream, Transpose
 from emmy.ir.program import Program
 from emmy.passes.context import Context
-from emmy.passes.layout.registers import peak_pressure
+from emmy.passes.layout.registers import peak_pressure, spare_registers
 
 
 def order_for_registers(program: Program, context: Context) -> None:
@@ -19,9 +19,8 @@ def order_for_registers(program: Program, context: Context) -> None:
 
 def _order(region: Region, program: Program, context: Context) -> None:
     warps = program.schedule.warps
-    spare = SPARE_REGISTERS * (4 if len(region.own(Dot)) >= MANY_PRODUCTS else 1)
     before = peak_pressure(program, warps, region)
-    if before is None or before.registers + spare <= launch_registers(warps):
+    if before is None or before.registers + spare_registers(region) <= launch_registers(warps):
         return
     written, region.ops = region.ops, _reordered(region)
     after = peak_pressure(program, warps, region)

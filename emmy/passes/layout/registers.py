@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from emmy.hardware.registers import SPARE_REGISTERS, launch_registers
+from emmy.hardware.registers import MANY_PRODUCTS, SPARE_REGISTERS, launch_registers
 from emmy.ir.core import Effect, Op, Region, Value
 from emmy.ir.layout import LANES
 from emmy.ir.ops import AllFinite, Bincount, Broadcast, Dot, Loop, Move, Reduce, Take, is_rare
@@ -21,6 +21,11 @@ def compute_registers(program: Program) -> int:
     """For each thread that computes."""
     schedule = program.schedule
     return schedule.roles[0].registers or launch_registers(schedule.threads // LANES)
+
+
+def spare_registers(region: Region) -> int:
+    """What its addresses, counters and operands take beside the tiles."""
+    return SPARE_REGISTERS * (4 if len(region.own(Dot)) >= MANY_PRODUCTS else 1)
 
 
 def words_of(value: Value) -> int:

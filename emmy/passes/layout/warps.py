@@ -8,15 +8,17 @@ from emmy.hardware.registers import REGISTER_FILE, SPARE_REGISTERS, fits_instruc
 from emmy.hardware.targets import Target
 from emmy.ir.layout import LANES, WarpTiling, power_of_two_above
 from emmy.ir.machine import ProductInstruction
-from emmy.ir.ops import Concat, ControlFlow, Dot, Elementwise, FromShared, Move, Rearrange, Reduce, Write
+from emmy.ir.ops import Concat, ControlFlow, Dot, Elementwise, FromShared, Load, Move, Rearrange, Reduce, Write
 from emmy.ir.program import Program
 from emmy.ir.schedule import Role, Schedule
 from emmy.ir.types import Memory, bf16, f16, f32
 from emmy.passes.context import Context
-from emmy.passes.layout.registers import peak_pressure
+from emmy.passes.layout.registers import peak_pressure, spare_registers
+from emmy.passes.select.tma_rules import inner_span
 
 _ROOMY_ACCUMULATOR = 128  # registers of each thread, which leaves as many for operands and addresses
 _LARGEST_ACCUMULATOR = 208
+_MANY_VECTORS, _ROWS_TO_A_VECTOR = 3, 32
 LARGEST_TILE = 256  # elements for each thread
 FULL_WARPS = 8  # so many can use all of an SM's registers
 
@@ -32,6 +34,8 @@ def choose_warps(program: Program, context: Context) -> None:
     size = largest.type.size if largest else 1
     stored = max((math.prod(op.shape) for op in program.ops(Write)), default=1)  # a scalar may fill a whole span
     warps = wanted or (_for_products(program, dots) if dots else warps_for_elements(max(size, stored)))
+    if not (wanted or dots) and warps <= FULL_WARPS and _has_strided_vectors(program, size):
+        warps = max(1, warps // 4)
     while not wanted and size > LARGEST_TILE * LANES * warps and warps <= FULL_WARPS:
         warps *= 2
     while not wanted and warps < FULL_WARPS and _spills(program, warps):
@@ -56,9 +60,17 @@ def choose_warps(program: Program, context: Context) -> None:
         )
 
 
+def _has_strided_vectors(program: Program, size: int) -> bool:
+    """Each costs every thread a round through shared memory, so a thread should have many rows to use it on."""
+    vectors = (op for op in program.ops(Load) if op.shape and _ROWS_TO_A_VECTOR * op.result.type.size <= size)
+    strided = [op for op in vectors if inner_span(op.access) is None and not any(it.shape for it in op.operands[1:])]
+    return len(strided) >= _MANY_VECTORS
+
+
 def _spills(program: Program, warps: int) -> bool:
     peak = peak_pressure(program, warps)
-    return peak is not None and peak.registers + SPARE_REGISTERS > launch_registers(warps)
+    spare = max(map(spare_registers, program.body.regions())) if program.schedule.tiled_for else SPARE_REGISTERS
+    return peak is not None and peak.registers + spare > launch_registers(warps)
 
 
 def _by_warpgroups(dot: Dot, target: Target) -> ProductInstruction | None:

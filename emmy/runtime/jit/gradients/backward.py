@@ -43,6 +43,7 @@ _BLOCKS_FOR_EACH_SM, _WARPS_FOR_EACH_SM = 2, 8
 _FOR_EACH_WARP = 1024  # elements
 _MOST_PARTIAL_SUMS = 1 << 26  # elements, of one load's shares
 _LINE_BYTES = 128
+LARGEST_SIDE = 128  # of a square of saved sums, beside which an SM still has room to work on them
 
 
 class Job(NamedTuple):
@@ -91,7 +92,11 @@ def _replay(program: Program, arguments: Sequence[Any]) -> None:
 def _warps_for(part: Part) -> dict[str, int]:
     """A loop of reductions mostly waits at barriers. Blocks of fewer warps leave room for others to run meanwhile."""
     program = part.program
-    if program.ops(Dot) or not any(loop.holds(Reduce) for loop in program.ops(For)):
+    if program.ops(Dot):
+        return {}
+    if any(math.prod(need.shape) > LARGEST_SIDE**2 for need in part.needs):  # only so few have the registers for it
+        return {"warps": _WARPS_FOR_EACH_SM}
+    if not any(loop.holds(Reduce) for loop in program.ops(For)):
         return {}
     largest = max(value.type.size for op in program.body.walk() for value in op.results if value.is_register_tile)
     return {"warps": power_of_two_above(-(-largest // _FOR_EACH_WARP))} if largest <= 4 * _FOR_EACH_WARP else {}

@@ -14,7 +14,16 @@ from emmy.runtime.arrays.views import View
 from emmy.runtime.jit.arguments import common_device, facts_of
 from emmy.runtime.jit.calls import Call
 from emmy.runtime.jit.gradients import layers
-from emmy.runtime.jit.gradients.backward import Backward, Derived, Job, Workspace, backward_for, flat, inherited
+from emmy.runtime.jit.gradients.backward import (
+    LARGEST_SIDE,
+    Backward,
+    Derived,
+    Job,
+    Workspace,
+    backward_for,
+    flat,
+    inherited,
+)
 from emmy.runtime.jit.kernel import Kernel, kernel
 from emmy.runtime.jit.options import requested
 from emmy.runtime.memo import Memo
@@ -90,8 +99,8 @@ def run_and_save(
 ) -> tuple[Resumption, list[Any]] | None:
     """Runs the call so that its backward pass need not run its loops again, and gives the tapes for that.
 
-    None, with nothing run, where they would be over twice the size of the inputs, or no such kernel can be had. The plain
-    call and `vjp` then do the work, or say why they cannot.
+    None, with nothing run, where they would be over twice the size of the inputs, or no such kernel can be had. The
+    plain call and `vjp` then do the work, or say why they cannot.
     """
     if type(forward) is not Kernel or requested(forward.defaults).get("tune"):
         return None
@@ -99,6 +108,9 @@ def run_and_save(
         call, values = forward._prepared(given, constants)
         if not (call.has_work and (grid := call.trace.program.grid) and grid.body.own(For)):
             return None
+        if call.choice and any(it.type.size > LARGEST_SIDE**2 for loop in grid.body.own(For) for it in loop.results):
+            smaller = {name: LARGEST_SIDE for name, size in call.choice.constants.items() if size >= LARGEST_SIDE}
+            call, values = forward._prepared(given, constants | smaller)
         inputs = tuple(_position(call, name, "wrt", is_written=False) for name in wrt)
         seeds = {(at := _position(call, name, "cotangents", True)): call.arguments[at].dtype for name in outputs}
         own = forward.defaults | (call.choice.options if call.choice else {})
