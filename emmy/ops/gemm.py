@@ -13,6 +13,7 @@ from emmy.ops.scheduling import scheduled
 Axes = tuple[int, ...]
 _USES_WORTH_TRANSPOSING, _USES_WORTH_ALIGNING = 1024, 256  # of each element of an operand
 _SPLITS, _LONG_SUM = (2, 4, 8, 16, 32), 1024
+_EVERY_SPLIT, _THIN, _LARGE_TILE = (2, 3, 4, 5, 6, 7, 8, 16, 32), 16, 256
 _PARTIALS_FOR_EACH_SM = 1 << 16  # elements
 _NOWHERE = 1 << 60  # the address of an array that is only planned
 _HOPELESS = 1.5
@@ -144,7 +145,12 @@ def multiply(
 
 def best_splits(microseconds: Callable[[emmy.View | None], float], out: emmy.View, k: int, target: emmy.Target) -> int:
     """How many shares of K go through memory, for a second kernel to add. `microseconds` rates the first."""
-    counts = [count for count in _SPLITS if count * out.size <= _PARTIALS_FOR_EACH_SM * target.sms]
+    is_thin = k >= _THIN * max(out.shape[-2:]) and min(out.shape[-2:]) > _LARGE_TILE  # whole waves then matter
+    counts = [
+        count
+        for count in (_EVERY_SPLIT if is_thin else _SPLITS)
+        if count * out.size <= _PARTIALS_FOR_EACH_SM * target.sms
+    ]
     if k < _LONG_SUM or not counts or emmy.current_options(like=out).batch_invariant:
         return 1
     times = {1: microseconds(None)}

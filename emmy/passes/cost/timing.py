@@ -43,6 +43,7 @@ EDGE, ZEROS = 5.16, 2.07  # what a row outside its array costs, in fetched rows:
 NARROW = 0.679  # what the unused part of a cache line costs TMA
 OFF_LINE = 0.42  # what TMA pays more for rows that do not start on a cache line
 ALONE = 40.6  # for each step of a single warpgroup, whose gaps no other fills
+SHALLOW = 0.03  # of each step whose products go less than a cache line along K
 TWO_SLOTS = 0.03  # of each step, in a ring with no slot to spare
 MULTICAST = 474.0  # more latency, as a slot fills only once the whole cluster has left it
 COLD = 2.87  # what L2 serves more for the array that makes up all of the bytes
@@ -221,6 +222,7 @@ class _Phase:
         elif workload.has_producer and target.has("wgmma") and not workload.sums_in_f16:
             self.busy = _combined([multiply, shared, issue, arithmetic], IN_A_STEP) + THROTTLED * read
             self.busy = self.busy + BESIDE_PRODUCTS * arithmetic + ALONE * (workload.threads == 4 * LANES)
+            self.busy = self.busy * (1 + SHALLOW * (sum(it.k * it.bits for it in phase.products) < 8 * _LINE_BYTES))
         else:
             is_large = sum(it.m * it.n for it in phase.products) >= 128 * 128
             own = read + issue * (not workload.has_producer)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from emmy.errors import EmmyError
+from emmy.ir.layout import power_of_two_above
 from emmy.ir.ops import Bincount, Dot, For, Loop, Permute, Reduce
 from emmy.passes.cost.sizes import sizes_of
 from emmy.passes.cost.sketch import PROBE, Sketch, Unlike
@@ -29,7 +30,7 @@ _MOST_SCHEDULED = 24  # at about 15 ms each
 _MOST_SKETCHED = 1500
 _MOST_MISJUDGED, _ASTRAY = 200, 1.4  # sizes that the kernel refuses, or that take so many times their rough time
 _WORTH_A_LOOK = 0.98  # of the best time so far, for a candidate's rough time
-_WORTH_A_COMPILE, _WORTH_A_CHANGE = 1.03, 1.1
+_TOO_CLOSE_TO_TELL, _WORTH_A_COMPILE, _WORTH_A_CHANGE = 1.005, 1.03, 1.1
 _EXACT_FITS, _ROUND = 4, 16  # once so many tiles are compiled, the shapes evidently vary, and new sizes are round
 _SIDE_UNIT, _LONGEST_EXACT = 8, 256
 _BRIEF = 2.0  # µs, in which a kernel does little but start
@@ -107,10 +108,10 @@ class Search:
                 misjudged.add(candidate.constants)  # with any other split or cluster too
         if not rated:
             raise self.errors[0]
-        winner = min(rated, key=self._time)
+        winner = self._widened(min(rated, key=self._time), power_of_two_above, _TOO_CLOSE_TO_TELL)
         winner = self._refined(winner) if self._time(winner) > 2 * _BRIEF else winner
         own_time = self._time(winner)  # callers choose by it, so it must not follow from earlier calls
-        winner = self._rounded(winner) if len(chosen) >= _EXACT_FITS else winner
+        winner = self._widened(winner, _round_size, _WORTH_A_CHANGE) if len(chosen) >= _EXACT_FITS else winner
         arithmetic, limit = self._arithmetic(winner), max(_WORTH_A_COMPILE * self._time(winner), _BRIEF)
         alike = (it for it in list(chosen) if self._arithmetic(it) == arithmetic and not _dwarfs(it, winner))
         kept = [it for it in alike if self._rate(it)]
@@ -122,12 +123,11 @@ class Search:
     def _time(self, candidate: _Candidate) -> float:
         return self.rated[candidate].microseconds
 
-    def _rounded(self, winner: _Candidate) -> _Candidate:
-        """A slightly larger tile with the same bits, which serves more shapes."""
-        sizes = tuple((name, size + -size % _ROUND * (size > 2 * _ROUND)) for name, size in winner.constants)
-        other = _Candidate(sizes, winner.options)
+    def _widened(self, winner: _Candidate, rounded: Callable[[int], int], allowance: float) -> _Candidate:
+        """A larger tile with the same bits, which serves more shapes."""
+        other = _Candidate(tuple((name, rounded(size)) for name, size in winner.constants), winner.options)
         is_alike = self._rate(other) and self._arithmetic(other) == self._arithmetic(winner)
-        return other if is_alike and self._time(other) <= _WORTH_A_CHANGE * self._time(winner) else winner
+        return other if is_alike and self._time(other) <= allowance * self._time(winner) else winner
 
     def _refined(self, winner: _Candidate) -> _Candidate:
         """The passes' own warps and stages stay, unless others are clearly better."""
@@ -222,6 +222,10 @@ class Search:
         if candidate not in known:
             known[candidate] = _arithmetic_of(candidate, self.memory.traces[candidate])
         return known[candidate]
+
+
+def _round_size(size: int) -> int:
+    return size + -size % _ROUND * (size > 2 * _ROUND)
 
 
 def _dwarfs(candidate: _Candidate, other: _Candidate) -> bool:
