@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 import emmy
-from emmy.runtime.jit.gradients.calls import run_and_save
+from emmy.runtime.jit.gradients.calls import Resumption, run_and_save
+from emmy.runtime.jit.options import situation
 from emmy.runtime.memo import Memo
 from emmy.torch.autodiff import is_traced, is_unobserved, refuse_derivatives, save_inputs, saved_inputs
 from emmy.torch.tensors import REAL
@@ -53,7 +54,7 @@ class _Operator:
         self.name, self.kernel, self.outputs, self.constants = name, kernel, outputs, constants
         self.names, self.count = [parameter.name for parameter in parameters], count
         self.call = threading.local()  # between the autograd kernel and the ones that it runs
-        self.unsaved: Memo[Hashable, bool] = Memo(1024)
+        self.unsaved: Memo[Hashable, None] = Memo(1024)
         arguments = ", ".join(f"{_schema_type(parameter)} {parameter.name}" for parameter in parameters[:count])
         schema = f"({arguments}) -> ({', '.join(['Tensor'] * (len(parameters) - count))})"
         self.operator = torch.library.custom_op(name, self._run, mutates_args=(), schema=schema)
@@ -68,10 +69,14 @@ class _Operator:
 
     @contextlib.contextmanager
     def _recording(self, inputs: Sequence[Any]) -> Iterator[None]:
-        """Has an eager call save its loops' work. A tracer would have to know the tapes' shapes."""
+        """Has an eager call save its loops' work.
+
+        A tracer would have to know the tapes' shapes, and checkpointing's hooks must see the same tensors twice.
+        """
         tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
         is_own = torch.is_grad_enabled() and self.operator._backward_fn == self._backward
-        if is_own and not is_traced() and all(type(it) in REAL for it in tensors):
+        is_watched = is_traced() or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+        if is_own and not is_watched and all(type(it) in REAL for it in tensors):
             self.call.wanted = tuple(getattr(value, "requires_grad", False) for value in inputs)
         try:
             yield
@@ -85,18 +90,21 @@ class _Operator:
     def _run(self, *inputs: Any) -> Any:
         returned, results = self._results(inputs)
         given, wanted = (*map(_read_only, inputs), *results), getattr(self.call, "wanted", ())
-        if not (any(wanted) and self._run_and_save(given, wanted)):
+        self.call.saved = self._run_and_save(given, wanted) if any(wanted) else None
+        if self.call.saved is None:
             self.kernel(*given, **self.constants)
         return returned
 
-    def _run_and_save(self, given: tuple[Any, ...], wanted: tuple[bool, ...]) -> bool:
-        key = wanted, *[(getattr(it, "shape", None), getattr(it, "dtype", None)) for it in given]
-        if self.unsaved.get(key):  # to find that out costs more than the launch
-            return False
+    def _run_and_save(self, given: tuple[Any, ...], wanted: tuple[bool, ...]) -> tuple[Resumption, list[Any]] | None:
+        key = situation(), wanted, *[(it.shape, it.dtype) if hasattr(it, "dtype") else it for it in given]
+        if key in self.unsaved:  # to find that out again would cost more than the launch
+            return None
         results = zip(self.names[self.count :], given[self.count :], strict=False)
-        outputs, wrt = [name for name, it in results if it.is_floating_point()], itertools.compress(self.names, wanted)
-        self.call.saved = run_and_save(self.kernel, given, self.constants, list(wrt), outputs)
-        return not self.unsaved.remember(key, self.call.saved is None)
+        outputs = [name for name, it in results if it is not None and it.is_floating_point()]
+        saved = run_and_save(self.kernel, given, self.constants, list(itertools.compress(self.names, wanted)), outputs)
+        if saved is None:
+            self.unsaved.remember(key, None)
+        return saved
 
     def _save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         ctx.resumption, tapes = getattr(self.call, "saved", None) or (None, ())
@@ -109,9 +117,10 @@ class _Operator:
                 "the operator a backward pass in PyTorch with its `.register_autograd`."
             )
         inputs, tapes = saved_inputs(ctx)
-        seeds = [it if it is not None and it.is_floating_point() else None for it in cotangents]
+        seeds = [_in_memory(it) if it is not None and it.is_floating_point() else None for it in cotangents]
         floats = [it for it in seeds if it is not None]
         if ctx.resumption and all(map(is_unobserved, floats)):
+            inputs = [_in_memory(it) if isinstance(it, torch.Tensor) else it for it in inputs]
             found = iter(ctx.resumption.gradients((*inputs, *self._results(inputs)[1]), floats, tapes))
         else:
             found = iter(self.vjp(*inputs, seeds, list(ctx.needs_input_grad)))
@@ -125,6 +134,11 @@ class _Operator:
         )
         arguments = *inputs, *self._results(inputs)[1]
         return list(emmy.vjp(self.kernel, *arguments, cotangents=seeds, wrt=list(wrt), **self.constants))
+
+
+def _in_memory(tensor: torch.Tensor) -> torch.Tensor:
+    """PyTorch may leave a tensor's zeros or its negation to whoever reads it."""
+    return tensor.clone() if tensor._is_zerotensor() else tensor.resolve_neg()
 
 
 def _positional(function: Callable[..., Any]) -> list[inspect.Parameter]:

@@ -176,6 +176,48 @@ def test_work_that_the_summed_steps_share_is_swept_once(device):
 
 
 @emmy.kernel
+def gated_by_signs(a, b, w, out):
+    for rows, cols in emmy.grid(out.shape, tile=(16, 16)):
+        value, gate = emmy.zeros((16, 16)), emmy.zeros((16, 16))
+        for ks in emmy.tiles(a.shape[1], 16):
+            left = a[rows, ks]
+            value += left @ b[ks, cols]
+            value += left.to(emmy.i8).to(f32) @ w[ks, cols]
+            gate += left @ w[ks, cols]
+        out[rows, cols] = emmy.where(gate > 0, value, 0)
+
+
+def test_a_product_with_no_gradient_adds_none():
+    def reference(a, b, w):
+        return torch.where(a @ w > 0, a @ b + a.trunc() @ w, 0)
+
+    torch.use_deterministic_algorithms(True)  # which fills new memory with NaN
+    try:
+        arguments = 2 * normal(20, 40), normal(40, 24), normal(40, 24, seed=1), torch.empty(20, 24)
+        check_gradients(gated_by_signs, reference, *arguments)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@emmy.kernel
+def projected_keys(q, x, w, length, out):
+    for rows in emmy.grid(q.shape[0], tile=16):
+        total = emmy.zeros((16, 16))
+        for ks in emmy.tiles(emmy.minimum(length[0], x.shape[0]), 16):
+            keys = x[ks, :] @ w[:, :]
+            total += emmy.sigmoid(q[rows, :] @ keys.T)
+        out[rows] = total.sum(1)
+
+
+def test_shared_work_gives_no_gradient_past_a_loaded_end(device):
+    def reference(q, x, w, length):
+        return (q @ (x[:21] @ w).T).sigmoid().sum(1) + 11 * 0.5
+
+    arguments = normal(40, 16), normal(50, 16), normal(16, 16) / 8, torch.tensor([21]), torch.empty(40)
+    check_gradients(projected_keys, reference, *arguments)
+
+
+@emmy.kernel
 def attention(q, k, v, out, *, stops=True, BM=64, BN=32):
     for head, rows in emmy.grid(q.shape[:2], tile=(None, BM)):
         queries, acc = q[head, rows, :], emmy.zeros((BM, emmy.static(v.shape[2])))

@@ -25,10 +25,8 @@ def leaves(place, *shapes):
 
 
 def saved_bytes(operator, inputs):
-    sizes = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda it: sizes.append(it.nbytes) or it, lambda it: it):
-        operator(*inputs)
-    return sum(sizes) - sum(it.nbytes for it in inputs)
+    out = operator(*inputs)
+    return sum(it.nbytes for it in out.grad_fn.saved_tensors[len(inputs) :])
 
 
 @pytest.mark.parametrize(
@@ -69,3 +67,49 @@ def test_a_users_own_backward_pass_costs_no_saving():
     inputs = leaves("cpu", (60, 100), (100, 50))
     stores = ([it.ir("simplify").count("store") for it in emmy.compile(op, *inputs)] for op in (own, product))
     assert list(stores) == [[1], [2]]
+
+
+def test_checkpointing_may_recompute_under_other_options():
+    inputs = leaves("cpu", (60, 100), (100, 50))
+    expected = torch.autograd.grad(product(*inputs).sum(), inputs)
+    with emmy.options(tune=True):
+        out = checkpoint(product, *inputs, use_reentrant=False)
+        assert saved_bytes(product, inputs) == 0
+    assert all(map(torch.equal, torch.autograd.grad(out.sum(), inputs), expected))
+    assert saved_bytes(product, inputs) > 0
+
+
+@emmy.kernel
+def squares(x, out, spare):
+    for rows in emmy.grid(x.shape[0], tile=4):
+        total = emmy.zeros(4)
+        for cols in emmy.tiles(x.shape[1], 8):
+            total += (x[rows, cols] * x[rows, cols]).sum(1)
+        out[rows] = total * total
+
+
+def test_an_absent_output_and_lazy_tensors():
+    operator = emmy.torch.register("tests::squares", squares, lambda x: (x.new_empty(len(x)), None))
+    z = torch.complex(torch.ones(6, 16), torch.full((6, 16), 0.5)).requires_grad_()
+    out, _ = operator(z.conj().imag)
+    assert len(out.grad_fn.saved_tensors) == 2
+    assert (torch.autograd.grad(out.sum(), z, retain_graph=True)[0] == 8j).all()
+    assert not torch.autograd.grad(out.sgn().sum(), z)[0].any()
+
+
+def test_a_print_outside_the_grid_runs_once(capfd):
+    @emmy.kernel
+    def noisy(x, out):
+        emmy.print("first", x[0, 0])
+        squares.function(x, out, None)
+
+    emmy.torch.register("tests::noisy", noisy, lambda x: x.new_empty(len(x)))(torch.ones(16, 16, requires_grad=True))
+    assert capfd.readouterr().out.count("first") == 1
+
+
+def test_open_tiles_leave_the_backward_pass_room():
+    a, b = (torch.empty(4096, 4096, dtype=torch.float16, requires_grad=True) for _ in "ab")
+    operator = emmy.torch.register("tests::open", kernels.matmul_gelu, lambda a, b: torch.empty_like(a))
+    with emmy.options(target="sm_90a"):
+        (saving,), (plain,) = emmy.compile(operator, a, b), emmy.compile(operator, a.detach(), b.detach())
+    assert "f32[128, 128]" in saving.ir("simplify") and "f32[128, 128]" not in plain.ir("simplify")

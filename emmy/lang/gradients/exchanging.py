@@ -27,10 +27,11 @@ class Exchanged(KernelWriter):
         super().__init__(plan, name, cotangents)
         (self.loop, self.loose), self.loads = exchange, plan.exchanges[exchange]
         self.invariant, self.inner = self._split()
+        # The loop sums the gradients of its own loads, and of what it takes from the invariant work.
         read = {*self.loop.body.results, *(value for op in self.inner.ops for value in op.inputs())}
-        handed = [it.result for it in self.invariant.ops if it not in self.inner.ops and it.result in read]
+        taken = [it.result for it in self.invariant.ops if it not in self.inner.ops and it.result in read]
         own = [load.result for load in self.loads if load in self.inner.ops]
-        self.summed = [*own, *filter(plan.active.__contains__, handed)]
+        self.summed = [*own, *filter(plan.active.__contains__, taken)]
 
     def _split(self) -> tuple[Region, Region]:
         """The work that all the summed steps share, and the rest. The sweep goes through the first once, after them."""
@@ -45,7 +46,7 @@ class Exchanged(KernelWriter):
         if not (any(isinstance(op, Dot) for op in invariant) and sources(self.loop.stop).isdisjoint(self.loose)):
             return Region(), body
         inner, read = [], set(body.results)
-        for op in reversed(body.ops):  # a view goes with its reader, so that its source has a single sum
+        for op in reversed(body.ops):  # a view is in both, so that its source has a single sum
             is_view = op.kind == "cast" or isinstance(op, Broadcast | Reshape | Transpose)
             if op not in invariant or (is_view and op.result in read):
                 inner.append(op)
@@ -85,8 +86,10 @@ class Exchanged(KernelWriter):
             for inner in op.body.ops:  # for the loads' positions
                 self.repeat(inner)
             for load in self.loads:
-                total = found.of(load.result)
-                memory.write(self._steady(load), where(runs, total, 0.0) if load in self.invariant.ops else total)
+                if load in self.invariant.ops:  # so its mask and its ends are the same in every step
+                    memory.write(self.destination(load), where(runs, found.of(load.result), 0.0))
+                else:
+                    memory.write(self._steady(load), found.of(load.result))
 
     def _arrive(self, number: Tile) -> Tile:
         """Goes to the loop's step in that step of the loose axes, and says whether the loop gets so far."""
@@ -175,18 +178,20 @@ class Products(KernelWriter):
             self.primals[loose[0]] = start._read()
             return [self._summed(loose[1:], totals[0])]
 
-        if loose:
-            return loop((0, self.extent(loose[0]), self.steps[loose[0]]), [total], step)[0]
-        sides = [self.axes[0], self.loose[-1]], [self.loose[-1], self.axes[1]]
+        return loop((0, self.extent(loose[0]), self.steps[loose[0]]), [total], step)[0] if loose else self._add(total)
+
+    def _add(self, total: Tile) -> Tile:
+        """One step's products: of a sum's gradient and the other factor, wherever the load has a gradient."""
+        active, depth = self.plan.active, self.loose[-1]
         for carried, *pair in self.sums.terms:
             for own, other in (pair, pair[::-1]):
-                if own.load is self.load:
+                if own.load is self.load and own.value in active and carried.argument in active:
                     seed = replace(seed_tape(carried, []), sides=self.sums.sides)
-                    dtype = gradient_dtype((own.load.array.dtype, *own.casts)[-1])
                     left, right = (
                         self._factor(other, axes) if self.loop.index in axes else memory.read(self.untiled(seed, axes))
-                        for axes in sides
+                        for axes in ([self.axes[0], depth], [depth, self.axes[1]])
                     )
+                    dtype = gradient_dtype(own.value.dtype)
                     total = product(left.to(dtype), right.to(dtype), total)
         return total
 

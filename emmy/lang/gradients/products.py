@@ -11,6 +11,7 @@ from emmy.lang.gradients.ownership import DATA, Ownership
 
 
 class Factor(NamedTuple):
+    value: Value
     load: Load
     casts: tuple[DType, ...]
     axes: tuple[Value, ...]  # where its rows and its columns start: the loop's index, and one of the grid's
@@ -46,7 +47,7 @@ def sums_of(loop: For, program: Program, ownership: Ownership) -> Sums | None:
 
 
 def _factor(value: Value, loop: For, ownership: Ownership, seen: set[Op]) -> Factor | None:
-    casts, order = list[DType](), (0, 1)
+    operand, casts, order = value, list[DType](), (0, 1)
     while op := value.made_by("cast") or value.made_by(Transpose):
         casts, order = (casts, order[::-1]) if isinstance(op, Transpose) else ([value.dtype, *casts], order)
         seen.add(op)
@@ -63,4 +64,4 @@ def _factor(value: Value, loop: For, ownership: Ownership, seen: set[Op]) -> Fac
         if index.tile_axis is not None and walks.get(index.start) == (index.limit, load.shape[index.tile_axis]):
             starts[index.tile_axis] = index.start
     seen.add(load)
-    return Factor(load, tuple(casts), tuple(starts[axis] for axis in order)) if len(starts) == 2 else None
+    return Factor(operand, load, tuple(casts), tuple(starts[axis] for axis in order)) if len(starts) == 2 else None

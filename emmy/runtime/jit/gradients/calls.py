@@ -7,7 +7,9 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from emmy.errors import EmmyError, entry_point
-from emmy.ir.ops import For
+from emmy.ir.core import Value
+from emmy.ir.ops import For, Print, Write
+from emmy.ir.program import Program
 from emmy.ir.types import bf16, f16, f32
 from emmy.runtime.arrays.dispatch import empty, view
 from emmy.runtime.arrays.views import View
@@ -99,16 +101,16 @@ def run_and_save(
 ) -> tuple[Resumption, list[Any]] | None:
     """Runs the call so that its backward pass need not run its loops again, and gives the tapes for that.
 
-    None, with nothing run, where they would be over twice the size of the inputs, or no such kernel can be had. The
-    plain call and `vjp` then do the work, or say why they cannot.
+    None where they would be over twice the size of the inputs, or no such kernel can be had. The plain call and `vjp`
+    then do the work, or say why they cannot.
     """
     if type(forward) is not Kernel or requested(forward.defaults).get("tune"):
         return None
     try:
         call, values = forward._prepared(given, constants)
-        if not (call.has_work and (grid := call.trace.program.grid) and grid.body.own(For)):
+        if not (call.has_work and (sums := _saved_results(call.trace.program))):
             return None
-        if call.choice and any(it.type.size > LARGEST_SIDE**2 for loop in grid.body.own(For) for it in loop.results):
+        if call.choice and any(value.type.size > LARGEST_SIDE**2 for value in sums):  # the backward pass would spill
             smaller = {name: LARGEST_SIDE for name, size in call.choice.constants.items() if size >= LARGEST_SIDE}
             call, values = forward._prepared(given, constants | smaller)
         inputs = tuple(_position(call, name, "wrt", is_written=False) for name in wrt)
@@ -122,6 +124,13 @@ def run_and_save(
         return Resumption(workspace, inputs, tuple(seeds)), workspace.save(values, like=read[0])
     except EmmyError:
         return None
+
+
+def _saved_results(program: Program) -> list[Value]:
+    """Those of the grid's loops. An effect outside the grid rules saving out, as the plan may move it inside."""
+    if not (grid := program.grid) or any(op.holds(Write, Print) for op in program.body.ops if op is not grid):
+        return []
+    return [value for loop in grid.body.own(For) for value in loop.results]
 
 
 def _chooses_tiles(call: Call, backward: Backward) -> bool:
