@@ -1,9 +1,9 @@
 """The derivative of an element-wise function, in forward mode over the operations that a call of it traced."""
 
 import functools
-import math
 import operator
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 from emmy.errors import EmmyError, entry_point
@@ -17,51 +17,15 @@ from emmy.lang.promotion import as_value, widened
 from emmy.lang.tile import Tile, TileLike, operand
 from emmy.lang.tracer import current, error
 
-
-def _share(wins: Tile, ties: Tile) -> tuple[Tile, Tile]:
-    first = where(wins, 1.0, where(ties, 0.5, 0.0))
-    return first, 1 - first
-
-
-# From the result and the operands in f32, the derivative by each operand. At a kink it is PyTorch's choice.
-PARTIALS: dict[str, Callable[..., tuple[TileLike, ...]]] = {
-    "cast": lambda r, x: (1,),
-    "neg": lambda r, x: (-1,),
-    "abs": lambda r, x: (sign(x),),
-    "add": lambda r, x, y: (1, 1),
-    "sub": lambda r, x, y: (1, -1),
-    "mul": lambda r, x, y: (y, x),
-    "div": lambda r, x, y: (1 / y, -(x * (1 / y)) * (1 / y)),  # so that a row needs one division, and not `r`
-    "fma": lambda r, x, y, z: (y, x, 1),
-    "fmod": lambda r, x, y: (1, -floor(x / y)),
-    "pow": lambda r, x, y: (where(y == 0, 0, y * x ** (y - 1)), where(r == 0, 0, r * log(x))),
-    "min": lambda r, x, y: _share(x < y, x == y),
-    "max": lambda r, x, y: _share(x > y, x == y),
-    "fmin": lambda r, x, y: (where((x <= y) | isnan(y), 1.0, 0.0), where((x <= y) | isnan(y), 0.0, 1.0)),
-    "fmax": lambda r, x, y: (where((x >= y) | isnan(y), 1.0, 0.0), where((x >= y) | isnan(y), 0.0, 1.0)),
-    "sqrt": lambda r, x: (0.5 / r,),
-    "rsqrt": lambda r, x: (-0.5 * r**3,),
-    "exp": lambda r, x: (r,),
-    "exp2": lambda r, x: (r * math.log(2),),
-    "expm1": lambda r, x: (exp(x),),
-    "log": lambda r, x: (1 / x,),
-    "log2": lambda r, x: (math.log2(math.e) / x,),
-    "log1p": lambda r, x: (1 / (1 + x),),
-    "sigmoid": lambda r, x: (r * (1 - r),),
-    "softplus": lambda r, x: (sigmoid(x),),
-    "tanh": lambda r, x: (1 - r * r,),
-    "erf": lambda r, x: (exp(-x * x) * (2 / math.sqrt(math.pi)),),
-    "sin": lambda r, x: (cos(x),),
-    "cos": lambda r, x: (-sin(x),),
-    "tan": lambda r, x: (1 + r * r,),
-    "asin": lambda r, x: (rsqrt(1 - x * x),),
-    "acos": lambda r, x: (-rsqrt(1 - x * x),),
-    "atan": lambda r, x: (1 / (1 + x * x),),
-    "atan2": lambda r, y, x: (x / (x * x + y * y), -y / (x * x + y * y)),
-}
-STEPS = ("floor", "round", "ffloordiv", "stop_gradient")  # whose derivative is zero
-
+_FUNCTIONS = SimpleNamespace(
+    cos=cos, exp=exp, floor=floor, isnan=isnan, log=log, rsqrt=rsqrt, sigmoid=sigmoid, sign=sign, sin=sin, where=where
+)
 Slope = Tile | int  # an int stands for a constant tile, and spares the arithmetic
+
+
+def partials_of(op: Elementwise, primal: Callable[[Value], Tile]) -> tuple[TileLike, ...]:
+    assert op.function.slopes is not None
+    return op.function.slopes(_FUNCTIONS, *(primal(value).to(f32) for value in (op.result, *op.operands)))
 
 
 @entry_point
@@ -98,12 +62,12 @@ def _slope_after(op: Op, slopes: dict[Value, Slope]) -> Slope | None:
             "in the place of a branch and Python's `range` in that of a loop",
             op.location,
         )
-    if not op.result.dtype.is_float or op.kind in STEPS:
+    if not op.result.dtype.is_float or op.function.is_flat:
         return None
     if op.kind == "select":  # not a product, so that a NaN in the other arm stays there
         chosen = where(Tile(op.operands[0]), *(slopes.get(value, 0) for value in op.operands[1:]))
         return broadcast_to(chosen.to(f32), op.result.shape)
-    partials = PARTIALS[op.kind](*(Tile(value).to(f32) for value in (op.result, *op.operands)))
+    partials = partials_of(op, Tile)
     pairs = [(slopes[value], partial) for value, partial in zip(op.operands, partials, strict=True) if value in slopes]
     total = functools.reduce(operator.add, (_times(*pair) for pair in pairs))
     return total if isinstance(total, int) else broadcast_to(total, op.result.shape)

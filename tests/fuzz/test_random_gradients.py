@@ -1,12 +1,14 @@
 """A seeded batch of random kernels' gradients, and proof that a wrong rule is found."""
 
+from dataclasses import replace
+
 import pytest
 
 pytest.importorskip("torch")
 
 from fuzz import gradients
 
-from emmy.lang import tangents
+from emmy.ir.ops import FUNCTIONS
 from emmy.runtime.jit.gradients import backward as derived
 
 
@@ -24,7 +26,7 @@ def test_random_gradients(name, first, count):
 
 
 def test_a_wrong_rule_is_found(monkeypatch):
-    monkeypatch.setitem(tangents.PARTIALS, "cast", lambda r, x: (1.25,))
+    monkeypatch.setitem(FUNCTIONS, "cast", replace(FUNCTIONS["cast"], slopes=lambda m, r, x: (1.25,)))
     monkeypatch.setattr(derived, "_derived", type(derived._derived)(16))
     assert any("is off by" in error for error in gradients.campaign(range(8), "cpu")[1].values())
 

@@ -12,7 +12,6 @@ from emmy.bench.gradients.kernels import cross_entropy
 from emmy.ir.core import DEFINITIONS, Effect, Level
 from emmy.ir.ops import FUNCTIONS, Elementwise
 from emmy.lang.gradients.rules import RULES
-from emmy.lang.tangents import PARTIALS, STEPS
 from emmy.testing import assert_close, check_gradients
 
 torch = pytest.importorskip("torch")
@@ -36,7 +35,8 @@ def workspace(explanations):
 
 def test_every_float_operation_has_a_rule():
     on_floats = {kind for kind, function in FUNCTIONS.items() if f32 in function.dtypes and not function.is_comparison}
-    assert on_floats - {*PARTIALS, *STEPS} == {"select", "bitcast", "rcp"}  # the last stands only in recipes
+    with_slopes = {kind for kind, function in FUNCTIONS.items() if function.slopes or function.is_flat}
+    assert on_floats - with_slopes == {"select", "bitcast", "rcp"}  # the last stands only in recipes
     pure = {it for it in DEFINITIONS.values() if it.effect is Effect.PURE and Level.TILE in it.level}
     assert {it.kind for it in pure - {*RULES, Elementwise}} <= {
         "const",

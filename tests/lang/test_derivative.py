@@ -5,7 +5,7 @@ import pytest
 from samples import F32
 
 import emmy
-from emmy.lang.tangents import PARTIALS
+from emmy.ir import ops
 
 UNARY = "abs sqrt rsqrt exp exp2 expm1 log log2 log1p sigmoid tanh erf sin cos tan asin acos atan floor round"
 FUNCTIONS = {name: lambda xp, x, y, name=name: getattr(xp, name)(0.9 * x) * x for name in UNARY.split()}
@@ -43,7 +43,7 @@ def slopes_of(*functions):
 @pytest.mark.nosim
 def test_every_kind(device):
     torch = pytest.importorskip("torch")
-    assert PARTIALS.keys() <= FUNCTIONS.keys()
+    assert {kind for kind, function in ops.FUNCTIONS.items() if function.slopes} <= FUNCTIONS.keys()
     found = slopes_of(*(lambda x, y, f=f: f(emmy, x, y) for f in FUNCTIONS.values()))
     for (name, function), slopes in zip(FUNCTIONS.items(), found, strict=True):
         x = torch.tensor(X).double().requires_grad_()

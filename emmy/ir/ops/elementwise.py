@@ -1,9 +1,10 @@
-"""The element-wise operations, one row each, with their meaning on NumPy arrays.
+"""The element-wise operations, one row each, with their meaning on NumPy arrays and their derivatives.
 
 Constant folding, launch formulas, the interpreter and the simulator all call `evaluate`. Every float operation rounds
 once, to nearest even, and nothing is contracted into an FMA.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -19,6 +20,9 @@ _ALL = frozenset(DTYPES.values())
 _FLOATS = frozenset(dtype for dtype in _ALL if dtype.is_float and not dtype.is_narrow)
 _INTEGERS = frozenset(dtype for dtype in _ALL if dtype.is_integer and not dtype.is_narrow)
 _NUMBERS, _BITS = _FLOATS | _INTEGERS, _INTEGERS | {bool_}
+# From the language's functions `m`, and the result and the operands as f32 tiles, the derivative by each operand. At a
+# kink it is PyTorch's choice.
+Slopes = Callable[..., tuple[Any, ...]]
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,8 @@ class Function:
     arity: int
     dtypes: frozenset[DType]
     meaning: Any = None  # None for a conversion, and for a composed function
+    slopes: Slopes | None = None
+    is_flat: bool = False  # its derivative is zero
     is_composed: bool = False  # the first pass writes it as a sequence of the others
     is_approximate: bool = False  # the GPU's instruction agrees with the meaning only to about two ulps
     is_comparison: bool = False
@@ -71,34 +77,63 @@ def _ignoring_nan(extreme: Callable[..., np.ndarray]) -> Callable[[np.ndarray, n
     return lambda x, y: np.where(np.isnan(x), y, np.where(np.isnan(y), x, extreme(x, y)))
 
 
+_fmin, _fmax = _ignoring_nan(_minimum), _ignoring_nan(_maximum)
+
+
 def _flush(x: np.ndarray) -> np.ndarray:
     return np.where(np.abs(x) < _SMALLEST_NORMAL, np.copysign(np.float32(0), x), x)
 
 
+def _rsqrt(x: np.ndarray) -> np.ndarray:
+    return 1 / np.sqrt(x.astype(np.float64))
+
+
+def _exp2(x: np.ndarray) -> np.ndarray:
+    return _flush(np.exp2(x.astype(np.float64)))
+
+
+def _shared(m: Any, wins: Any, ties: Any) -> tuple[Any, Any]:
+    first = m.where(wins, 1.0, m.where(ties, 0.5, 0.0))
+    return first, 1 - first
+
+
+def _chosen(m: Any, wins: Any) -> tuple[Any, Any]:
+    return m.where(wins, 1.0, 0.0), m.where(wins, 0.0, 1.0)
+
+
+def _composed(slopes: Slopes) -> Function:
+    return Function(slopes.__code__.co_argcount - 2, _FLOATS, slopes=slopes, is_composed=True)
+
+
 FUNCTIONS = {
-    "cast": Function(1, _ALL, spreads_infinity=(0,)),
+    "cast": Function(1, _ALL, None, lambda m, r, x: (1,), spreads_infinity=(0,)),
     "bitcast": Function(1, _ALL - {bool_}),
-    "neg": Function(1, _NUMBERS, np.negative, spreads_infinity=(0,)),
-    "abs": Function(1, _NUMBERS, np.abs, spreads_infinity=(0,)),
+    "neg": Function(1, _NUMBERS, np.negative, lambda m, r, x: (-1,), spreads_infinity=(0,)),
+    "abs": Function(1, _NUMBERS, np.abs, lambda m, r, x: (m.sign(x),), spreads_infinity=(0,)),
     "not": Function(1, _BITS, np.invert),
-    "floor": Function(1, _FLOATS, np.floor),
-    "round": Function(1, _FLOATS, np.rint),
-    "sqrt": Function(1, _FLOATS, np.sqrt),
-    "rsqrt": Function(1, _FLOATS, lambda x: 1 / np.sqrt(x.astype(np.float64)), is_approximate=True),
-    "exp2": Function(1, _FLOATS, lambda x: _flush(np.exp2(x.astype(np.float64))), is_approximate=True),
+    "floor": Function(1, _FLOATS, np.floor, is_flat=True),
+    "round": Function(1, _FLOATS, np.rint, is_flat=True),
+    "sqrt": Function(1, _FLOATS, np.sqrt, lambda m, r, x: (0.5 / r,)),
+    "rsqrt": Function(1, _FLOATS, _rsqrt, lambda m, r, x: (-0.5 * r**3,), is_approximate=True),
+    "exp2": Function(1, _FLOATS, _exp2, lambda m, r, x: (r * math.log(2),), is_approximate=True),
     "rcp": Function(1, _FLOATS, lambda x: _flush(1 / _flush(x)), is_approximate=True),
-    "add": Function(2, _NUMBERS, np.add, commutes=True, right_identity=0, spreads_infinity=(0, 1)),
-    "sub": Function(2, _NUMBERS, np.subtract, right_identity=0, spreads_infinity=(0, 1)),
-    "mul": Function(2, _NUMBERS, np.multiply, commutes=True, right_identity=1, spreads_infinity=(0, 1)),
-    "div": Function(2, _FLOATS, np.divide, spreads_infinity=(0,)),
+    "add": Function(
+        2, _NUMBERS, np.add, lambda m, r, x, y: (1, 1), commutes=True, right_identity=0, spreads_infinity=(0, 1)
+    ),
+    "sub": Function(2, _NUMBERS, np.subtract, lambda m, r, x, y: (1, -1), right_identity=0, spreads_infinity=(0, 1)),
+    "mul": Function(
+        2, _NUMBERS, np.multiply, lambda m, r, x, y: (y, x), commutes=True, right_identity=1, spreads_infinity=(0, 1)
+    ),
+    # Its slopes need one division for a row, and not the result.
+    "div": Function(2, _FLOATS, np.divide, lambda m, r, x, y: (1 / y, -(x * (1 / y)) * (1 / y)), spreads_infinity=(0,)),
     "floordiv": Function(2, _INTEGERS, np.floor_divide, right_identity=1),  # x // 0 and x % 0 are 0
     "mod": Function(2, _INTEGERS, np.mod),
     "udiv": Function(2, _INTEGERS, np.floor_divide, right_identity=1),  # for x >= 0 and y > 0 only
     "urem": Function(2, _INTEGERS, np.mod),
-    "min": Function(2, _NUMBERS, _minimum, commutes=True),  # a NaN wins
-    "max": Function(2, _NUMBERS, _maximum, commutes=True),
-    "fmin": Function(2, _FLOATS, _ignoring_nan(_minimum), commutes=True),
-    "fmax": Function(2, _FLOATS, _ignoring_nan(_maximum), commutes=True),
+    "min": Function(2, _NUMBERS, _minimum, lambda m, r, x, y: _shared(m, x < y, x == y), commutes=True),  # a NaN wins
+    "max": Function(2, _NUMBERS, _maximum, lambda m, r, x, y: _shared(m, x > y, x == y), commutes=True),
+    "fmin": Function(2, _FLOATS, _fmin, lambda m, r, x, y: _chosen(m, (x <= y) | m.isnan(y)), commutes=True),
+    "fmax": Function(2, _FLOATS, _fmax, lambda m, r, x, y: _chosen(m, (x >= y) | m.isnan(y)), commutes=True),
     "and": Function(2, _BITS, np.bitwise_and, commutes=True),
     "or": Function(2, _BITS, np.bitwise_or, commutes=True, right_identity=0),
     "xor": Function(2, _BITS, np.bitwise_xor, commutes=True, right_identity=0),
@@ -109,12 +144,27 @@ FUNCTIONS = {
     "eq": Function(2, _NUMBERS | _BITS, np.equal, is_comparison=True, commutes=True),
     "ne": Function(2, _NUMBERS | _BITS, np.not_equal, is_comparison=True, commutes=True),
     "select": Function(3, _ALL, np.where),
-    "fma": Function(3, frozenset({f32}), _fma, spreads_infinity=(0, 1, 2)),
-    **dict.fromkeys(("exp", "expm1", "log", "log2", "log1p"), Function(1, _FLOATS, is_composed=True)),
-    **dict.fromkeys(("sigmoid", "softplus", "tanh", "erf"), Function(1, _FLOATS, is_composed=True)),
-    "stop_gradient": Function(1, _FLOATS, is_composed=True),
-    **dict.fromkeys(("sin", "cos", "tan", "asin", "acos", "atan"), Function(1, _FLOATS, is_composed=True)),
-    **dict.fromkeys(("pow", "atan2", "ffloordiv", "fmod"), Function(2, _FLOATS, is_composed=True)),
+    "fma": Function(3, frozenset({f32}), _fma, lambda m, r, x, y, z: (y, x, 1), spreads_infinity=(0, 1, 2)),
+    "exp": _composed(lambda m, r, x: (r,)),
+    "expm1": _composed(lambda m, r, x: (m.exp(x),)),
+    "log": _composed(lambda m, r, x: (1 / x,)),
+    "log2": _composed(lambda m, r, x: (math.log2(math.e) / x,)),
+    "log1p": _composed(lambda m, r, x: (1 / (1 + x),)),
+    "sigmoid": _composed(lambda m, r, x: (r * (1 - r),)),
+    "softplus": _composed(lambda m, r, x: (m.sigmoid(x),)),
+    "tanh": _composed(lambda m, r, x: (1 - r * r,)),
+    "erf": _composed(lambda m, r, x: (m.exp(-x * x) * (2 / math.sqrt(math.pi)),)),
+    "stop_gradient": Function(1, _FLOATS, is_flat=True, is_composed=True),
+    "sin": _composed(lambda m, r, x: (m.cos(x),)),
+    "cos": _composed(lambda m, r, x: (-m.sin(x),)),
+    "tan": _composed(lambda m, r, x: (1 + r * r,)),
+    "asin": _composed(lambda m, r, x: (m.rsqrt(1 - x * x),)),
+    "acos": _composed(lambda m, r, x: (-m.rsqrt(1 - x * x),)),
+    "atan": _composed(lambda m, r, x: (1 / (1 + x * x),)),
+    "pow": _composed(lambda m, r, x, y: (m.where(y == 0, 0, y * x ** (y - 1)), m.where(r == 0, 0, r * m.log(x)))),
+    "atan2": _composed(lambda m, r, y, x: (x / (x * x + y * y), -y / (x * x + y * y))),
+    "ffloordiv": Function(2, _FLOATS, is_flat=True, is_composed=True),
+    "fmod": _composed(lambda m, r, x, y: (1, -m.floor(x / y))),
 }
 
 

@@ -22,7 +22,6 @@ from emmy.ir.ops import (
 )
 from emmy.ir.program import Program
 from emmy.ir.types import f32
-from emmy.lang.tangents import STEPS
 
 
 def active_values(program: Program, inputs: Collection[Value], outputs: Collection[Value]) -> set[Value]:
@@ -43,7 +42,7 @@ def _flows(op: Op) -> Iterator[tuple[Value, Value]]:
         yield from op.flows()
     elif isinstance(op, Elementwise):
         is_rounded = op.kind == "cast" and op.result.dtype.is_float != op.operands[0].dtype.is_float
-        if not (op.function.is_comparison or op.kind in STEPS or is_rounded):
+        if not (op.function.is_comparison or op.function.is_flat or is_rounded):
             yield from ((value, op.result) for value in op.operands[op.kind == "select" :])
     elif isinstance(op, Load | Take | Bincount):
         yield op.value if isinstance(op, Load) else op.source if isinstance(op, Take) else op.weights, op.result

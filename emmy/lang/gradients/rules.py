@@ -26,7 +26,7 @@ from emmy.ir.ops import (
 from emmy.ir.types import DType, TileType, bf16, f16, f32, i32, i64
 from emmy.lang import movement, parts
 from emmy.lang.functions import arange, broadcast_to, where
-from emmy.lang.tangents import PARTIALS
+from emmy.lang.tangents import partials_of
 from emmy.lang.tile import Tile
 from emmy.lang.tracer import current
 
@@ -96,8 +96,7 @@ def _elementwise(op: Elementwise, grad: Tile, found: Gradients) -> None:
     elif op.kind == "bitcast" or not op.result.dtype.is_float:
         raise refuse_bits(op)
     else:
-        partials = PARTIALS[op.kind](*(found.primal(value).to(f32) for value in (op.result, *op.operands)))
-        for value, partial in zip(op.operands, partials, strict=True):
+        for value, partial in zip(op.operands, partials_of(op, found.primal), strict=True):
             found.add(value, times(grad, partial))
 
 
