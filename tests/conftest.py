@@ -2,6 +2,9 @@
 
 import functools
 import gc
+import re
+import zlib
+from collections import defaultdict
 
 import pytest
 
@@ -25,6 +28,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU, and is skipped without one")
     config.addinivalue_line("markers", "nosim: too large for the simulator")
     config.addinivalue_line("markers", "long: a sweep that runs only with --long, as in `make test-long`")
+    config.addinivalue_line("markers", "sampled(n): of a test's cases, all but every n-th are long")
     if unknown := set(chosen_devices(config)) - set(DEVICES):
         raise pytest.UsageError(f"--devices takes {', '.join(DEVICES)}, not {', '.join(sorted(unknown))}")
 
@@ -56,6 +60,23 @@ def pytest_generate_tests(metafunc):
     if "cuda" in chosen:
         cases += [pytest.param(("cuda", n), id=f"cuda-{n}", marks=pytest.mark.gpu) for n in schedules_for_the_gpu()]
     metafunc.parametrize("device", cases, indirect=True)
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m
+def pytest_collection_modifyitems(config, items):
+    """Each case is simulated on one schedule, in turn, and is long on the others. A test picked by name runs whole."""
+    if config.option.keyword or any("::" in argument for argument in config.args):
+        return
+    cases = defaultdict(dict)
+    for item in items:
+        if not hasattr(item, "callspec") or item.get_closest_marker("gpu") or item.get_closest_marker("long"):
+            continue
+        name, schedule = item.callspec.params.get("device", (None, None))
+        function, case = item.nodeid.partition("[")[0], re.sub(r"\b(cpu|sim-sm_\w+)\b", "", item.callspec.id)
+        sampled = item.get_closest_marker("sampled")
+        turn, rest = divmod(cases[function].setdefault(case, len(cases[function])), sampled.args[0] if sampled else 1)
+        if rest or (name == "sim" and schedule != SCHEDULES[(turn + zlib.crc32(function.encode())) % len(SCHEDULES)]):
+            item.add_marker(pytest.mark.long)
 
 
 def pytest_runtest_setup(item):

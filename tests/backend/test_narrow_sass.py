@@ -9,6 +9,8 @@ from assembler import assemble
 import emmy
 from emmy import bf16, e2m1, e4m3, f16, i8, u4, u8
 
+pytestmark = pytest.mark.sampled(3)
+
 N, K = 4096, 4096
 
 

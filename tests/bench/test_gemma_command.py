@@ -43,6 +43,7 @@ def bench(pretend_gpu, monkeypatch, tmp_path):
     )
 
 
+@pytest.mark.long
 def test_every_part_then_a_saved_baseline(bench, tmp_path, capsys):
     saved = tmp_path / "saved.json"
     assert bench("--json", str(saved)) == 0

@@ -33,6 +33,7 @@ def bench(pretend_gpu, monkeypatch):
     return lambda *flags: main(["bench", "models", *flags])
 
 
+@pytest.mark.long
 def test_each_kind_of_case_then_a_saved_baseline(bench, tmp_path, capsys):
     saved = tmp_path / "saved.json"
     assert bench("--only", "BERT", "Llama-8B generate 16", "Llama-8B bandwidth", "--json", str(saved)) == 0

@@ -221,6 +221,7 @@ def test_grouped_sums_that_pass_beyond_f16(accumulate):
 
 
 @pytest.mark.nosim
+@pytest.mark.long
 def test_rows_whose_sums_are_beyond_f16(device):
     x, ones = np.resize(np.array([60000, -60000], F16), (1, 140_000)), np.ones(140_000, F16)
     assert_close(rows.layer_norm(x, ones, ones), 1 + np.sign(x), TOLERANCES[F16])

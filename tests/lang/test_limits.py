@@ -14,6 +14,8 @@ from emmy.lang import trace, tracer
 from emmy.passes import schedule
 from emmy.settings import Settings
 
+pytestmark = pytest.mark.sampled(2)
+
 
 def too_many_axes(x, out):
     emmy.zeros((1,) * 9)  # here

@@ -14,6 +14,8 @@ from emmy.hardware.targets import TARGETS
 from emmy.numerics import error_bound
 from emmy.runtime.jit.devices import forget_resolved
 
+pytestmark = pytest.mark.sampled(3)
+
 ml = pytest.importorskip("ml_dtypes")
 E4M3, E5M2, E8M0 = ml.float8_e4m3fn, ml.float8_e5m2, ml.float8_e8m0fnu
 

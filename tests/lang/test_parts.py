@@ -8,6 +8,8 @@ from products import modelled
 
 import emmy
 
+pytestmark = pytest.mark.sampled(3)
+
 RANDOM = np.random.default_rng(0)
 
 

@@ -6,6 +6,8 @@ from samples import BF16, F16, F32, integers, normal, wide
 
 import emmy
 
+pytestmark = pytest.mark.sampled(3)
+
 
 @emmy.kernel
 def matmul(a, b, c, *, BM=64, BN=32, BK=32, multiply=lambda x, y: x @ y):

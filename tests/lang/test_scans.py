@@ -7,6 +7,8 @@ from lang.checks import assert_gives, assert_like_numpy, evaluate, refused
 
 import emmy
 
+pytestmark = pytest.mark.sampled(3)
+
 RANDOM = np.random.default_rng(0)
 
 

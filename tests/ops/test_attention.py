@@ -9,6 +9,8 @@ from samples import BF16, F16, F32, normal
 import emmy
 from emmy.ops import attention
 
+pytestmark = pytest.mark.sampled(3)
+
 # One shape for each way that rows fill a tile. Most tests share them, and so share compiled kernels.
 PREFILL, FEW_QUERIES, DECODE = dict(queries=70, keys=150), dict(queries=3, keys=700), dict(queries=1, keys=700)
 each_shape = pytest.mark.parametrize("shape", [PREFILL, FEW_QUERIES, DECODE], ids=["prefill", "few", "decode"])

@@ -7,7 +7,7 @@ from samples import BF16, F16, F32, assert_rounded, integers, normal, wide
 import emmy
 from emmy.ops import linear, matmul
 
-pytestmark = pytest.mark.usefixtures("device")
+pytestmark = [pytest.mark.usefixtures("device"), pytest.mark.sampled(3)]
 
 
 def slack(a, b):

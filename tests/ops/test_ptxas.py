@@ -14,6 +14,8 @@ from emmy.hardware.targets import TARGETS
 from emmy.ops import attention, attention_backward, linear, matmul, rms_norm, rms_norm_backward
 from emmy.ops.norms import LONGEST_IN_REGISTERS
 
+pytestmark = pytest.mark.sampled(5)
+
 
 def blank(*shape, dtype=F16):
     """Nothing touches its memory, so even the head's weights cost none."""

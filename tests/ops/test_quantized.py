@@ -9,6 +9,8 @@ import emmy
 from emmy.ops import QuantizedWeight, linear, quantize, scaled_matmul
 from emmy.testing import assert_close, compare
 
+pytestmark = pytest.mark.sampled(3)
+
 ml_dtypes = pytest.importorskip("ml_dtypes")
 E4M3, E5M2, E8M0, BF16 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.float8_e8m0fnu, ml_dtypes.bfloat16
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)

@@ -8,6 +8,8 @@ import emmy
 from emmy.examples import selective_scan
 from emmy.ir.schedule import TileOrder
 
+pytestmark = pytest.mark.sampled(3)
+
 RANDOM = np.random.default_rng(0)
 
 

@@ -6,7 +6,7 @@ from huggingface_hub import constants
 
 import emmy.torch.hugging_face
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.sampled(3)]
 
 
 @pytest.fixture(autouse=True)

@@ -184,6 +184,7 @@ def test_what_emmy_does_not_know_gets_the_stock_engine(make, reason):
     assert model.config._attn_implementation == stock.config._attn_implementation
 
 
+@pytest.mark.long
 def test_a_kept_manager_serves_again_and_goes_with_restore(unfused):
     stock = build("llama", num_hidden_layers=1)
     model = accelerate(copy.deepcopy(stock))

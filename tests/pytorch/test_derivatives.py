@@ -13,6 +13,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import emmy.torch
 from emmy.testing import assert_close
 
+pytestmark = pytest.mark.sampled(3)
+
 
 def normal(place, *shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(place, torch.float16)

@@ -17,6 +17,8 @@ from emmy.testing import assert_close
 from emmy.torch import accelerate, report, restore
 from emmy.torch.capture import decode, forward
 
+pytestmark = pytest.mark.sampled(2)
+
 
 def pair(place, name="gemma", dtype=torch.float16, options=None, **changes):
     stock = build(name, dtype, place, **changes)

@@ -19,6 +19,8 @@ import emmy
 from emmy.testing import assert_close
 from emmy.torch import accelerate, hugging_face, report, restore
 
+pytestmark = pytest.mark.sampled(3)
+
 IDS = tokens(2, 6)
 
 

@@ -19,6 +19,8 @@ from emmy.selftest.arrays import Arrays, read
 from emmy.selftest.checks import CHECKS, Check
 from emmy.selftest.verdicts import same_bits
 
+pytestmark = pytest.mark.sampled(3)
+
 ROOT = Path(__file__).parents[2]
 
 

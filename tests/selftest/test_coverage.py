@@ -14,6 +14,8 @@ from emmy.selftest.arrays import Arrays
 from emmy.selftest.checks import CHECKS
 from emmy.selftest.verdicts import Bounded
 
+pytestmark = pytest.mark.sampled(3)
+
 # One for each set of capabilities, with what it could run but has no use for.
 UNUSED = {
     "sm_90a": {"paired.fma"},

@@ -10,6 +10,8 @@ from runtime_kernels import make_matmul
 import emmy
 from emmy.hardware.targets import TARGETS
 
+pytestmark = pytest.mark.sampled(4)
+
 
 def random(*shape, dtype=np.float16):
     return np.random.default_rng(sum(shape)).normal(size=shape).astype(dtype)
