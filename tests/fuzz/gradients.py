@@ -7,7 +7,6 @@ import random
 import re
 import sys
 from collections import Counter
-from itertools import cycle
 from unittest import mock
 
 import numpy as np
@@ -80,7 +79,8 @@ def judge(case, device):
         return "not finite"
     dtypes = {value.dtype.name for op in trace.program.body.walk() for value in op.results} & {*FLOATS}
     dtypes |= {"bf16" for dot in trace.program.ops(Dot) if dot.x.dtype.format}
-    for n, result, wanted in zip(cycle(inputs), found, cycle(it.numpy() for it in exact)):
+    passes = 2 if saved else 1  # recomputed, and then resumed
+    for n, result, wanted in zip(inputs * passes, found, [it.numpy() for it in exact] * passes, strict=True):
         scale = max(run.largest_gradient, abs(wanted).max(initial=0))
         error = abs(result - wanted).max(initial=0)
         limit = scale * max(_ROUNDING[dtype] for dtype in {*dtypes, given[n].dtype})

@@ -33,9 +33,9 @@ class Sizes(Facts):
 
     def steps_along(self, axis: Value) -> int:
         grid = self.plan.grid
-        return max(0, -(-self.extent(axis) // grid.steps[grid.starts.index(axis)]))
+        return max(0, -(-self._extent(axis) // grid.steps[grid.starts.index(axis)]))
 
-    def extent(self, axis: Value) -> int:
+    def _extent(self, axis: Value) -> int:
         program, grid = self.plan.program, self.plan.grid
         formula = formula_of(program, grid.extents[grid.starts.index(axis)])
         assert formula is not None
@@ -44,7 +44,7 @@ class Sizes(Facts):
     def shape_of(self, tape: Need) -> tuple[int, ...]:
         axes = self.plan.grid.starts
         if tape.sides:
-            return *(self.steps_along(it) for it in axes if it not in tape.sides), *map(self.extent, tape.sides)
+            return *(self.steps_along(it) for it in axes if it not in tape.sides), *map(self._extent, tape.sides)
         return math.prod(map(self.steps_along, axes)), self.most_steps(tape.loop) if tape.loop else 1, *tape.shape
 
     def most_steps(self, loop: For) -> int:
@@ -76,7 +76,7 @@ class Sizes(Facts):
             if axis.constant is not None:
                 first, end = axis.constant, axis.constant + size
             elif axis not in used and ownership.steps.get(axis) == size:
-                first, end = 0, self.extent(axis)
+                first, end = 0, self._extent(axis)
             elif axis not in used and loop and (loop.start.constant, loop.step.constant) == (0, size):
                 first, end = 0, self[loop.stop].low
             else:
