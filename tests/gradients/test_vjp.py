@@ -10,8 +10,8 @@ import emmy
 from emmy import f32
 from emmy.bench.gradients.kernels import cross_entropy
 from emmy.ir.core import DEFINITIONS, Effect, Level
-from emmy.ir.ops import FUNCTIONS, Elementwise
-from emmy.lang.gradients.rules import RULES
+from emmy.ir.gradient import Differentiable
+from emmy.ir.ops import FUNCTIONS
 from emmy.testing import assert_close, check_gradients
 
 torch = pytest.importorskip("torch")
@@ -38,7 +38,8 @@ def test_every_float_operation_has_a_rule():
     with_slopes = {kind for kind, function in FUNCTIONS.items() if function.slopes or function.is_flat}
     assert on_floats - with_slopes == {"select", "bitcast", "rcp"}  # the last stands only in recipes
     pure = {it for it in DEFINITIONS.values() if it.effect is Effect.PURE and Level.TILE in it.level}
-    assert {it.kind for it in pure - {*RULES, Elementwise}} <= {
+    with_rules = {it for it in pure if issubclass(it, Differentiable) and it.gradient is not Differentiable.gradient}
+    assert {it.kind for it in pure - with_rules} <= {
         "const",
         "dim",
         "iota",

@@ -11,9 +11,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from emmy.ir.core import DEFINITIONS, Effect, Level, Op, Operands, Value
+from emmy.errors import EmmyError
+from emmy.ir.core import DEFINITIONS, Effect, Level, Operands, Value
+from emmy.ir.gradient import Differentiable, Gradients, Tile
 from emmy.ir.scalar import from_bits, round_to, to_bits
-from emmy.ir.types import DTYPES, DType, bool_, f16, f32
+from emmy.ir.types import DTYPES, DType, bool_, f16, f32, i32
 
 _SMALLEST_NORMAL = np.float32(2.0**-126)
 _ALL = frozenset(DTYPES.values())
@@ -168,7 +170,7 @@ FUNCTIONS = {
 }
 
 
-class Elementwise(Op):
+class Elementwise(Differentiable):
     """Each operand is a scalar or has the result's shape. They share one dtype, but for `select`'s condition."""
 
     __slots__ = ("kind",)
@@ -204,6 +206,23 @@ class Elementwise(Op):
         elif self.kind != "cast":
             self.require(result.dtype is (bool_ if self.function.is_comparison else dtype), "wrong result dtype")
         self.require(self.kind != "select" or self.operands[0].dtype is bool_, "the condition is no bool")
+
+    def gradient(self, grad: Tile, found: Gradients) -> None:
+        if self.kind == "select":
+            condition = found.primal(self.operands[0])
+            found.add(self.operands[1], found.where(condition, grad, 0.0))
+            found.add(self.operands[2], found.where(condition, 0.0, grad))
+        elif self.kind == "bitcast" and {self.result.dtype, self.operands[0].dtype} == {f32, i32}:  # to index a tile
+            found.add(self.operands[0], grad)
+        elif self.kind == "bitcast" or not self.result.dtype.is_float:
+            raise EmmyError(
+                "this works on the bits of a float that needs a gradient, and bits have none. Use float arithmetic, or "
+                "apply emmy.stop_gradient before the bitcast",
+                self.location,
+            )
+        else:
+            for value, term in zip(self.operands, found.chained(self, grad), strict=True):
+                found.add(value, term)
 
 
 DEFINITIONS.update(dict.fromkeys(FUNCTIONS, Elementwise))

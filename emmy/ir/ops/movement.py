@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from emmy.ir.core import Effect, Level, Op, Operand, Operands, Value
+from emmy.ir.gradient import Differentiable, Gradients, Tile
 from emmy.ir.layout import Layout
+from emmy.ir.types import i32
 
 
 class Move(Op):
@@ -37,7 +39,7 @@ class Move(Op):
         self.require(self.fits() and all(self.result.shape), "wrong shape")
 
 
-class Rearrange(Move):
+class Rearrange(Move, Differentiable):
     """A move that shows every element of its one source, and nothing else."""
 
     @property
@@ -62,6 +64,9 @@ class Broadcast(Rearrange):
         source, result = self.source.shape, self.result.shape
         return not source or (len(source) == len(result) and all(source[i] in (1, n) for i, n in enumerate(result)))
 
+    def gradient(self, grad: Tile, found: Gradients) -> None:
+        found.add(self.source, grad)
+
 
 class Reshape(Rearrange):
     """Row-major. A tile of one element may become a scalar, and back."""
@@ -83,6 +88,9 @@ class Reshape(Rearrange):
     def fits(self) -> bool:
         return bool(self.source.type.size == self.result.type.size)
 
+    def gradient(self, grad: Tile, found: Gradients) -> None:
+        found.add(self.source, grad.reshape(self.source.shape))
+
 
 class Transpose(Rearrange):
     """As `numpy.transpose`. Of a shared tile, it is the same bytes with the axes swapped."""
@@ -99,8 +107,11 @@ class Transpose(Rearrange):
     def fits(self) -> bool:
         return self.result.shape == tuple(self.source.shape[axis] for axis in self.axes)
 
+    def gradient(self, grad: Tile, found: Gradients) -> None:
+        found.add(self.source, grad.transpose(np.argsort(self.axes).tolist()))
 
-class Slice(Move):
+
+class Slice(Move, Differentiable):
     """result[i] = source[starts + i * steps], of the same rank. A step may be negative."""
 
     kind = "slice"
@@ -117,8 +128,14 @@ class Slice(Move):
         ends = zip(self.starts, self.steps, self.result.shape, self.source.shape, strict=True)
         return all(0 <= start < size and 0 <= start + step * (count - 1) < size for start, step, count, size in ends)
 
+    def gradient(self, grad: Tile, found: Gradients) -> None:
+        runs = zip(self.starts, self.steps, grad.shape, strict=True)
+        ends = ((start, start + step * count, step) for start, step, count in runs)
+        window = tuple(slice(start, None if stop < 0 else stop, step) for start, stop, step in ends)
+        found.add(self.source, found.placed(grad, window, self.source.shape))
 
-class Permute(Move):
+
+class Permute(Move, Differentiable):
     """Along one axis, result[i] = source[(i // repeats * step + start) ^ flip], or the last if that lies beyond."""
 
     kind = "permute"
@@ -129,7 +146,10 @@ class Permute(Move):
     flip: int = 0
 
     def positions(self, own: np.ndarray) -> np.ndarray:
-        return np.minimum((own // self.repeats * self.step + self.start) ^ self.flip, self.source.shape[self.axis] - 1)
+        return np.minimum(self._unclamped(own), self.source.shape[self.axis] - 1)
+
+    def _unclamped(self, own: Tile) -> Tile:
+        return (own // self.repeats * self.step + self.start) ^ self.flip
 
     def source_layout(self, result: Layout) -> Layout | None:
         return result.coarsened(self.axis, self.repeats) if self._divides(self.result, self.source) else None
@@ -144,8 +164,24 @@ class Permute(Move):
         shapes = self.source.shape, self.result.shape
         return len({shape[: self.axis] + shape[self.axis + 1 :] for shape in shapes}) == 1
 
+    def gradient(self, grad: Tile, found: Gradients) -> None:
+        """Each position collects the few that read it. The last also has all that would have read beyond it."""
+        axis, length, count = self.axis, self.source.shape[self.axis], grad.shape[self.axis]
+        only_flips = (self.repeats, self.step, self.start, count) == (1, 1, 0, length)
+        if only_flips and length % (1 << self.flip.bit_length()) == 0:
+            return found.add(self.source, found.flipped(grad, axis, self.flip))
+        places = found.positions(length, axis, grad.ndim, i32)
+        run, rest = divmod((places ^ self.flip) - self.start, self.step)
+        for repeat in range(min(self.repeats, count)):
+            readers = found.where((rest == 0) & (run >= 0), run * self.repeats + repeat, -1)
+            found.add(self.source, found.taken(grad, readers, axis))
+        if self._unclamped(np.arange(count)).max() >= length:
+            is_beyond = self._unclamped(found.positions(count, axis, grad.ndim, i32)) >= length
+            beyond = grad.sum(axis, keepdims=True, where=is_beyond)
+            found.add(self.source, found.where(places == length - 1, beyond, 0.0))
 
-class Concat(Move):
+
+class Concat(Move, Differentiable):
     kind = "concat"
     others = Operands()
     axis: int
@@ -160,6 +196,11 @@ class Concat(Move):
         axis, shapes = self.axis, [value.shape for value in (*self.operands, self.result)]
         across = {shape[:axis] + shape[axis + 1 :] for shape in shapes}
         return len(across) == 1 and shapes[-1][axis] == sum(shape[axis] for shape in shapes[:-1])
+
+    def gradient(self, grad: Tile, found: Gradients) -> None:
+        before, start = (slice(None),) * self.axis, 0
+        for part in self.operands:
+            found.add(part, grad[*before, start : (start := start + part.shape[self.axis])])
 
 
 class Convert(Move):

@@ -3,15 +3,19 @@
 from collections.abc import Sequence
 from typing import Literal
 
+from emmy.errors import EmmyError
 from emmy.ir.core import Effect, Level, Op, Operand, Operands, Value
+from emmy.ir.gradient import Differentiable, Gradients, Tile, gradient_dtype, is_finite
 from emmy.ir.machine import ProductInstruction
+from emmy.ir.ops.memory import Load
+from emmy.ir.ops.movement import Reshape, Slice, Transpose
 from emmy.ir.shared import Buffer, Ring
 from emmy.ir.types import FP8, SharedType, bf16, f16, f32, i8, i32, u8
 
 Accumulation = Literal["fp32", "fp16", "hybrid"]
 
 
-class Dot(Op):
+class Dot(Differentiable):
     """acc + x[:, k] @ y[k, :] over `k_range`, in order along k. A last short step is filled up with zeros.
 
     "fp32" and "fp16" sum in that type. "hybrid" sums each `promote_every` values of k from zero as "fp16" does, and
@@ -62,6 +66,48 @@ class Dot(Op):
             self.require(begin % row.k == 0 and (row.scales or not scales), "wrong instruction")
             if acc.type.layout is not None:
                 self.require(x.type.memory in row.left and y.type.memory in row.right, "an operand is out of reach")
+
+    def gradient(self, grad: Tile, found: Gradients) -> None:
+        if self.scales:
+            raise EmmyError(
+                "a product with block scales has no gradient. Multiply the operands by their scales in bf16, or apply "
+                "emmy.stop_gradient",
+                self.location,
+            )
+        found.add(self.acc, grad)
+        for side, own in enumerate(self.factors):
+            if own in found.active:
+                self._factor_gradient(side, grad, found)
+
+    def _factor_gradient(self, side: int, grad: Tile, found: Gradients) -> None:
+        own, other = self.factors[side], self.factors[1 - side]
+        dtype, ks = gradient_dtype(self.x.dtype), slice(*self.k_range)
+        factor = found.primal(other)[(ks, slice(None))[:: 1 - 2 * side]].to(dtype)
+        seed, rows = found.factored(grad)
+        if rows is not None and side:
+            factor = found.where(rows == 0, 0.0, factor.to(f32) * rows).to(dtype)
+        elif not _is_loaded(other):  # its padding may be NaN, where the gradient is zero
+            factor = found.where((grad != 0).any(side, keepdims=True), factor, 0)
+        left, right = (factor.T, seed.to(dtype)) if side else (seed.to(dtype), factor.T)
+        if rows is not None and not side:
+            return found.add(own, found.product(left, right, found.zeros(own.shape)) * rows)
+        is_whole = self.k_range == (0, self.x.shape[1])
+        if is_whole and (turn := own.made_by(Transpose)) and turn.axes == (1, 0) and turn in found.region.ops:
+            own, left, right = turn.source, right.T, left.T
+        if (cast := own.made_by("cast")) and cast in found.region.ops and cast.operands[0].dtype is f32:
+            own = cast.operands[0]  # whose gradient so far can then start the sum
+        if is_whole:
+            found[own] = found.product(left, right, found.of(own))
+        else:
+            total = found.product(left, right, found.zeros((left.shape[0], right.shape[1])))
+            found.add(own, found.placed(total, (slice(None), ks)[:: 1 - 2 * side], own.shape))
+
+
+def _is_loaded(value: Value) -> bool:
+    while op := value.made_by(Transpose, Reshape, Slice):
+        value = op.source
+    load = value.made_by(Load)
+    return load is not None and is_finite(load.value)
 
 
 class DotWait(Op):

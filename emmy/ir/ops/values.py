@@ -3,8 +3,11 @@
 from typing import Any, Literal
 
 from emmy.ir.core import Effect, Level, Op, Operand, Operands
+from emmy.ir.gradient import Differentiable, Gradients, Tile
 from emmy.ir.layout import Layout
-from emmy.ir.types import ArrayType, TileType, bool_, i32
+from emmy.ir.types import ArrayType, TileType, bool_, f32, i32
+
+_LARGEST_ONE_HOT = 1 << 13  # elements
 
 
 class Const(Op):
@@ -37,7 +40,7 @@ class Iota(Op):
         self.require(len(self.result.shape) == 1 and self.result.dtype.is_integer, "no vector of integers")
 
 
-class Reduce(Op):
+class Reduce(Differentiable):
     """Drops an axis, in the tile's own dtype."""
 
     kind, effect, result_count = "reduce", Effect.PURE, 1
@@ -57,6 +60,14 @@ class Reduce(Op):
         self.require(self.result.dtype is self.source.dtype is not bool_, "wrong dtype")
         self.require(self.combine in ("add", "max", "min"), "unknown combination")
 
+    def gradient(self, grad: Tile, found: Gradients) -> None:
+        kept = tuple(1 if axis == self.axis else length for axis, length in enumerate(self.source.shape))
+        grad = grad.reshape(kept)
+        if self.combine != "add":  # equals share it
+            is_best = found.primal(self.source) == found.primal(self.result).reshape(kept)
+            grad = found.where(is_best, grad / is_best.to(f32).sum(self.axis, keepdims=True), 0.0)
+        found.add(self.source, grad)
+
 
 class FoldRegisters(Op):
     """A reduction's first step. The axis keeps one position for each thread along it, with what that thread held."""
@@ -67,7 +78,7 @@ class FoldRegisters(Op):
     combine: Literal["add", "max", "min"]
 
 
-class Take(Op):
+class Take(Differentiable):
     """As `numpy.take_along_axis`, with zero for an index outside the axis. The source's other axes may be 1 long."""
 
     kind, effect, result_count = "take", Effect.PURE, 1
@@ -80,8 +91,23 @@ class Take(Op):
             self.indices.shape == self.result.shape and len(self.source.shape) == len(self.result.shape), "wrong shape"
         )
 
+    def gradient(self, grad: Tile, found: Gradients) -> None:
+        """A sum in a fixed order, where a scatter would need atomics."""
+        axis, length, indices = self.axis, self.source.shape[self.axis], found.primal(self.indices)
+        before = (slice(None),) * axis
+        if grad.size * length <= _LARGEST_ONE_HOT:
+            hits = indices[*before, None] == found.positions(length, axis, grad.ndim + 1)
+            return found.add(self.source, found.where(hits, grad[*before, None], 0.0).sum(axis + 1))
 
-class Bincount(Op):
+        def term(number: Tile) -> Tile:
+            index, own = (it[*before, number][*before, None] for it in (indices, grad))
+            return found.where(index == found.positions(length, axis, grad.ndim), own, 0.0)
+
+        shape = (*grad.shape[:axis], length, *grad.shape[axis + 1 :])
+        found.add(self.source, found.summed(grad.shape[axis], term, shape))
+
+
+class Bincount(Differentiable):
     """For each position, the sum of the weights whose id it is, in no fixed order."""
 
     kind, effect, result_count = "bincount", Effect.PURE, 1
@@ -90,6 +116,10 @@ class Bincount(Op):
     def verify(self) -> None:
         self.require(self.ids.dtype.is_integer and self.result.dtype is self.weights.dtype, "wrong dtype")
         self.require(self.weights.shape in ((), self.ids.shape) and len(self.result.shape) == 1, "wrong shape")
+
+    def gradient(self, grad: Tile, found: Gradients) -> None:
+        ids = found.primal(self.ids)
+        found.add(self.weights, found.taken(grad, ids.reshape(-1), 0).reshape(ids.shape))
 
 
 class Funnel(Op):

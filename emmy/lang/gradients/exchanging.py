@@ -8,6 +8,7 @@ from emmy.ir.access import Access
 from emmy.ir.core import Region, Value
 from emmy.ir.dead_code import slice_of
 from emmy.ir.facts import minimum_terms
+from emmy.ir.gradient import gradient_dtype
 from emmy.ir.ops import Broadcast, Dot, Load, Loop, Reshape, Transpose
 from emmy.ir.types import bool_, f32, i64
 from emmy.lang.functions import arange, cdiv, maximum, minimum, where
@@ -17,8 +18,8 @@ from emmy.lang.gradients.ownership import DATA, rises_with
 from emmy.lang.gradients.plan import Exchange, Plan
 from emmy.lang.gradients.products import Factor
 from emmy.lang.gradients.retracing import KernelWriter
-from emmy.lang.gradients.rules import Gradients, gradient_dtype, loop, product, times, zeros
 from emmy.lang.gradients.sweep import branch, gain_tape, seed_tape, step_tape
+from emmy.lang.gradients.terms import Gradients, loop, product, times, zeros
 from emmy.lang.tile import Tile
 
 

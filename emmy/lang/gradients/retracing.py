@@ -14,8 +14,8 @@ from emmy.ir.types import TileType, f32, i64
 from emmy.lang.gradients import memory
 from emmy.lang.gradients.memory import Need
 from emmy.lang.gradients.plan import Plan, Route
-from emmy.lang.gradients.rules import Gradients, loop, zeros
 from emmy.lang.gradients.sweep import Sweep
+from emmy.lang.gradients.terms import Gradients, loop, zeros
 from emmy.lang.tile import Tile
 
 

@@ -7,6 +7,7 @@ from functools import reduce
 from emmy.errors import Location
 from emmy.ir.access import Access, Index
 from emmy.ir.core import AnyOp, Op, Region, Value
+from emmy.ir.gradient import Differentiable
 from emmy.ir.ops import ArrayOp, Carried, Dot, For, If, Load, Loop, Print, Store, Write
 from emmy.ir.program import Program
 from emmy.ir.types import TileType, Type, bf16, bool_, f16, f32, i64
@@ -15,7 +16,7 @@ from emmy.lang.gradients import memory
 from emmy.lang.gradients.activity import gains_of, is_active
 from emmy.lang.gradients.memory import Need, tape_of
 from emmy.lang.gradients.plan import Plan
-from emmy.lang.gradients.rules import RULES, Gradients, loop, times, zeros
+from emmy.lang.gradients.terms import Gradients, loop, times, zeros
 from emmy.lang.movement import common_shape
 from emmy.lang.tile import Tile
 from emmy.lang.tracer import Tracer, current
@@ -146,8 +147,11 @@ class Sweep:
             elif isinstance(op, For | If):
                 if is_active(op, self.plan.active) or self.plan.overwrites(Region(ops=[op])):
                     self._undo_loop(op, found) if isinstance(op, For) else self._undo_branch(op, found)
+            elif isinstance(op, Load) and op.result in found:
+                self._undo_load(op, found)
             elif op.results and op.results[0] in found:
-                self._undo_load(op, found) if isinstance(op, Load) else RULES[type(op)](op, found[op.result], found)
+                assert isinstance(op, Differentiable), op
+                op.gradient(found[op.result], found)
 
     def _keep_variables(self, op: For, copy: For) -> None:
         with self.writer.inside(Region()) as head:
