@@ -49,6 +49,7 @@ _GLOBAL_HOOKS = nn.modules.module._global_forward_hooks, nn.modules.module._glob
 _HELPERS = nn.functional, masking_utils, sdpa_attention
 SHARDED = "its weights are spread over processes"
 _PLAIN = (int, float, str, bool, tuple)
+_END = object()  # so that a look of another length differs somewhere
 
 
 def refusal(model: nn.Module) -> str | None:
@@ -140,6 +141,8 @@ class Watch:
         code = [(space, name) for space in _namespaces(modules) for name, value in space.items() if _is_code(value)]
         self._spaces, self._names = zip(*code, strict=True)
         self._copies = [(table, dict(table)) for table in (self._own, *self._tables)]
+        self._empty = [table for table in self._tables if not table]  # most are, and `any` is the fastest look
+        self._tables = [table for table in self._tables if table]
         self._values, self._places = list(self._look()), self._locate()
         self._seen_settings = list(_values_of(self._settings))
         # Reports that memory has been freed. While there are none, it is safe to launch first and look afterwards.
@@ -166,7 +169,8 @@ class Watch:
     def _look(self) -> Iterator[Any]:
         code = map(lambda space, name: space.get(name), self._spaces, self._names)
         own = [type(self._model()), *[value for key, value in self._own.items() if key not in _COME_AND_GO]]
-        return chain(own, map(type, self._parts), _values_of(self._tables), chain.from_iterable(self._lists), code)
+        held = _values_of(self._tables), chain.from_iterable(self._lists)
+        return chain(own, map(type, self._parts), *held, code, [_END])
 
     def _locate(self) -> list[Any]:
         # A subclass, such as a quantised weight, may have no address, or the same one with another meaning.
@@ -186,7 +190,8 @@ class Watch:
         return not self.losses and all(held) and self._locate() == self._places
 
     def holds(self) -> bool:
-        return _are_same(list(self._look()), self._values) and self._locate() == self._places
+        is_same = all(map(operator.is_, self._look(), self._values)) or _are_same(list(self._look()), self._values)
+        return is_same and not any(self._empty) and self._locate() == self._places
 
     def undo(self) -> None:
         """Puts the attributes back, where a recording has left its fake tensors among them."""
