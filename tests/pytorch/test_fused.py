@@ -5,6 +5,7 @@ import gc
 import pickle
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -335,17 +336,34 @@ def test_no_second_copy_and_a_whole_checkpoint(tmp_path):
 
 def test_a_second_thread_decodes_beside_the_first(place):
     model, ids = pair(place, "llama")[0], [tokens(2, length, place) for length in (5, 7)]
-    results = {}
 
-    def run(number):
+    def run(own):
         with emmy.options(device=place):
-            results[number] = model.generate(ids[number], max_new_tokens=6, do_sample=False).tolist()
+            return model.generate(own, max_new_tokens=6, do_sample=False).tolist()
 
-    threads = [threading.Thread(target=run, args=(number,)) for number in range(2)]
-    [thread.start() for thread in threads], [thread.join() for thread in threads]
-    together = dict(results)
-    run(0), run(1)
-    assert together == results and not report(model).left
+    with ThreadPoolExecutor(2) as threads:
+        together = list(threads.map(run, ids))
+    assert together == list(map(run, ids)) and not report(model).left
+
+
+def test_threads_that_miss_together_share_one_pass(monkeypatch):
+    """A second pass would take the first one's place, under the thread that is about to run it."""
+    model, ids, recorded = pair("cpu", "llama")[0], tokens(1, 5, "cpu"), []
+    lock, both, real = threading.RLock(), threading.Barrier(2, timeout=60), forward._recorded
+
+    class Together:
+        def __enter__(self):
+            both.wait()
+            lock.acquire()
+
+        def __exit__(self, *_):
+            lock.release()
+
+    monkeypatch.setattr(forward, "_recording", Together())
+    monkeypatch.setattr(forward, "_recorded", lambda *given: recorded.append(real(*given)) or recorded[-1])
+    with ThreadPoolExecutor(2) as threads:
+        first, second = threads.map(torch.no_grad()(lambda _: model(ids).logits), range(2))
+    assert len(recorded) == 1 and torch.equal(first, second) and not report(model).left
 
 
 def test_sampling_with_padding_draws_the_same_tokens(place):

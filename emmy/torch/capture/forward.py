@@ -38,12 +38,18 @@ class FusionMark(Mark):
 
 
 class _State:
-    """The passes that were recorded while the model was as `watch` saw it. A reason stands for one that failed."""
+    """The passes that were recorded while the model was as `watch` saw it. None is dropped: a `Run` may be using it."""
 
     def __init__(self, model: Any) -> None:
         self.watch, self.refusal = watch.Watch(model), watch.refusal(model)
-        self.passes: dict[Any, list[Pass] | str] = {}
+        self.passes: dict[Any, list[Pass]] = {}
+        self.failures: dict[Any, str] = {}
         self.count = 0
+
+    def known(self, key: Any, lengths: tuple[int, ...]) -> Pass | None:
+        if key in self.failures:
+            raise Unsupported(self.failures[key])
+        return next((one for one in self.passes.get(key, ()) if one.serves(lengths)), None)
 
 
 class _States(list[_State]):
@@ -194,13 +200,12 @@ def _pass_for(
 ) -> Pass:
     key = call.key, caches.kind_of(call.cache), is_batch_invariant(model._emmy.request.options)
     lengths, states = call.lengths, _states[model]
-    passes = state.passes.get(key, [])
-    if isinstance(passes, str):
-        raise Unsupported(passes)
-    if known := next((one for one in passes if one.serves(lengths)), None):
+    if known := state.known(key, lengths):
         states.starts = 0
         return known
     with _recording:
+        if known := state.known(key, lengths):  # from the thread that held the lock
+            return known
         if not holds():
             raise _Stale
         if state.count >= _MOST_PASSES or states.starts >= _MOST_STARTS:
@@ -208,10 +213,11 @@ def _pass_for(
         states.starts += not state.count
         state.count += 1
         found = _recorded(model, state, call, stand_in)
-        state.passes[key] = found if isinstance(found, str) else [*passes, found]
-    if isinstance(found, str):
-        raise Unsupported(found)
-    return found
+        if isinstance(found, str):
+            state.failures[key] = found
+            raise Unsupported(found)
+        state.passes.setdefault(key, []).append(found)
+        return found
 
 
 def _recorded(model: Any, state: _State, call: Call, stand_in: StandIn | None) -> Pass | str:
