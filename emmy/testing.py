@@ -119,11 +119,11 @@ def _in_fp64(array: Any) -> Any:
 
 
 def _norm(array: Any) -> float:
-    return float((array * array).sum()) ** 0.5
+    return (array * array).sum().item() ** 0.5
 
 
 def _largest(array: Any) -> float:
-    return float(abs(array).max())
+    return abs(array).max().item()
 
 
 def race(

@@ -10,6 +10,17 @@ def test_compare():
     assert testing.compare(np.zeros((0, 2)), np.zeros((0, 2))) == (0, 0)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_tensor_that_needs_a_gradient_draws_no_warning():
+    torch = pytest.importorskip("torch")
+    before = torch.is_warn_always_enabled()
+    torch.set_warn_always(True)  # or only the first test to draw it would see it
+    try:
+        assert testing.compare(torch.tensor([3.0, 5.0], requires_grad=True), torch.tensor([3.0, 4.0])) == (0.2, 0.25)
+    finally:
+        torch.set_warn_always(before)
+
+
 @pytest.mark.parametrize("wrong", [np.nan, np.inf, 1.1])
 def test_one_wrong_element_in_a_million_fails(wrong):
     result, exact = np.ones(10**6, np.float16), np.ones(10**6)
