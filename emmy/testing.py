@@ -104,7 +104,7 @@ def check_gradients(
     errors = {}
     for label, (result, wanted) in zip(labels, pairs, strict=True):
         try:
-            errors[label] = assert_close(result.detach(), wanted.detach(), tolerance)
+            errors[label] = assert_close(result, wanted, tolerance)
         except AssertionError as error:
             raise AssertionError(f"{label}: {error}") from None
     return errors
@@ -115,15 +115,15 @@ def _results(returned: Any) -> Sequence[Any]:
 
 
 def _in_fp64(array: Any) -> Any:
-    return array.double() if hasattr(array, "double") else array.astype("float64")
+    return array.detach().double() if hasattr(array, "double") else array.astype("float64")
 
 
 def _norm(array: Any) -> float:
-    return (array * array).sum().item() ** 0.5
+    return float((array * array).sum()) ** 0.5
 
 
 def _largest(array: Any) -> float:
-    return abs(array).max().item()
+    return float(abs(array).max())
 
 
 def race(
